@@ -1,0 +1,62 @@
+"""Where prediction error comes from: noise, bias² and variance, in JAX.
+
+A source hands out training sets, a learner turns one into a model, a family scores predictions,
+and a verb runs them over many replicates.
+"""
+
+from bvjax._core.data import Data
+from bvjax._core.families import (
+    Binomial,
+    Gamma,
+    Gaussian,
+    InverseGaussian,
+    NegativeBinomial,
+    Poisson,
+    Tweedie,
+)
+from bvjax._core.family import Family
+from bvjax._core.model import Model
+from bvjax._core.status import FitError, Status
+from bvjax._learners.glm import GLM
+from bvjax._learners.learner import Learner
+from bvjax._learners.polynomial import Polynomial
+from bvjax._learners.ridge import Ridge
+from bvjax._results.decomposition import Decomposition
+from bvjax._results.sweep import Sweep
+from bvjax._sources.bootstrap import Bootstrap
+from bvjax._sources.simulation import Simulation
+from bvjax._sources.source import Source
+from bvjax._verbs.decompose import compare, decompose, sweep
+from bvjax._verbs.exact import exact
+from bvjax._verbs.predictions import decompose_predictions
+from bvjax._verbs.replicate import replicate
+
+__all__ = [
+    "GLM",
+    "Binomial",
+    "Bootstrap",
+    "Data",
+    "Decomposition",
+    "Family",
+    "FitError",
+    "Gamma",
+    "Gaussian",
+    "InverseGaussian",
+    "Learner",
+    "Model",
+    "NegativeBinomial",
+    "Poisson",
+    "Polynomial",
+    "Ridge",
+    "Simulation",
+    "Source",
+    "Status",
+    "Sweep",
+    "Tweedie",
+    "compare",
+    "decompose",
+    "decompose_predictions",
+    "exact",
+    "replicate",
+    "sweep",
+]

@@ -1,0 +1,1 @@
+"""Plain mathematics and the containers that every other layer shares."""

@@ -1,0 +1,176 @@
+"""Turning what users pass into arrays, and checking it where it is concrete."""
+
+import dataclasses
+import math
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bvjax._host.messages import refuse_rows
+
+# An array of any library, a list, or a pandas or polars column.
+Numbers = Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Interval:
+    """A range of finite numbers."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    closed: bool = False
+
+    def holds(self, values: Any) -> Any:
+        above = values >= self.low if self.closed else values > self.low
+        closed_above = self.closed and self.high < math.inf
+        return above & (values <= self.high if closed_above else values < self.high)
+
+    def covers(self, other: "Interval") -> bool:
+        ends_fit = self.closed or not other.closed or self.low < other.low
+        return self.low <= other.low and other.high <= self.high and ends_fit
+
+    def __str__(self) -> str:
+        if self.high < math.inf:
+            return f"{'' if self.closed else 'strictly '}between {self.low:g} and {self.high:g}"
+        if self.low > -math.inf:
+            return f"finite and {'at least' if self.closed else 'above'} {self.low:g}"
+        return "finite"
+
+
+REAL = Interval()
+POSITIVE = Interval(0.0)
+NON_NEGATIVE = Interval(0.0, closed=True)
+PROBABILITY = Interval(0.0, 1.0)
+PROPORTION = Interval(0.0, 1.0, closed=True)
+
+# A typical value that lies inside every range above, to stand in where a value is masked out.
+SAFE = 0.5
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def float_type() -> np.dtype:
+    """The working precision, which follows JAX's x64 setting."""
+    return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def finite_or_zero(values: Array) -> Array:
+    return jnp.where(jnp.isfinite(values), values, 0)
+
+
+def as_floats(values: Numbers, name: str) -> Array:
+    """Convert to the working precision. Integers convert on the host: they may overflow int32."""
+    if isinstance(values, jax.Array) and values.dtype == float_type() and not values.weak_type:
+        return values
+    if is_traced(values):
+        return jnp.asarray(values, float_type())
+    with jax.ensure_compile_time_eval(), np.errstate(over="ignore"):
+        return jnp.asarray(_host_floats(values, name).astype(float_type(), copy=False))
+
+
+def as_points(values: Numbers, name: str) -> Array:
+    """`as_floats` for predictors, refusing a column whose spread the working precision loses."""
+    if float_type() == np.float64 or is_traced(values) or isinstance(values, jax.Array):
+        points = as_floats(values, name)
+    else:
+        wide = _host_floats(values, name)
+        points = as_floats(wide, name)
+        _refuse_unresolved(np.atleast_1d(wide), np.atleast_1d(points), name)
+    if points.ndim == 0:
+        raise ValueError(f"`{name}` is a single number. Pass an array with one entry for each row.")
+    return points
+
+
+def as_column(values: Numbers, name: str, rows: int) -> Array:
+    """One float for each row; a scalar serves them all."""
+    column = as_floats(values, name)
+    if column.shape not in [(), (rows,)]:
+        raise ValueError(
+            f"`{name}` has shape {column.shape}, but there are {rows:,} rows. "
+            f"Pass one value for each row, in shape ({rows},)."
+        )
+    with jax.ensure_compile_time_eval():
+        return jnp.broadcast_to(column, (rows,)) if column.ndim == 0 else column
+
+
+def as_setting(value: Numbers, name: str, allowed: Interval) -> Array:
+    """A continuous setting: always a float leaf, so that a new value compiles nothing."""
+    setting = as_floats(value, name)
+    require(setting, name, allowed)
+    return setting
+
+
+def as_scalar(value: Numbers, name: str, allowed: Interval) -> Array:
+    if (setting := as_setting(value, name, allowed)).ndim:
+        raise ValueError(f"`{name}` must be one number, not an array of shape {setting.shape}.")
+    return setting
+
+
+def as_count(value: Any, name: str, least: int) -> int:
+    if isinstance(value, bool) or is_traced(value) or not hasattr(value, "__index__"):
+        raise ValueError(f"`{name}` must be a Python integer, not {value!r}.")
+    if (count := operator.index(value)) < least:
+        raise ValueError(f"`{name}` must be at least {least}, not {count}.")
+    return count
+
+
+def as_key(key: Any) -> Array:
+    """A typed random key, from a typed or a raw one."""
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
+        return key
+    if dtype == np.uint32 and shape == (2,):
+        return jax.random.wrap_key_data(key)
+    raise ValueError(f"`key` must be one JAX random key, such as jax.random.key(0), not {key!r}.")
+
+
+def require(
+    values: Any, name: str, allowed: Interval, *, weight: Any = None, why: str = "", fix: str = ""
+) -> None:
+    """Raise unless concrete `values` lie in `allowed`, in every row whose `weight` is not 0."""
+    if is_traced((values, weight)):
+        return
+    values = np.asarray(values)
+    if values.size == 0 or (allowed.holds(values.min()) and allowed.holds(values.max())):
+        return
+    rule = f"`{name}` must be {allowed}{why}"
+    if values.ndim == 0:
+        raise ValueError(f"{rule}, not {values.item():g}. {fix}".strip())
+    table = values.reshape(len(values), -1)
+    outside = ~allowed.holds(table)
+    bad = outside.any(axis=1) & (True if weight is None else np.asarray(weight) != 0)
+    shown = table[np.arange(len(table)), outside.argmax(axis=1)]
+    refuse_rows(bad, f"{rule}, but is not", fix or "Correct or remove those rows.", shown)
+
+
+def _host_floats(values: Numbers, name: str) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind not in "biufOV":
+            raise TypeError(f"its type is {array.dtype}")
+        return array if array.dtype.kind == "f" else array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"`{name}` must be an array of numbers with none missing ({error}). "
+            "Convert it, or use Data.from_frame for text and categories."
+        ) from None
+
+
+def _refuse_unresolved(wide: np.ndarray, narrow: np.ndarray, name: str) -> None:
+    if wide.dtype == narrow.dtype or wide.size == 0:
+        return
+    with np.errstate(invalid="ignore"):
+        spread = np.fmax.reduce(wide) - np.fmin.reduce(wide)
+        lost = (np.fmax.reduce(np.abs(wide - narrow)) > 1e-4 * spread) & (spread > 0)
+    if lost.any():
+        column = f"Column {np.flatnonzero(lost)[0]} of " if wide.ndim > 1 else ""
+        raise ValueError(
+            f"{column}`{name}` varies too little around its size for float32 to resolve. Subtract "
+            "a typical value from it, use Data.from_frame, or turn on jax_enable_x64."
+        )

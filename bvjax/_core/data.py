@@ -1,0 +1,176 @@
+"""Rows to train or score on."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bvjax._core.arrays import (
+    NON_NEGATIVE,
+    POSITIVE,
+    REAL,
+    Numbers,
+    as_column,
+    as_floats,
+    as_key,
+    is_traced,
+    require,
+)
+from bvjax._core.blocks import sum_blocks
+from bvjax._core.design import Design, Points, as_design_or_points, stored_values
+from bvjax._core.family import Family
+from bvjax._core.pytree import Pytree, evolve
+from bvjax._host import extras
+from bvjax._host.labels import encode_labels
+
+T = TypeVar("T")
+
+
+class Data(Pytree):
+    """Predictors and outcomes.
+
+    Args:
+        x: `(n, ...)` predictors; `(n, 0)` leaves only the intercept.
+        y: outcomes, per unit of weight.
+        weight: prior weights, such as exposures. A row of weight 0 counts for nothing.
+        offset: a known part of the prediction, on the link scale.
+        groups: labels. Rows that share one stay together in splits and resamples.
+
+    A resample keeps every row, so that replicates share `x`. Its `count` says how often each row
+    was drawn, and its `weight` is `prior_weight * count`.
+    """
+
+    x: Points
+    y: Array
+    prior_weight: Array
+    offset: Array | None
+    groups: Array | None
+    count: Array | None
+
+    def __init__(
+        self,
+        x: Numbers,
+        y: Numbers,
+        weight: Numbers = None,
+        offset: Numbers = None,
+        groups: Any = None,
+    ) -> None:
+        x, y = as_design_or_points(x, "x"), as_floats(y, "y")
+        if y.shape != (len(x),):
+            raise ValueError(
+                f"`x` has {len(x):,} rows, but `y` has shape {y.shape}. "
+                f"Pass one outcome for each row, in shape ({len(x)},)."
+            )
+        if len(y) == 0:
+            raise ValueError("The data has no rows. Pass at least one.")
+        weight = as_column(1 if weight is None else weight, "weight", len(y))
+        offset = None if offset is None else as_column(offset, "offset", len(y))
+        groups = None if groups is None else _group_codes(groups, len(y))
+        self._set(x=x, y=y, prior_weight=weight, offset=offset, groups=groups, count=None)
+        self._check()
+
+    @classmethod
+    def from_frame(
+        cls,
+        frame: Any,
+        formula: str,
+        *,
+        weight: str | None = None,
+        exposure: str | None = None,
+        offset: str | None = None,
+        groups: str | None = None,
+    ) -> "Data":
+        """Build data from a pandas or polars frame, a formulaic formula and column names.
+
+        With `exposure`, the response is a total: it becomes `y / exposure`, of weight `exposure`.
+        """
+        table = extras.load("frames").read_table(frame, formula, weight, exposure, offset, groups)
+        design = Design(as_floats(table.x, "x"), table.schema)
+        return cls(design, table.y, table.weight, table.offset, table.groups)
+
+    @property
+    def weight(self) -> Array:
+        return self.prior_weight if self.count is None else self.prior_weight * self.count
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def split(self, key: Array, test: float = 0.2) -> tuple["Data", "Data"]:
+        """Hold out a random share of the rows, or of the groups, giving `(train, test)`."""
+        if is_traced(self.groups) or (self.groups is not None and is_traced(key)):
+            raise ValueError("The sizes of a split by groups depend on `key`. Split outside jit.")
+        unit = np.arange(len(self))
+        if self.groups is not None:
+            unit = np.unique(np.asarray(self.groups), return_inverse=True)[1]
+        units = unit.max() + 1
+        held = round(test * units) if 0 < test < 1 else 0
+        if not 0 < held < units:
+            raise ValueError(
+                f"`test`={test!r} leaves one side of the split empty: there are {units:,} "
+                f"{'rows' if self.groups is None else 'groups'}. Pass a share between 0 and 1."
+            )
+        with jax.ensure_compile_time_eval():
+            lots = jax.random.bits(as_key(key), (units,), jnp.uint32)
+        xp: Any = jnp if is_traced(lots) else np  # NumPy sorts several times faster than XLA
+        order = xp.argsort(xp.asarray(lots), stable=True)
+        if self.groups is not None:
+            is_held = np.isin(unit, order[:held])
+            order, held = np.argsort(~is_held), is_held.sum()
+        return self.take(xp.sort(order[held:])), self.take(xp.sort(order[:held]))
+
+    def take(self, rows: Any) -> "Data":
+        """The rows at these positions."""
+        if is_traced((self, rows)):
+            return jax.tree.map(lambda leaf: leaf[rows], self)
+        with jax.ensure_compile_time_eval():
+            return jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)[rows]), self)
+
+    def sum_blocks(self, summand: Callable[["Data"], T], most: int) -> T:
+        """Sum `summand` over blocks of at most `most` rows. It must ignore rows of weight 0."""
+
+        def masked(block: Data, fresh: Array) -> T:
+            weight = jnp.where(fresh, block.prior_weight.T, 0).T
+            return summand(evolve(block, prior_weight=weight))
+
+        return sum_blocks(masked, self, most)
+
+    def is_valid(self, family: Family, *, with_x: bool = True) -> Array:
+        """The traced counterpart of the checks on entry."""
+        weight = self.weight
+        sound = POSITIVE.holds(weight) & family.outcomes.holds(self.y)
+        if self.offset is not None:
+            sound &= jnp.isfinite(self.offset)
+        if with_x:
+            sound &= jnp.isfinite(stored_values(self.x)).all(axis=range(1, len(self.x.shape)))
+        return (sound | (weight == 0)).all() & sound.any()
+
+    def _check(self) -> None:
+        weight = self.prior_weight
+        require(weight, "weight", NON_NEGATIVE)
+        if not is_traced(weight) and not np.asarray(weight).any():
+            raise ValueError("`weight` is 0 in every row. Give some row a positive weight.")
+        fix = "Fill in or remove those rows, or give them weight 0."
+        for name, values in {
+            "x": stored_values(self.x),
+            "y": self.y,
+            "offset": self.offset,
+        }.items():
+            if values is not None:
+                require(values, name, REAL, weight=weight, fix=fix)
+
+
+def as_data(value: Any, name: str) -> Data:
+    if not isinstance(value, Data):
+        raise ValueError(f"`{name}` must be a bv.Data(x, y), not {type(value).__name__}.")
+    return value
+
+
+def _group_codes(groups: Any, rows: int) -> Array:
+    """Labels as integers below `rows`."""
+    if is_traced(groups):
+        return jnp.unique(as_column(groups, "groups", rows), return_inverse=True, size=rows)[1]
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(encode_labels(groups, "groups", rows)[1], jnp.int32)

@@ -1,0 +1,170 @@
+"""What a family offers, with the checks that all families share."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bvjax._core.arrays import (
+    NON_NEGATIVE,
+    POSITIVE,
+    SAFE,
+    Interval,
+    Numbers,
+    as_floats,
+    as_key,
+    require,
+)
+from bvjax._core.pytree import Pytree
+
+
+class Family(Pytree):
+    """An exponential dispersion family.
+
+    The public methods check their inputs. A subclass supplies the mathematics, in which `scale`
+    is dispersion / weight and θ is the natural parameter, the antiderivative of 1 / variance.
+    """
+
+    means: ClassVar[Interval] = POSITIVE
+    default_link: ClassVar[str] = "log"
+
+    @property
+    def outcomes(self) -> Interval:
+        return NON_NEGATIVE
+
+    @property
+    def has_unit_dispersion(self) -> bool:
+        """Whether a fit's dispersion is 1 by definition, rather than estimated."""
+        return False
+
+    def deviance(self, y: Numbers, mu: Numbers) -> Array:
+        """The unit deviance of outcomes `y` from means `mu`, elementwise."""
+        y, mu = _broadcast(y=y, mu=mu)
+        self.require_outcomes(y, "y")
+        self.require_means(mu, "mu")
+        return _unit_deviance(self, y, mu)
+
+    def variance(self, mu: Numbers) -> Array:
+        """The variance function."""
+        mu = as_floats(mu, "mu")
+        self.require_means(mu, "mu")
+        return self.variance_function(mu)
+
+    def centroid(self, predictions: Numbers, axis: int = 0) -> Array:
+        """The c that minimizes the mean of `deviance(c, predictions)` along `axis`."""
+        predictions = as_floats(predictions, "predictions")
+        self.require_means(predictions, "predictions")
+        return _centroid(self, jnp.moveaxis(predictions, axis, 0))
+
+    def noise(self, mu: Numbers, dispersion: Numbers = 1, weight: Numbers = 1) -> Array:
+        """The expected unit deviance of an outcome from its own mean `mu`."""
+        return _noise(self, *self._parameters(mu, dispersion, weight))
+
+    def sample(
+        self, key: Array, mu: Numbers, dispersion: Numbers = 1, weight: Numbers = 1
+    ) -> Array:
+        """Outcomes with mean `mu` and variance `dispersion * variance(mu) / weight`.
+
+        An entry of weight 0 counts for nothing, and is `mu` itself.
+        """
+        return _sample(self, as_key(key), *self._parameters(mu, dispersion, weight))
+
+    def require_outcomes(self, y: Array, name: str, weight: Array | None = None) -> None:
+        fix = "Correct or remove those rows, or choose another family."
+        require(y, name, self.outcomes, weight=weight, why=f" under {self}", fix=fix)
+
+    def require_means(self, mu: Array, name: str, weight: Array | None = None) -> None:
+        fix = "Keep it inside that range, or choose another family."
+        require(mu, name, self.means, weight=weight, why=f" under {self}", fix=fix)
+
+    def require_scale(self, dispersion: Array, weight: Array) -> None:
+        require(dispersion, "dispersion", NON_NEGATIVE)
+        require(weight, "weight", NON_NEGATIVE)
+
+    def _parameters(self, mu: Numbers, dispersion: Numbers, weight: Numbers) -> list[Array]:
+        mu, dispersion, weight = _broadcast(mu=mu, dispersion=dispersion, weight=weight)
+        self.require_means(mu, "mu")
+        self.require_scale(dispersion, weight)
+        return [mu, dispersion, weight]
+
+    def allows_scale(self, scale: Array) -> Array:
+        return POSITIVE.holds(scale)
+
+    def unit_deviance(self, y: Array, mu: Array) -> Array:
+        raise NotImplementedError
+
+    def variance_function(self, mu: Array) -> Array:
+        raise NotImplementedError
+
+    def natural_gap(self, mu: Array, anchor: Array) -> Array:
+        """θ(mu) − θ(anchor), without cancellation."""
+        raise NotImplementedError
+
+    def from_natural_gap(self, gap: Array, anchor: Array) -> Array:
+        raise NotImplementedError
+
+    def expected_deviance(self, mu: Array, scale: Array) -> Array:
+        raise NotImplementedError
+
+    def draw(self, key: Array, mu: Array, scale: Array) -> Array:
+        raise NotImplementedError
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((type(self), *vars(self).values()))
+
+
+def as_family(value: Any, name: str) -> Family:
+    if not isinstance(value, Family):
+        raise ValueError(f"`{name}` must be a family, such as bv.Poisson(), not {value!r}.")
+    return value
+
+
+@jax.jit
+def _unit_deviance(family: Family, y: Array, mu: Array) -> Array:
+    valid = family.outcomes.holds(y) & family.means.holds(mu)
+    return jnp.where(valid, family.unit_deviance(y, mu), jnp.nan)
+
+
+@jax.jit
+def _centroid(family: Family, predictions: Array) -> Array:
+    anchor = jax.lax.stop_gradient(predictions.mean(axis=0))
+    return family.from_natural_gap(family.natural_gap(predictions, anchor).mean(axis=0), anchor)
+
+
+@jax.jit
+def _noise(family: Family, mu: Array, dispersion: Array, weight: Array) -> Array:
+    random, safe_mu, scale = _random_entries(family, mu, dispersion, weight)
+    otherwise = jnp.where(dispersion == 0, 0, jnp.where(weight == 0, jnp.inf, jnp.nan))
+    return jnp.where(random, family.expected_deviance(safe_mu, scale), otherwise)
+
+
+@jax.jit
+def _sample(family: Family, key: Array, mu: Array, dispersion: Array, weight: Array) -> Array:
+    random, safe_mu, scale = _random_entries(family, mu, dispersion, weight)
+    otherwise = jnp.where((dispersion == 0) | (weight == 0), mu, jnp.nan)
+    return jnp.where(random, family.draw(key, safe_mu, scale), otherwise)
+
+
+def _random_entries(
+    family: Family, mu: Array, dispersion: Array, weight: Array
+) -> tuple[Array, Array, Array]:
+    """Which entries have a proper distribution, with a mean and scale that are safe in all."""
+    scale = dispersion / jnp.where(weight > 0, weight, 1)
+    random = family.means.holds(mu) & family.allows_scale(scale) & (weight > 0)
+    return random, jnp.where(random, mu, SAFE), jnp.where(random, scale, 1)
+
+
+def _broadcast(**values: Numbers) -> list[Array]:
+    arrays = {name: as_floats(value, name) for name, value in values.items()}
+    try:
+        shape = np.broadcast_shapes(*(array.shape for array in arrays.values()))
+    except ValueError:
+        shapes = ", ".join(f"`{name}` {array.shape}" for name, array in arrays.items())
+        raise ValueError(f"The shapes do not broadcast together: {shapes}.") from None
+    with jax.ensure_compile_time_eval():
+        return [jnp.broadcast_to(array, shape) for array in arrays.values()]

@@ -1,0 +1,98 @@
+"""The expected deviance of an outcome from its own mean.
+
+Where 1 / v(y) = ∫ ρ(t) exp(−ty) dt, that is 2 ∫ ρ(t) / t² · (E exp(−tY) − exp(−tμ)) dt. Laplace
+transforms have closed forms where densities have none, so one quadrature serves the Poisson,
+Tweedie, binomial and negative binomial at every mean. `scale` is dispersion / weight.
+"""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.special import digamma
+
+from bvjax._core.special import exp_excess, horner, power
+
+# Trapezoids in x = log(tμ): evenly spaced from −24 to 20, with doubly exponential tails.
+_STEP = 0.4
+_EVEN = np.arange(-28, 34, _STEP)
+_NODES = _EVEN + np.exp(_EVEN - 20) - np.exp(-24 - _EVEN)
+_WEIGHTS = _STEP * (1 + np.exp(_EVEN - 20) + np.exp(-24 - _EVEN))
+_LARGEST_EXPONENT = 45.0
+
+
+def gamma(scale: Array) -> Array:
+    """2(log k − ψ(k)) at shape k = 1 / scale, by its series where the two cancel."""
+    small = jnp.minimum(scale, 0.1)
+    series = horner([1 / 6, -1 / 60, 1 / 126, -1 / 120, 1 / 66, -691 / 16380], small**2)
+    direct = -2 * (jnp.log(scale) + digamma(1 / scale))
+    return jnp.where(scale < 0.1, small + small**2 * series, direct)
+
+
+def poisson(mu: Array, scale: Array) -> Array:
+    count = mu / scale
+
+    def integrand(x: Array) -> Array:
+        tau = _exp(x) / count
+        return _gap(count * jnp.expm1(-tau), count * exp_excess(-tau)) * jnp.exp(-x)
+
+    return mu * _integrate(integrand, count)
+
+
+def tweedie(mu: Array, scale: Array, p: float) -> Array:
+    claims, shape = power(mu, 2 - p) / (scale * (2 - p)), (2 - p) / (p - 1)
+    log_total_shape = jnp.log(claims * shape)
+
+    def integrand(x: Array) -> Array:
+        s = jax.nn.softplus(x - log_total_shape)
+        excess = shape * exp_excess(jnp.minimum(s, _LARGEST_EXPONENT)) + exp_excess(-shape * s)
+        return _gap(claims * jnp.expm1(-shape * s), claims * excess) * jnp.exp((p - 2) * x)
+
+    return power(mu, 2 - p) / math.gamma(p) * _integrate(integrand, claims)
+
+
+def binomial(mu: Array, scale: Array) -> Array:
+    def side(chance: Array) -> Array:  # 1 / v = 1 / y + 1 / (1 − y)
+        def integrand(x: Array) -> Array:
+            return _count_gap(x, chance / scale, -1 / scale) * jnp.exp(-x)
+
+        return chance * _integrate(integrand, chance / scale)
+
+    return side(mu) + side(1 - mu)
+
+
+def negative_binomial(mu: Array, scale: Array, theta: float) -> Array:
+    def integrand(x: Array) -> Array:
+        rho = -jnp.expm1(-theta / mu * _exp(x))
+        return _count_gap(x, mu / scale, theta / scale) * rho * jnp.exp(-x)
+
+    return mu * _integrate(integrand, mu / scale)
+
+
+def _count_gap(x: Array, mean: Array, size: Array) -> Array:
+    """The gap of a negative binomial count. A binomial one has minus its trials as `size`."""
+    tau = _exp(x) / mean
+    floor = jnp.finfo(tau.dtype).epsneg - 1
+    s = jnp.log1p(jnp.maximum(-mean / size * jnp.expm1(-tau), floor))
+    return _gap(-size * s, mean * exp_excess(-tau) + size * exp_excess(s))
+
+
+def _gap(log_transform: Array, excess: Array) -> Array:
+    """E exp(−tY) − exp(−tμ), from the logarithm of the first and the difference of logarithms."""
+    return -jnp.exp(log_transform) * jnp.expm1(-excess)
+
+
+def _exp(x: Array) -> Array:
+    return jnp.exp(jnp.minimum(x, _LARGEST_EXPONENT))
+
+
+def _integrate(integrand: Callable[[Array], Array], like: Array) -> Array:
+    @jax.checkpoint
+    def add_node(total: Array, node: Array) -> tuple[Array, None]:
+        return total + node[1] * integrand(node[0]), None
+
+    nodes = jnp.asarray(np.stack([_NODES, _WEIGHTS], axis=1), like.dtype)
+    return 2 * lax.scan(add_node, jnp.zeros_like(like), nodes)[0]

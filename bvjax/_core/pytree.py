@@ -1,0 +1,129 @@
+"""Frozen dataclasses that are pytrees."""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bvjax._core.arrays import is_traced
+
+T = TypeVar("T")
+
+
+def static(**options: Any) -> Any:
+    """Declare a field that belongs to the tree's structure, so that a new value recompiles."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+class Pytree:
+    """Subclasses are frozen dataclasses, registered with JAX.
+
+    Unflattening skips `__init__`, whose checks would reject gradients and stacked values.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, eq=False, repr=False, init="__init__" not in vars(cls))(
+            cls
+        )
+        fields = dataclasses.fields(cls)
+        fixed = [field.name for field in fields if field.metadata.get("static")]
+        leaves = [field.name for field in fields if field.name not in fixed]
+
+        def flatten(self: Pytree) -> tuple[list[Any], tuple[Any, ...]]:
+            values = vars(self)
+            return [values[name] for name in leaves], tuple(values[name] for name in fixed)
+
+        def flatten_with_keys(self: Pytree) -> tuple[list[Any], tuple[Any, ...]]:
+            children, structure = flatten(self)
+            keys = map(jax.tree_util.GetAttrKey, leaves)
+            return list(zip(keys, children, strict=True)), structure
+
+        def unflatten(structure: tuple[Any, ...], children: Any) -> Pytree:
+            self = object.__new__(cls)
+            vars(self).update(zip([*fixed, *leaves], [*structure, *children], strict=True))
+            return self
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+
+    def _set(self, **fields: Any) -> None:
+        """Assign fields from within `__init__`."""
+        vars(self).update(fields)
+
+    def __repr__(self) -> str:
+        names = [field.name for field in dataclasses.fields(self) if field.name[0] != "_"]
+        shown = ", ".join(f"{name}={brief(getattr(self, name))}" for name in names)
+        return f"{type(self).__name__}({shown})"
+
+
+class Configurable(Pytree):
+    """A pytree whose constructor's arguments are its settings."""
+
+    @classmethod
+    def setting_names(cls) -> list[str]:
+        return list(inspect.signature(cls.__init__).parameters)[1:]
+
+    def replace(self, **settings: Any) -> Self:
+        """A copy with other settings, checked as the constructor checks them."""
+        names = self.setting_names()
+        if unknown := [name for name in settings if name not in names]:
+            raise ValueError(
+                f"{type(self).__name__} has no setting {unknown[0]!r}. "
+                f"Choose from: {', '.join(names)}."
+            )
+        return type(self)(**{name: getattr(self, name) for name in names} | settings)
+
+
+def evolve(tree: T, **fields: Any) -> T:
+    """A copy of a `Pytree` with other fields, unchecked."""
+    changed = copy.copy(tree)
+    vars(changed).update(fields)
+    return changed
+
+
+def stack(trees: Sequence[T]) -> T:
+    """Stack like trees along a new leading axis, on the host where they are concrete."""
+    join = jnp.stack if is_traced(trees) else np.stack
+    return jax.tree.map(lambda *leaves: join(leaves), *trees)
+
+
+def select(condition: jax.Array, chosen: T, otherwise: T) -> T:
+    """`jnp.where` over like trees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+
+
+def signature(tree: Any) -> tuple[Any, ...]:
+    """What trees must share to be stacked."""
+    leaves, structure = jax.tree.flatten(tree)
+    return (structure, *map(np.shape, leaves))
+
+
+def as_pytree(function: Callable[..., Any], name: str) -> jax.tree_util.Partial:
+    """Wrap a user's function so that it can be a field and cross `jax.jit`."""
+    if not callable(function):
+        raise ValueError(f"`{name}` must be a function, not {type(function).__name__}.")
+    is_wrapped = isinstance(function, jax.tree_util.Partial)
+    return function if is_wrapped else jax.tree_util.Partial(function)  # type: ignore[return-value]
+
+
+def brief(value: Any) -> str:
+    """A value in a few characters."""
+    if isinstance(value, float | np.number):
+        return f"{value:g}"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {brief(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, jax.tree_util.Partial):
+        value = value.func
+    if inspect.isroutine(value):
+        return value.__name__
+    if isinstance(value, jax.Array | np.ndarray):
+        is_number = value.ndim == 0 and not is_traced(value) and value.dtype.kind in "fi"
+        return f"{value.item():g}" if is_number else f"{value.dtype}{list(value.shape)}"
+    return repr(value)

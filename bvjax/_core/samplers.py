@@ -1,0 +1,177 @@
+"""Exact samplers that work on whole arrays, in either precision."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from bvjax._core.special import half_power_deviance, horner, log
+
+# Counts with a smaller mean are drawn by inversion, and the rest by rejection.
+_INVERSION_LIMIT = 48.0
+_TERMS_PER_PASS = 8
+
+
+def _refuse_gradient(*_: Any) -> NoReturn:
+    raise ValueError(
+        "Counts are discrete, so a draw has no gradient in the truth, dispersion or weights. "
+        "Differentiate a learner's settings instead, or simulate a continuous family."
+    )
+
+
+def _discrete(sampler: Callable[..., Array]) -> Callable[..., Array]:
+    guarded: jax.custom_jvp[Array] = jax.custom_jvp(sampler)
+    guarded.defjvp(_refuse_gradient)
+    return guarded
+
+
+@_discrete
+def poisson(key: Array, mean: Array) -> Array:
+    """Poisson counts. `jax.random.poisson` works in float32, and is too wide at large means."""
+    inversion_key, rejection_key = jax.random.split(key)
+    large = mean > _INVERSION_LIMIT
+    low, high = jnp.where(large, 0, mean), jnp.maximum(mean, _INVERSION_LIMIT)
+    few = _invert(inversion_key, low, jnp.exp(-low), lambda k: low * (1 / k))
+
+    def propose(key: Array) -> tuple[Array, Array]:
+        # Hörmann's PTRS (1993).
+        b = 0.931 + 2.53 * jnp.sqrt(high)
+        k, height = _transformed_uniform(key, -0.059 + 0.02483 * b, b, high, 0.43)
+        height *= 1.1239 + 1.1328 / (b - 3.4)
+        return k, (k >= 0) & (height <= jnp.exp(_poisson_log_mass(k, high)))
+
+    return _reject(rejection_key, propose, few, large)
+
+
+@_discrete
+def binomial(key: Array, trials: Array, chance: Array) -> Array:
+    inversion_key, rejection_key = jax.random.split(key)
+    p = jnp.minimum(chance, 1 - chance)
+    mean = trials * p
+    large = mean > _INVERSION_LIMIT
+    n = jnp.where(large, 0, trials)
+    few = _invert(
+        inversion_key, n * p, jnp.exp(n * jnp.log1p(-p)), lambda k: (n + 1 - k) * p / (1 - p) / k
+    )
+
+    def log_mass(k: Array) -> Array:  # up to a constant
+        return _poisson_log_mass(k, mean) + _poisson_log_mass(trials - k, trials - mean)
+
+    def propose(key: Array) -> tuple[Array, Array]:
+        # Hörmann's BTRS (1993).
+        spread = jnp.sqrt(mean * (1 - p))
+        b = 1.15 + 2.53 * spread
+        k, height = _transformed_uniform(key, -0.0873 + 0.0248 * b + 0.01 * p, b, mean, 0.5)
+        height *= (2.83 + 5.1 / b) * spread
+        relative_mass = jnp.exp(log_mass(k) - log_mass(jnp.floor(mean + p)))
+        return k, (k >= 0) & (k <= trials) & (height <= relative_mass)
+
+    count = _reject(rejection_key, propose, few, large)
+    return jnp.where(chance > 0.5, trials - count, count)
+
+
+@jax.custom_jvp
+def gamma(key: Array, shape: Array) -> Array:
+    """Unit-scale Gamma draws by Marsaglia and Tsang (2000), never as small as 0."""
+    boost_key, rejection_key = jax.random.split(key)
+    d = jnp.where(shape < 1, shape + 1, shape) - 1 / 3
+
+    def propose(key: Array) -> tuple[Array, Array]:
+        normal_key, uniform_key = jax.random.split(key)
+        z = jax.random.normal(normal_key, d.shape, d.dtype)
+        v = (1 + z * lax.rsqrt(9 * d)) ** 3
+        log_chance = z * z / 2 - d * half_power_deviance(jnp.ones_like(v), v, 1)
+        return d * v, (v > 0) & (_uniform(uniform_key, d) < jnp.exp(log_chance))
+
+    draws = _reject(rejection_key, propose, d + 1 / 3, (shape > 0) & (shape < jnp.inf))
+    boost = jnp.where(shape < 1, jnp.exp(log(_uniform(boost_key, d)) / shape), 1)
+    return jnp.maximum(draws * boost, jnp.finfo(d.dtype).tiny)
+
+
+@gamma.defjvp
+def _gamma_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Array]) -> tuple[Array, Array]:
+    draws = gamma(*primals)
+    return draws, lax.random_gamma_grad(primals[1], draws) * tangents[1]
+
+
+def inverse_gaussian(key: Array, variance: Array) -> Array:
+    """Draws with mean 1, by Michael, Schucany and Haas (1976)."""
+    normal_key, uniform_key = jax.random.split(key)
+    half = variance * jax.random.normal(normal_key, variance.shape, variance.dtype) ** 2 / 2
+    # The two roots are reciprocals, and only the larger is free of cancellation.
+    root = 1 + half + jnp.sqrt(half) * jnp.sqrt(half + 2)
+    return jnp.where(_uniform(uniform_key, root) * (1 + root) < 1, root, 1 / root)
+
+
+def _uniform(key: Array, like: Array) -> Array:
+    """Uniform on (0, 1], finer near 0 than `jax.random.uniform`, whose float32 grid is 1e-7."""
+    width = jnp.finfo(like.dtype).bits
+    bits = jax.random.bits(key, like.shape, f"uint{width}")
+    return (bits.astype(like.dtype) + 0.5) * 2.0**-width
+
+
+def _invert(key: Array, mean: Array, mass_at_zero: Array, ratio: Callable[[Array], Array]) -> Array:
+    """Walk up the distribution function, where P(k) = P(k − 1)·ratio(k).
+
+    What rounding leaves over goes to the mode, never to the tail. A mode of 0 takes all its mass
+    that way, which leaves the rare counts at the finely resolved end of the uniform.
+    """
+    u = _uniform(key, mean)
+    # The number of passes depends on the means alone, so replicates can share the masses.
+    top = jnp.max(mean, initial=0, where=mean > 0)
+    passes = jnp.ceil((top + 8.3 * jnp.sqrt(top) + 10) / _TERMS_PER_PASS).astype(int)
+
+    def add_terms(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        mass, below, count = state
+        for term in range(1, _TERMS_PER_PASS + 1):
+            count += u > below
+            mass *= ratio((index * _TERMS_PER_PASS + term).astype(mean.dtype))
+            below += mass
+        return mass, below, count
+
+    start = (mass_at_zero, jnp.where(mean < 1, 0, mass_at_zero), jnp.zeros_like(u))
+    _, below, count = lax.fori_loop(0, passes, add_terms, start)
+    return jnp.where(u > below, jnp.floor(mean), count)
+
+
+def _reject(
+    key: Array, propose: Callable[[Array], tuple[Array, Array]], draws: Array, pending: Array
+) -> Array:
+    """Replace each pending draw by its first accepted proposal."""
+
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        index, draws, pending = state
+        proposals, accepted = propose(jax.random.fold_in(key, index))
+        return index + 1, jnp.where(pending & accepted, proposals, draws), pending & ~accepted
+
+    def loop() -> Array:
+        # Three in four proposals or more are accepted: only a NaN could reach the limit.
+        start = (jnp.int32(0), draws, pending)
+        return lax.while_loop(lambda s: s[2].any() & (s[0] < 100), attempt, start)[1]
+
+    return lax.cond(pending.any(), loop, lambda: draws)
+
+
+def _transformed_uniform(
+    key: Array, a: Array, b: Array, mean: Array, shift: float
+) -> tuple[Array, Array]:
+    """A count from Hörmann's hat function, and a uniform height under the hat there."""
+    u, v = (_uniform(part, mean) for part in jax.random.split(key))
+    margin = jnp.minimum(u, 1 - u)
+    whole = jnp.floor(mean)  # added last, so that a large mean does not round the fraction
+    k = whole + jnp.floor((2 * a / margin + b) * (u - 0.5) + (mean - whole) + shift)
+    return k, v / (a / margin**2 + b)
+
+
+def _poisson_log_mass(k: Array, mean: Array) -> Array:
+    """log P(k) in saddle-point form, which does not cancel at large means."""
+    n = jnp.maximum(k, 1)
+    series = horner([1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188], 1 / n**2) / n
+    stirling = series + log(2 * math.pi * n) / 2
+    for small in range(1, 8):
+        exact = math.lgamma(small + 1) - small * math.log(small) + small
+        stirling = jnp.where(k == small, exact, stirling)
+    return -half_power_deviance(k, mean, 1) - jnp.where(k == 0, 0, stirling)

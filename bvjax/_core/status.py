@@ -1,0 +1,49 @@
+"""How a fit can end, and what to do about it."""
+
+import enum
+
+
+class Status(enum.IntEnum):
+    """The outcome of a fit. `model.status` is an integer array that compares with these."""
+
+    OK = 0
+    NOT_CONVERGED = 1
+    SEPARATED = 2
+    ILL_CONDITIONED = 3
+    INVALID = 4
+
+
+class FitError(RuntimeError):
+    """A fit that has no trustworthy answer."""
+
+    def __init__(self, message: str, status: Status | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+# Why a replicate counts as failed: a status, or this.
+OUT_OF_RANGE = len(Status)
+
+# Each cause of failure, and its remedy.
+CAUSES: dict[int, tuple[str, str]] = {
+    Status.NOT_CONVERGED: (
+        "NOT_CONVERGED: the solver found no optimum inside the family's range",
+        "Use the family's default link, or add a penalty.",
+    ),
+    Status.SEPARATED: (
+        "SEPARATED: no finite estimate exists, as for a level with no claims",
+        "Add a penalty, or merge rare levels.",
+    ),
+    Status.ILL_CONDITIONED: (
+        "ILL_CONDITIONED: this precision cannot give a trustworthy answer",
+        "Remove nearly collinear columns, lower the degree, add a penalty, or use float64.",
+    ),
+    Status.INVALID: (
+        "INVALID: the data or settings hold NaN or a value outside its range, or no row has weight",
+        "Fit one training set outside jit and vmap to see which rows.",
+    ),
+    OUT_OF_RANGE: (
+        "a prediction lies outside the range of the loss",
+        "Use a link that keeps predictions in range, or score with loss=bv.Gaussian().",
+    ),
+}

@@ -1,0 +1,82 @@
+"""Parsing formulas, and refusing those that would not mean what they seem to."""
+
+import ast
+import contextlib
+import itertools
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from formulaic import Formula
+from formulaic.errors import DataMismatchWarning, FormulaicError
+from formulaic.parser.algos.tokenize import tokenize
+
+# Names in a formula's Python code that are not columns.
+_NAMESPACES = {"np", "contr", "int", "float", "str", "Treatment", "Sum", "Helmert", "Poly", "Diff"}
+
+
+def variables(side: Formula) -> list[str]:
+    """The columns that one side of a formula reads."""
+    # formulaic's own `required_variables` misses columns that share a name with a transform.
+    names: list[str] = []
+    for factor in (factor for term in side for factor in term.factors):
+        if factor.eval_method.value == "lookup":
+            names.append(factor.expr)
+        elif factor.eval_method.value == "python":
+            names += _names_read(factor.expr)
+    return list(dict.fromkeys(names))
+
+
+def _names_read(code: str) -> list[str]:
+    """The columns in a Python expression: bare or quoted names that are not functions."""
+    quoted = re.findall(r"`([^`]*)`", code)
+    quoted += [match[1] for match in re.findall(r"\bQ\((['\"])(.*?)\1\)", code)]
+    nodes = list(ast.walk(ast.parse(re.sub(r"`[^`]*`", "(0)", code).strip())))
+    called = [node.func for node in nodes if isinstance(node, ast.Call)]
+    bare = [node.id for node in nodes if isinstance(node, ast.Name) and node not in called]
+    return quoted + [name for name in bare if name not in _NAMESPACES]
+
+
+def parse(formula: str) -> tuple[Formula, Formula]:
+    """The response and the predictors."""
+    if not isinstance(formula, str) or formula.count("~") != 1 or formula.strip()[0] == "~":
+        raise ValueError(f"The formula must read like 'y ~ a + b', not {formula!r}.")
+    with explained(formula):
+        tokens = [token.token for token in tokenize(formula)]
+        parsed = Formula(formula)
+    for base, operator in itertools.pairwise(tokens):
+        if operator.startswith(("^", "**")) and base != ")":
+            raise ValueError(
+                f"A formula reads {base}{operator}2 as {base}. Write I({base}**2) for its square."
+            )
+    if isinstance(parsed.rhs, tuple) or isinstance(parsed.lhs, tuple) or len(parsed.lhs) != 1:
+        raise ValueError(f"The formula {formula!r} must have one response and one set of terms.")
+    terms = parsed.rhs
+    if "1" not in map(str, terms):
+        raise ValueError(
+            "The learner owns the intercept. Remove '- 1' or '0 +' from the formula, "
+            "and pass intercept=False to the learner."
+        )
+    if any(factor.expr.startswith("offset(") for term in terms for factor in term.factors):
+        raise ValueError("Pass the offset, or the exposure, as a column outside the formula.")
+    return parsed.lhs, terms
+
+
+@contextlib.contextmanager
+def explained(formula: Any) -> Iterator[None]:
+    """Turn formulaic's errors, and its warning of unseen levels, into a `ValueError`."""
+    try:
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("error", DataMismatchWarning)
+            yield
+    except DataMismatchWarning as warning:
+        levels = str(warning).partition(". They are")[0].partition(": ")[2]
+        raise ValueError(
+            f"A factor in {str(formula)!r} has levels that it was not given: {levels}. "
+            "Map them to known levels, or refit with them."
+        ) from None
+    except (FormulaicError, SyntaxError) as error:
+        reason = str(error).splitlines()[0]
+        raise ValueError(f"Cannot use the formula {str(formula)!r}: {reason}") from None

@@ -1,0 +1,161 @@
+"""From a frame and a formula to arrays. No row is dropped, and no level is guessed."""
+
+import functools
+import pickle
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from formulaic import Formula, ModelSpec
+
+from bvjax._host import columns
+from bvjax._host.formulas import explained, parse, variables
+from bvjax._host.messages import refuse_rows
+from bvjax._host.schema import Schema
+
+
+class Table(NamedTuple):
+    x: np.ndarray
+    schema: Schema
+    y: np.ndarray
+    weight: np.ndarray
+    offset: np.ndarray | None
+    groups: np.ndarray | None
+
+
+def read_table(
+    frame: Any,
+    formula: str,
+    weight: str | None,
+    exposure: str | None,
+    offset: str | None,
+    groups: str | None,
+) -> Table:
+    response, predictors = parse(formula)
+    roles = [name for name in (weight, exposure, offset, groups) if name is not None]
+    frame = columns.select(frame, [*variables(response), *variables(predictors), *roles])
+    weights, exposures = _weights(frame, weight, "weight"), _weights(frame, exposure, "exposure")
+    used = weights * exposures > 0
+    if not used.any():
+        raise ValueError("Every row has weight or exposure 0. Give some row a positive one.")
+
+    y = _response(response, frame, used)
+    problem = f"The response is not 0, though the exposure {exposure!r} is,"
+    lost = (exposures == 0) & (weights > 0) & (np.nan_to_num(y) != 0)
+    refuse_rows(lost, problem, "Correct the exposure or remove those rows.", y, frame.index)
+    x, spec = _evaluate(predictors, frame, used)
+    schema = _schema(spec, x, used)
+    for column in np.flatnonzero(schema.origin):
+        x[:, column] -= schema.origin[column]
+
+    for name in filter(None, (offset, groups)):
+        _refuse_missing(frame[name], used)
+    return Table(
+        x,
+        schema,
+        y / np.where(used, exposures, 1),
+        weights * exposures,
+        None if offset is None else columns.numbers(frame[offset], "offset"),
+        None if groups is None else pd.factorize(frame[groups], sort=True)[0],
+    )
+
+
+def _weights(frame: pd.DataFrame, name: str | None, role: str) -> np.ndarray:
+    if name is None:
+        return np.ones(len(frame))
+    values = columns.numbers(frame[name], role)
+    problem = f"The {role} column {name!r} is missing, negative or infinite"
+    bad = ~(np.isfinite(values) & (values >= 0))
+    refuse_rows(bad, problem, "Correct or remove those rows.", values, frame.index)
+    return values
+
+
+def _response(response: Formula, frame: pd.DataFrame, used: np.ndarray) -> np.ndarray:
+    y, spec = _evaluate(response, frame, used)
+    if y.shape[1] != 1 or _levels(spec):
+        raise ValueError(
+            f"The response {str(response)!r} must be one column of numbers. "
+            "Code a yes or no as 1 or 0."
+        )
+    # A placeholder must not pass for a claim on zero exposure.
+    return np.where(frame[variables(response)].isna().any(axis=1), np.nan, y[:, 0])
+
+
+def _evaluate(
+    side: Formula | ModelSpec, frame: pd.DataFrame, used: np.ndarray
+) -> tuple[np.ndarray, ModelSpec]:
+    """The columns of one side of a formula, without the intercept."""
+    formula = getattr(side, "formula", side)
+    inputs = {name: _complete(frame[name], used) for name in variables(formula)}
+    for factor in (factor for term in formula for factor in term.factors):
+        if factor.expr in inputs and columns.is_date(inputs[factor.expr]):
+            raise ValueError(
+                f"Column {factor.expr!r} holds dates or times. Derive a number or a factor from it."
+            )
+    if isinstance(side, ModelSpec):
+        _refuse_unseen(side, inputs)
+    table = pd.DataFrame(inputs, frame.index).reset_index(drop=True)
+    options = {} if isinstance(side, ModelSpec) else {"output": "numpy", "na_action": "ignore"}
+    with explained(formula):
+        result = side.get_model_matrix(table, context={"np": np}, **options)
+    spec, has_intercept = result.model_spec, "1" in map(str, formula)
+    matrix = np.asarray(result, np.float64)[:, has_intercept:]
+    for column in np.flatnonzero(~np.isfinite(matrix.sum(axis=0))):
+        problem = f"{spec.column_names[column + has_intercept]!r} is not finite"
+        bad = used & ~np.isfinite(matrix[:, column])
+        refuse_rows(bad, problem, "Correct or remove those rows.", matrix[:, column], frame.index)
+    return matrix, spec
+
+
+def _complete(column: pd.Series, used: np.ndarray) -> pd.Series:
+    """A normalized column, in which a used row's value fills the gaps of unused rows."""
+    column = columns.normalize(column)
+    _refuse_missing(column, used)
+    return column.fillna(column.iloc[used.argmax()]) if column.hasnans else column
+
+
+def _refuse_missing(column: pd.Series, used: np.ndarray) -> None:
+    problem = f"Column {column.name!r} has no value"
+    refuse_rows(column.isna() & used, problem, "Fill in or remove those rows.", None, column.index)
+
+
+def _refuse_unseen(spec: ModelSpec, inputs: dict[str, pd.Series]) -> None:
+    levels = _levels(spec)
+    for name, column in inputs.items():
+        known = levels.get(name, levels.get(f"C({name})"))
+        if known is not None:
+            problem = f"Column {name!r} has a level that the training data lacked"
+            remedy = "Map it to a known level, or refit with it."
+            refuse_rows(~column.isin(known), problem, remedy, column, column.index)
+
+
+def _levels(spec: ModelSpec) -> dict[str, list[Any]]:
+    states = {factor: state for factor, (_, state) in spec.encoder_state.items()}
+    return {
+        name: list(state["categories"]) for name, state in states.items() if "categories" in state
+    }
+
+
+def _schema(spec: ModelSpec, x: np.ndarray, used: np.ndarray) -> Schema:
+    # C() of whole numbers sees them as floats.
+    names = tuple(re.sub(r"(?<=\d)\.0\]", "]", name) for name in spec.column_names[1:])
+    terms = tuple(str(term) for term, own in spec.term_indices.items() for _ in own)[1:]
+    state = repr(sorted(_levels(spec).items())).encode() + pickle.dumps(spec.transform_state)
+    return Schema(names, terms, _origin(x, used), state, functools.partial(_encode, spec))
+
+
+def _origin(x: np.ndarray, used: np.ndarray) -> np.ndarray:
+    """A round number near each column, or 0 where that is near enough.
+
+    It is part of the design's static structure, so like frames should agree on it.
+    """
+    rows = np.flatnonzero(used)
+    low, high = np.quantile(x[rows[:: len(rows) // 2000 + 1]], [0.1, 0.9], axis=0)
+    unit = 2 ** np.ceil(np.log2(16 * np.where(high > low, high - low, 1)))
+    return np.round(low / unit) * unit + 0.0
+
+
+def _encode(spec: ModelSpec, frame: Any) -> np.ndarray:
+    frame = columns.select(frame, variables(spec.formula))
+    return _evaluate(spec, frame, np.ones(len(frame), bool))[0]

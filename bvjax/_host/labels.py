@@ -1,0 +1,29 @@
+"""Labels of any type as integer codes."""
+
+from typing import Any
+
+import numpy as np
+
+from bvjax._host.messages import refuse_rows
+
+
+def encode_labels(labels: Any, name: str, rows: int) -> tuple[list[Any], np.ndarray]:
+    """The distinct labels, sorted, and the position of each row's label among them."""
+    array = np.asarray(labels)
+    if array.shape != (rows,):
+        raise ValueError(
+            f"`{name}` has shape {array.shape}, but there are {rows:,} rows. "
+            "Pass one label for each row."
+        )
+    items = array.tolist()
+    seen = dict.fromkeys(items)
+    if any(map(_is_missing, seen)):
+        refuse_rows(list(map(_is_missing, items)), f"`{name}` is missing", "Label every row.")
+    distinct = sorted(seen, key=lambda label: (isinstance(label, str), label))
+    codes = {label: code for code, label in enumerate(distinct)}
+    return distinct, np.fromiter(map(codes.__getitem__, items), int, rows)
+
+
+def _is_missing(label: Any) -> bool:
+    # NaN does not equal itself, and pandas' NA gives NA.
+    return label is None or (label == label) is not True

@@ -1,0 +1,45 @@
+"""Error messages that point at rows and names."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from bvjax._host.tables import printable
+
+
+def refuse_rows(
+    bad: Any, problem: str, remedy: str, values: Any = None, labels: Any = None
+) -> None:
+    """Raise if any row is `bad`, naming the first few by their `labels`, or else by position."""
+    rows = np.flatnonzero(bad)
+    if len(rows) == 0:
+        return
+    shown = [
+        f"{row if labels is None else labels[row]}"
+        + ("" if values is None else f" ({_value(np.asarray(values)[row])})")
+        for row in rows[:3]
+    ]
+    more = f" and {len(rows) - 3:,} more" if len(rows) > 3 else ""
+    noun = "line" if getattr(labels, "name", None) == "line" else "row"
+    raise ValueError(
+        f"{problem} in {noun}{'s' * (len(rows) > 1)} {', '.join(shown)}{more}. {remedy}"
+    )
+
+
+def listing(names: Iterable[Any], most: int = 20) -> str:
+    shown = [printable(str(name)) for name in names]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if shown[most:] else "")
+
+
+def suggestion(name: str, known: Iterable[Any]) -> str:
+    """The nearest of the `known` names, or else all of them."""
+    by_folded = {str(other).casefold(): other for other in known}
+    if nearest := difflib.get_close_matches(str(name).casefold(), by_folded, n=1):
+        return f"Did you mean {by_folded[nearest[0]]!r}?"
+    return f"Choose from: {listing(by_folded.values())}."
+
+
+def _value(value: Any) -> str:
+    return f"{value:g}" if isinstance(value, float | np.floating) else repr(str(value))

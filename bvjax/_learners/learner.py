@@ -1,0 +1,110 @@
+"""What every learner offers, and all that the verbs know of one."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from bvjax._core.arrays import as_key, is_traced
+from bvjax._core.data import Data, as_data
+from bvjax._core.design import Points
+from bvjax._core.family import Family
+from bvjax._core.model import Model
+from bvjax._core.pytree import Configurable, Pytree, signature, stack, static
+from bvjax._core.status import CAUSES, FitError, Status
+from bvjax._host.messages import listing
+
+
+class Learner(Configurable):
+    """Turns data into a model. A new learner needs only `solve`."""
+
+    def fit(self, data: Data, key: Array | None = None) -> Model:
+        """Fit a model.
+
+        A failure raises `FitError`. Under `jit` or `vmap` it sets the model's `status` instead.
+        """
+        self.check(as_data(data, "data"))
+        model = _solve(self, data, None if key is None else as_key(key))
+        if not is_traced(model.status) and (status := Status(int(model.status))) != Status.OK:
+            cause, remedy = CAUSES[status]
+            blame = f" Columns: {listing(model.culprits())}." if model.culprits() else ""
+            raise FitError(f"The fit is {cause}.{blame} {remedy}", status)
+        return model
+
+    def solve(self, data: Data, key: Array | None, head_start: Any = None) -> Model:
+        """Fit without raising on traced values. `head_start` is `None`, or from `rehearse`."""
+        raise NotImplementedError
+
+    def rehearse(self, data: Data, key: Array | None) -> tuple[Model, Any]:
+        """Fit typical data, and keep whatever speeds up later fits to the same `x`."""
+        return self.solve(data, key), None
+
+    def check(self, data: Data) -> None:
+        """Raise if concrete `data` does not suit this learner."""
+
+    @property
+    def loss(self) -> Family | None:
+        """The family that this learner asks to be scored by, if any."""
+        return None
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether predictions are an affine function of `y`."""
+        return False
+
+    def cohort_key(self) -> Hashable:
+        """Learners with equal keys are fitted together, by the first one's `cohort`."""
+        return signature(self)
+
+    def cohort(self, learners: Sequence[Any]) -> "Cohort":
+        return Cohort(stack(learners), len(learners))
+
+
+class Fits(NamedTuple):
+    """A cohort's models of one training set, with the learners along the first axis."""
+
+    status: Array
+    mean: Callable[[Points, Array | None], Array]
+
+    @classmethod
+    def of(cls, models: Model) -> "Fits":
+        def mean(x: Points, offset: Array | None) -> Array:
+            return jax.vmap(lambda model: model.mean(model.accept(x, "test"), offset))(models)
+
+        return cls(models.status, mean)
+
+
+class Cohort(Pytree):
+    """Learners that differ only in continuous settings. Subclasses share work among them."""
+
+    learners: Any
+    size: int = static()
+
+    def fit(self, data: Data, key: Array, head_start: Any) -> Fits:
+        # One at a time, so that each sees replicates that differ only in their data.
+        return Fits.of(_each(lambda one, start: one.solve(data, key, start), self, head_start))
+
+    def rehearse(self, data: Data, key: Array) -> tuple[Fits, Any]:
+        models, head_start = _each(lambda one, _: one.rehearse(data, key), self, None)
+        return Fits.of(models), head_start
+
+
+def _each(function: Callable[[Learner, Any], Any], cohort: Cohort, extras: Any) -> Any:
+    members = (cohort.learners, extras)
+    if cohort.size > 1:
+        return lax.map(lambda pair: function(*pair[0]), (members, jnp.arange(cohort.size)))
+    result = function(*jax.tree.map(lambda leaf: leaf[0], members))
+    return jax.tree.map(lambda leaf: leaf[None], result)
+
+
+def as_learner(value: Any, name: str) -> Learner:
+    if not isinstance(value, Learner):
+        raise ValueError(f"`{name}` must be a learner, such as bv.Ridge(), not {value!r}.")
+    return value
+
+
+@jax.jit
+def _solve(learner: Learner, data: Data, key: Array | None) -> Model:
+    return learner.solve(data, key)

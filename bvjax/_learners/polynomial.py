@@ -1,0 +1,148 @@
+"""Polynomial least squares in one variable."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bvjax._core.arrays import as_count, finite_or_zero
+from bvjax._core.blocks import dot
+from bvjax._core.data import Data
+from bvjax._core.design import Points, values_of
+from bvjax._core.families import Gaussian
+from bvjax._core.model import Layout, Model
+from bvjax._core.pytree import evolve, static
+from bvjax._core.status import Status
+from bvjax._learners.learner import Cohort, Fits, Learner
+from bvjax._learners.summary import Summary, goodness_of_fit
+from bvjax._solvers import polynomial
+
+
+class PolynomialModel(Model):
+    """intercept + coef₀·x + coef₁·x² + … + offset.
+
+    Predictions come from orthogonal polynomials, and are more accurate than these coefficients.
+    """
+
+    _fit: polynomial.PolynomialFit
+
+    @property
+    def intercept(self) -> Array:
+        return self._powers[..., 0]
+
+    @property
+    def coef(self) -> Array:
+        """The coefficients of x, x², …"""
+        return self._powers[..., 1:]
+
+    @property
+    def aliased(self) -> Array:
+        """Which powers the distinct points cannot determine; they have coefficient 0."""
+        return self._fit.recurrence.gain == 0
+
+    @property
+    def _powers(self) -> Array:
+        return self.unless_failed(_powers(self))
+
+    @property
+    def parameters(self) -> Array:
+        return self._fit.coef
+
+    def with_parameters(self, parameters: Array) -> "PolynomialModel":
+        return evolve(self, _fit=evolve(self._fit, coef=parameters))
+
+    def mean(self, x: Points, offset: Array | None) -> Array:
+        return self.mean_by_degree(x, offset)[-1]
+
+    def mean_by_degree(self, x: Points, offset: Array | None) -> Array:
+        """The predictions of the fit of each degree from 0 to this one."""
+        sums = self._fit.recurrence.partial_sums(self._fit.coef, _variable(x, self._layout))
+        return sums if offset is None else sums + offset
+
+    def summarize(self, data: Data) -> Summary:
+        kept = jnp.append(True, ~self.aliased)
+        mu = self.unless_failed(self.mean(data.x, data.offset))
+        fit = goodness_of_fit(self.family, data, mu, kept.sum())
+        variance = jnp.sum(_monomials(self) ** 2, axis=0) * fit[1] / data.weight.sum()
+        names = ("Intercept", "x", *(f"x^{k}" for k in range(2, len(kept))))[: len(kept)]
+        error = jnp.where(kept, jnp.sqrt(variance), jnp.nan)
+        return Summary(names, self._powers, error, *fit, self.family, "identity")
+
+
+class Polynomial(Learner):
+    """Least squares on 1, x, …, x to the `degree`."""
+
+    degree: int = static()
+
+    def __init__(self, degree: int = 1) -> None:
+        self._set(degree=as_count(degree, "degree", least=0))
+
+    @property
+    def is_linear(self) -> bool:
+        return True
+
+    def solve(self, data: Data, key: Array | None, head_start: Any = None) -> PolynomialModel:
+        layout, valid = Layout.of(data.x), data.is_valid(Gaussian())
+        # Each array is made safe on its own, so that those which replicates share stay shared.
+        y = data.y if data.offset is None else data.y - data.offset
+        x, y, weight = map(finite_or_zero, (_variable(data.x, layout), y, data.weight))
+        weight = jnp.where((weight > 0).any(), jnp.maximum(weight, 0), 1)
+        fit = polynomial.solve(self.degree, x, y, weight)
+        return PolynomialModel(_status(valid, fit.resolved.all()), layout, fit)
+
+    def cohort_key(self) -> Hashable:
+        return Polynomial
+
+    def cohort(self, learners: Sequence["Polynomial"]) -> Cohort:
+        degrees = tuple(learner.degree for learner in learners)
+        return _Degrees(Polynomial(max(degrees)), len(degrees), degrees)
+
+
+class _Degrees(Cohort):
+    """The fit of the highest degree holds all the others."""
+
+    degrees: tuple[int, ...] = static()
+
+    def fit(self, data: Data, key: Array, head_start: Any) -> Fits:
+        model, degrees = self.learners.solve(data, key), np.array(self.degrees)
+        resolved = jnp.cumsum(~model._fit.resolved)[degrees] == 0
+
+        def mean(x: Points, offset: Array | None) -> Array:
+            return model.mean_by_degree(model.accept(x, "test"), offset)[degrees]
+
+        return Fits(_status(model.status != Status.INVALID, resolved), mean)
+
+    def rehearse(self, data: Data, key: Array) -> tuple[Fits, None]:
+        return self.fit(data, key, None), None
+
+
+def _status(valid: Array, resolved: Array) -> Array:
+    status = jnp.where(resolved, Status.OK, Status.ILL_CONDITIONED)
+    return jnp.where(valid, status, Status.INVALID).astype(jnp.int32)
+
+
+def _origin(layout: Layout) -> float:
+    return 0.0 if layout.schema is None else layout.schema.origin[0]
+
+
+def _variable(x: Points, layout: Layout) -> Array:
+    if x.shape[1:] not in [(), (1,)]:
+        raise ValueError(
+            f"Polynomial takes one variable, but `x` has shape {x.shape}. "
+            "Pass one column, or use Ridge with a `basis`."
+        )
+    return values_of(x, _origin(layout)).reshape(len(x))
+
+
+def _monomials(model: PolynomialModel) -> Array:
+    return model._fit.recurrence.monomials(_origin(model._layout))
+
+
+@jax.jit
+def _powers(model: PolynomialModel) -> Array:
+    if model.status.ndim:
+        return jax.vmap(_powers)(model)
+    return dot(model._fit.coef, _monomials(model))

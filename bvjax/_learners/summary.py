@@ -1,0 +1,55 @@
+"""The table of a fitted model's coefficients."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bvjax._core.arrays import SAFE, is_traced
+from bvjax._core.data import Data
+from bvjax._core.family import Family
+from bvjax._core.pytree import Pytree, static
+from bvjax._host.tables import Table, Tabular, number
+
+
+class Summary(Tabular, Pytree):
+    """Coefficients, intercept first, with standard errors from the expected information.
+
+    An aliased column has coefficient 0 and standard error NaN.
+    """
+
+    names: tuple[str, ...] = static()
+    coef: Array
+    std_error: Array
+    deviance: Array
+    dispersion: Array
+    df_residual: Array
+    _family: Family = static()
+    _link: str = static()
+
+    def table(self) -> Table | None:
+        if is_traced(self) or self.deviance.ndim:
+            return None
+        coef = np.asarray(self.coef, float)
+        columns = {"coef": coef, "std error": np.asarray(self.std_error)}
+        if self._link == "log":
+            columns["relativity"] = np.exp(coef)
+        rows = [
+            [name, *map(number, row)]
+            for name, *row in zip(self.names, *columns.values(), strict=True)
+        ]
+        note = (
+            f"Deviance {number(float(self.deviance))} on {float(self.df_residual):,.10g} "
+            f"degrees of freedom. Dispersion {number(float(self.dispersion))}."
+        )
+        return Table(f"{self._family}, {self._link} link", ["", *columns], rows, [note])
+
+
+def goodness_of_fit(family: Family, data: Data, mu: Array, rank: Array) -> tuple[Array, ...]:
+    """The deviance, the dispersion and the residual degrees of freedom."""
+    live = data.weight > 0
+    y, mu = jnp.where(live, data.y, SAFE), jnp.where(live, mu, SAFE)
+    freedom = jnp.sum(live if data.count is None else live * data.count, dtype=int) - rank
+    pearson = jnp.sum(data.weight * (y - mu) ** 2 / family.variance_function(mu))
+    estimate = jnp.where(freedom > 0, pearson / freedom, jnp.nan)
+    dispersion = jnp.ones(()) if family.has_unit_dispersion else estimate
+    return jnp.sum(data.weight * family.unit_deviance(y, mu)), dispersion, freedom

@@ -1,0 +1,159 @@
+"""The result of a decomposition."""
+
+import functools
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bvjax._core.arrays import is_traced
+from bvjax._core.pytree import Pytree, evolve, static
+from bvjax._host import extras
+from bvjax._host.labels import encode_labels
+from bvjax._host.tables import Table, Tabular
+from bvjax._results import describe
+from bvjax._results.terms import Evidence
+
+
+class Terms(Pytree):
+    """One figure for each term. A term that cannot be known is `None`.
+
+    Attributes:
+        noise: the error that would remain if the truth were known.
+        bias2: the distance from the truth to the centroid of the predictions.
+        variance: the mean distance from that centroid to a prediction.
+        explainable: `bias2 + variance`, the error in estimating the truth.
+        total: all three, the error in predicting an outcome.
+        bias2_plus_noise: what real data can show of those two.
+        train_error: the deviance on the training sets.
+    """
+
+    noise: Array | None
+    bias2: Array | None
+    variance: Array | None
+    explainable: Array | None
+    total: Array | None
+    bias2_plus_noise: Array | None
+    train_error: Array | None
+
+
+class Pointwise(Terms):
+    """The terms at each scored point; NaN where a point has no weight."""
+
+    centroid: Array
+    truth: Array | None
+    bias: Array | None
+
+
+class Result(Tabular, Terms):
+    """What `Decomposition` and `Sweep` share. The terms are means over the scored points.
+
+    Attributes:
+        se: the standard error of each term.
+        pointwise: the terms at each point, with `centroid`, `truth` and the signed `bias`.
+        replicates: how many were run.
+        failed: how many of them failed. If any did, the terms are NaN.
+        heavy_tailed: whether a few replicates carry the variance, so that neither it nor its
+            standard error can be trusted.
+    """
+
+    se: Terms
+    pointwise: Pointwise
+    replicates: Array
+    failed: Array
+    heavy_tailed: Array
+    _evidence: Evidence
+    _conditional: bool = static()
+
+    def drop_failed(self) -> Self:
+        """The figures over the replicates that did not fail.
+
+        They are conditional on success, and so flatter a learner that often fails.
+        """
+        return evolve(self, **vars(conclude(self._evidence, conditional=True)))
+
+    def by(self, labels: Any) -> dict[Any, Self]:
+        """The terms of each segment of the scored points, given a label for each point.
+
+        A segment's `pointwise` is NaN outside it.
+        """
+        weight = np.asarray(self._evidence.scoring.weight)
+        distinct, codes = encode_labels(labels, "labels", weight.shape[-1])
+
+        def segment(code: int) -> Self:
+            evidence = self._evidence.within(jnp.asarray(weight * (codes == code)))
+            return evolve(self, **vars(conclude(evidence, conditional=self._conditional)))
+
+        return {label: segment(code) for code, label in enumerate(distinct)}
+
+    @property
+    def _is_printable(self) -> bool:
+        return not is_traced(self) and self.failed.dtype.kind == "i"
+
+
+class Decomposition(Result):
+    """Expected error, split into its terms."""
+
+    def to_frame(self) -> Any:
+        """A pandas table with a row for each known term."""
+        known = describe.known_terms(self)
+        columns = {"value": self, "se": self.se}
+        table = {key: [float(getattr(of, name)) for name in known] for key, of in columns.items()}
+        pandas = extras.load("pandas")
+        return pandas.DataFrame(table, pandas.Index(known, name="term"))
+
+    def table(self) -> Table | None:
+        if not self._is_printable or self.failed.ndim:
+            return None
+        return describe.decomposition(self.drop_failed() if self.failed else self)
+
+
+@functools.partial(jax.jit, static_argnames="conditional")
+def _conclude(evidence: Evidence, conditional: bool) -> dict[str, Any]:
+    if evidence.spread.outcomes.ndim > 1:
+        return jax.vmap(lambda one: _conclude(one, conditional))(evidence)
+    scoring, spread, terms = evidence.scoring, evidence.spread, evidence.terms()
+    means = {name: scoring.mean(term) for name, term in terms.items()}
+    # First-order errors vanish with the bias, where the centroid's own error takes over.
+    floor = jnp.where(evidence.survivors > 0, 2**0.5 * means["variance"] / evidence.survivors, 0)
+    floored = ["bias2", "bias2_plus_noise", "variance"]
+    errors = {
+        name: scoring.standard_error(term, floor if name in floored else 0.0)
+        for name, term in terms.items()
+    }
+    if spread.train_error is not None:
+        means["train_error"] = spread.train_error.value
+        errors["train_error"] = jnp.linalg.norm(spread.train_error.errors)
+
+    centroid, truth = spread.centroid.value, scoring.truth
+    pointwise = {name: term.pointwise for name, term in terms.items()} | {"centroid": centroid}
+    pointwise |= {} if truth is None else {"bias": centroid - truth}
+    pointwise = {name: jnp.where(scoring.weight > 0, v, jnp.nan) for name, v in pointwise.items()}
+
+    replicates = spread.outcomes.sum()
+    failed = replicates - evidence.survivors
+    # A factor, since `where` would give a gradient of 0, which looks like an optimum.
+    void = (failed > 0) & ((evidence.survivors == 0) | (not conditional))
+    means, errors, pointwise = jax.tree.map(
+        lambda values: values * jnp.where(void, jnp.nan, 1), (means, errors, pointwise)
+    )
+    unknown = dict.fromkeys(describe.TERMS)
+    return (
+        unknown
+        | means
+        | {
+            "se": jax.lax.stop_gradient(Terms(**unknown | errors)),
+            "pointwise": Pointwise(**unknown | {"bias": None, "truth": truth} | pointwise),
+            "replicates": replicates,
+            "failed": failed,
+            "heavy_tailed": spread.heavy_tailed,
+        }
+    )
+
+
+def conclude(evidence: Evidence, *, conditional: bool = False) -> Decomposition:
+    """The decomposition that `evidence` supports, with any leading axes that it has."""
+    figures = _conclude(evidence, conditional)
+    return Decomposition(**figures, _evidence=evidence, _conditional=conditional)

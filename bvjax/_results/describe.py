@@ -1,0 +1,96 @@
+"""Results in words and tables."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from bvjax._core.arrays import is_traced
+from bvjax._core.families import Gaussian
+from bvjax._core.status import CAUSES
+from bvjax._host.messages import listing
+from bvjax._host.tables import Table, with_error
+
+# Each term's field and label, in the order of a table.
+TERMS = {
+    "noise": "noise",
+    "bias2": "bias²",
+    "bias2_plus_noise": "bias² + noise",
+    "variance": "variance",
+    "explainable": "bias² + variance",
+    "total": "total",
+    "train_error": "training error",
+}
+_HEAVY_TAILS = "a few replicates carry the variance, so neither it nor its error can be trusted."
+
+
+def known_terms(result: Any) -> list[str]:
+    return [name for name in TERMS if getattr(result, name) is not None]
+
+
+def decomposition(result: Any) -> Table:
+    rows = [
+        [TERMS[name], *with_error(float(getattr(result, name)), float(getattr(result.se, name)))]
+        for name in _shown_terms(result)
+    ]
+    notes = [_failure_note(result)] if result.failed else []
+    notes += [f"Heavy tails: {_HEAVY_TAILS}"] if result.heavy_tailed else []
+    return Table(_title(result), ["", "value", "std error"], rows, notes)
+
+
+def sweep(result: Any, names: str, labels: Sequence[str], best: int | None) -> Table:
+    shown = [name for name in _shown_terms(result) if name != "explainable" or result.total is None]
+    pairs = [np.array([getattr(result, name), getattr(result.se, name)]).T for name in shown]
+    failed, heavy = np.asarray(result.failed), np.asarray(result.heavy_tailed)
+
+    def remarks(i: int) -> str:
+        flags = {"best": i == best, f"{failed[i]:,} failed": failed[i], "heavy tails": heavy[i]}
+        return ", ".join(flag for flag, applies in flags.items() if applies)
+
+    rows = [
+        [label, *(" ± ".join(with_error(*pair[i].tolist())) for pair in pairs), remarks(i)]
+        for i, label in enumerate(labels)
+    ]
+    notes = [_failure_note(result)] if failed.any() else []
+    notes += [f"Heavy tails: {_HEAVY_TAILS}"] if heavy.any() else []
+    return Table(_title(result), [names, *(TERMS[name] for name in shown), ""], rows, notes)
+
+
+def warn_of_failures(result: Any, labels: Callable[[], list[str]] | None = None) -> None:
+    """One warning for a whole run, addressed to the caller of the verb."""
+    if is_traced(result.failed):
+        return
+    if np.any(failed := np.asarray(result.failed)):
+        where = f" (in {listing(np.array(labels())[failed > 0], 5)})" if labels else ""
+        message = (
+            f"{failed.sum():,} of {np.sum(result.replicates):,} replicates failed{where}, so the "
+            f"terms are NaN. {_causes(result)} drop_failed() gives the figures over the others."
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def _shown_terms(result: Any) -> list[str]:
+    known = known_terms(result)
+    return [name for name in known if name != "bias2_plus_noise" or "noise" not in known]
+
+
+def _title(result: Any) -> str:
+    scoring, replicates = result._evidence.scoring, int(np.max(result.replicates))
+    loss = "Squared error" if scoring.loss == Gaussian() else f"{scoring.loss} deviance"
+    points = int(np.count_nonzero(np.atleast_2d(scoring.weight)[0]))
+    method = f"{replicates:,} replicates" if replicates else "exact"
+    return f"{loss.replace('()', '')} at {points:,} point{'s' * (points != 1)}, {method}"
+
+
+def _failure_note(result: Any) -> str:
+    return (
+        f"{np.sum(result.failed):,} of {np.sum(result.replicates):,} replicates failed. The "
+        f"figures are conditional on success, which flatters a learner. {_causes(result)}"
+    )
+
+
+def _causes(result: Any) -> str:
+    counts = np.atleast_2d(result._evidence.spread.outcomes).sum(axis=0)
+    found = [(counts[code], *CAUSES[code]) for code in CAUSES if counts[code]]
+    return " ".join(f"In {count:,}, {cause}. {remedy}" for count, cause, remedy in found)

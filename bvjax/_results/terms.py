@@ -1,0 +1,118 @@
+"""From the spread of predictions to the terms of the decomposition and their standard errors."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Int
+
+from bvjax._core.arrays import SAFE
+from bvjax._core.blocks import dot
+from bvjax._core.family import Family
+from bvjax._core.moments import Spread
+from bvjax._core.pytree import Pytree, evolve, static
+from bvjax._core.status import Status
+
+
+class Term(Pytree):
+    """A term at each point, with each group of replicates' share of the error in its mean."""
+
+    pointwise: Float[Array, " points"]
+    errors: Float[Array, " groups"]
+
+    def __add__(self, other: "Term") -> "Term":
+        return jax.tree.map(jnp.add, self, other)
+
+    def __sub__(self, other: "Term") -> "Term":
+        return jax.tree.map(jnp.subtract, self, other)
+
+
+class Scoring(Pytree):
+    """The points that predictions are scored on, and what is known at each."""
+
+    loss: Family = static()
+    weight: Float[Array, " points"]
+    truth: Float[Array, " points"] | None = None
+    noise: Float[Array, " points"] | None = None
+    y: Float[Array, " points"] | None = None
+    groups: Int[Array, " points"] | None = None
+    is_sample: bool = static(default=False)
+    ddof: int = static(default=1)
+
+    @property
+    def share(self) -> Array:
+        return self.weight / self.weight.sum()
+
+    def safe(self, values: Array) -> Array:
+        """`values`, made harmless at the points that have no weight."""
+        return jnp.where(self.weight == 0, SAFE, values)
+
+    def mean(self, term: Term) -> Array:
+        return jnp.sum(self.share * term.pointwise)
+
+    def standard_error(self, term: Term, least: Array | float = 0.0) -> Array:
+        """The error from the replicates, at `least` that, and from any sampling of the points."""
+        square = jnp.maximum(jnp.sum(term.errors**2), least**2)
+        if self.is_sample:
+            pull, weight = self.share * (term.pointwise - self.mean(term)), self.weight
+            if self.groups is not None:
+                pull, weight = (jnp.bincount(self.groups, v, length=len(v)) for v in (pull, weight))
+            units = jnp.sum(weight > 0)
+            square += jnp.sum(pull**2) * units / (units - 1)
+        return jnp.sqrt(square)
+
+
+class Evidence(Pytree):
+    """All that a run found about one learner: enough to score any segment of the points.
+
+    `reference` holds the predictions of the fit to real data that the replicates resampled.
+    """
+
+    scoring: Scoring
+    spread: Spread
+    reference: Float[Array, " points"] | None = None
+
+    @property
+    def survivors(self) -> Array:
+        return self.spread.outcomes[Status.OK]
+
+    def terms(self) -> dict[str, Term]:
+        """The terms that can be known, by name."""
+        scoring, spread = self.scoring, self.spread
+        plug_in = Term(spread.variance.value, dot(spread.variance.errors, scoring.share))
+        # Over R replicates the centroid is itself off by variance / R, which would count as bias².
+        shortfall = (
+            scoring.ddof / jnp.maximum(self.survivors - scoring.ddof, 0) if scoring.ddof else 0
+        )
+        correction = jax.tree.map(lambda values: values * shortfall, plug_in)
+        terms = {"variance": plug_in + correction}
+
+        if scoring.truth is not None:
+            bias2 = self._distance_to_centroid(scoring.truth) - correction
+            terms |= {"bias2": bias2, "explainable": bias2 + terms["variance"]}
+            if scoring.noise is not None:
+                noise = self._fixed(scoring.safe(scoring.noise))
+                terms |= {"noise": noise, "bias2_plus_noise": bias2 + noise}
+        elif scoring.y is not None and self.reference is not None:
+            # Scoring the resampled fits instead would count the variance twice.
+            pair = scoring.safe(scoring.y), scoring.safe(self.reference)
+            total = self._fixed(scoring.loss.unit_deviance(*pair))
+            return terms | {"total": total, "bias2_plus_noise": total - terms["variance"]}
+        elif scoring.y is not None:
+            terms["bias2_plus_noise"] = self._distance_to_centroid(scoring.y) - correction
+        if "bias2_plus_noise" in terms:
+            terms["total"] = terms["bias2_plus_noise"] + terms["variance"]
+        return terms
+
+    def within(self, weight: Array) -> "Evidence":
+        """The same evidence under other weights. The training error has no segments."""
+        spread = evolve(self.spread, train_error=None)
+        return Evidence(evolve(self.scoring, weight=weight), spread, self.reference)
+
+    def _distance_to_centroid(self, target: Array) -> Term:
+        target, centroid = self.scoring.safe(target), self.spread.centroid
+        slope = 2 * (centroid.value - target)  # of the deviance, in the natural parameter
+        errors = dot(centroid.errors, self.scoring.share * slope)
+        return Term(self.scoring.loss.unit_deviance(target, centroid.value), errors)
+
+    def _fixed(self, pointwise: Array) -> Term:
+        return Term(pointwise, jnp.zeros(len(self.spread.variance.errors)))

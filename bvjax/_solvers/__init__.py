@@ -1,0 +1,1 @@
+"""Numerical fitting on bare matrices, with implicit gradients."""

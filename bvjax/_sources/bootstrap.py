@@ -1,0 +1,72 @@
+"""Resampling real data."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bvjax._core.arrays import is_traced
+from bvjax._core.data import Data, as_data
+from bvjax._core.family import Family
+from bvjax._core.model import Layout
+from bvjax._core.pytree import evolve
+from bvjax._sources.source import Source, Study
+
+
+class Bootstrap(Source):
+    """Rows of `data`, or its groups, drawn with replacement and scored on `test`."""
+
+    data: Data
+    test: Data
+
+    def __init__(self, data: Data, test: Data) -> None:
+        Layout.of(as_data(data, "data").x).accept(as_data(test, "test").x, "test.x")
+        self._set(data=data, test=test)
+
+    def study(self, key: Array) -> Study:
+        data = self.data
+        if data.groups is None and not is_traced(data.weight) and np.asarray(data.weight).all():
+            return _BootstrapStudy(self.test, data, None)
+        return _BootstrapStudy(self.test, data, _units(data))
+
+
+class _BootstrapStudy(Study):
+    pooled: Data
+    units: Array | None  # what each row is drawn with, or −1; by default each row on its own
+
+    @property
+    def knows_truth(self) -> bool:
+        return False
+
+    @property
+    def test_is_sample(self) -> bool:
+        return True
+
+    def sample(self, key: Array) -> Data:
+        rows = len(self.pooled)
+        if self.units is None:
+            count = _multinomial(key, rows, rows)
+        else:
+            count = _multinomial(key, self.units.max() + 1, rows)[self.units] * (self.units >= 0)
+        before = self.pooled.count
+        return evolve(self.pooled, count=count if before is None else count * before.astype(int))
+
+    def check(self, loss: Family) -> None:
+        loss.require_outcomes(self.test.y, "test.y", self.test.weight)
+        loss.require_outcomes(self.pooled.y, "data.y", self.pooled.weight)
+
+
+@jax.jit
+def _units(data: Data) -> Array:
+    """Number the rows, or groups, that have any weight."""
+    group = jnp.arange(len(data)) if data.groups is None else data.groups
+    group = jnp.unique(group, return_inverse=True, size=len(data))[1]
+    live = jnp.zeros(len(data), bool).at[group].max(data.weight != 0)
+    return jnp.where(live, jnp.cumsum(live) - 1, -1)[group]
+
+
+def _multinomial(key: Array, units: Array | int, size: int) -> Array:
+    """How often each of `units` is hit by as many draws, padded to `size`."""
+    picks = jax.random.randint(key, (size,), 0, units, jnp.int32)
+    # No count can reach 256: the chance is below 1e-500.
+    return jnp.zeros(size, jnp.uint8).at[picks].add((jnp.arange(size) < units).astype(jnp.uint8))

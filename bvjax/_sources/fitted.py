@@ -1,0 +1,114 @@
+"""A simulation whose truth is a fitted model."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bvjax._core.arrays import (
+    NON_NEGATIVE,
+    Numbers,
+    as_scalar,
+    is_traced,
+    require,
+)
+from bvjax._core.data import Data, as_data
+from bvjax._core.design import Points, as_design_or_points
+from bvjax._core.families import Gamma, InverseGaussian
+from bvjax._core.family import Family
+from bvjax._core.model import Model
+from bvjax._core.pytree import evolve
+from bvjax._core.status import Status
+from bvjax._sources.outcomes import Outcomes, ResampledRatios
+from bvjax._sources.simulated import SimulatedStudy
+from bvjax._sources.source import Source, Study
+
+
+class FittedSimulation(Source):
+    """What `Simulation.from_model` gives.
+
+    Learners see `data.x`, or the columns `x` of the same rows if those are given: so the truth
+    may come from one formula while the learner fits another.
+    """
+
+    model: Model
+    data: Data
+    dispersion: Array | None
+    test: Data | None
+    x: Points | None
+    _ratios: ResampledRatios | None
+
+    def __init__(
+        self,
+        model: Model,
+        data: Data,
+        *,
+        dispersion: Numbers = None,
+        test: Data | None = None,
+        x: Numbers = None,
+    ) -> None:
+        if not isinstance(model, Model) or model.status.ndim:
+            raise ValueError("`model` must be one fitted model. Pass learner.fit(data).")
+        if not is_traced(model.status) and model.status != Status.OK:
+            raise ValueError("`model` failed to fit, so it cannot be the truth. See its `status`.")
+        model.accept(as_data(data, "data").x, "data.x")
+        if test is not None:
+            model.accept(as_data(test, "test").x, "test.x")
+        if x is not None and (test is not None or len(x) != len(data)):
+            raise ValueError("`x` must have the rows of `data`, and cannot go with a `test`.")
+        self._set(
+            model=model,
+            data=data,
+            dispersion=None
+            if dispersion is None
+            else as_scalar(dispersion, "dispersion", NON_NEGATIVE),
+            test=test,
+            x=None if x is None else as_design_or_points(x, "x"),
+            _ratios=None if dispersion is not None else _ratios(model, data),
+        )
+
+    @property
+    def loss(self) -> Family:
+        return self.model.family
+
+    def study(self, key: Array) -> Study:
+        design = _with_means(self.model, self.data)
+        test = design if self.test is None else _with_means(self.model, self.test)
+        outcomes = self._outcomes()
+        for rows in (design, test):
+            self.loss.require_means(rows.y, "model.predict(x)", rows.weight)
+            self.loss.require_scale(outcomes.dispersion, rows.weight)
+        if self.x is not None:
+            design = test = evolve(design, x=self.x)
+        return SimulatedStudy(test, design, outcomes, None, None, True)
+
+    def _outcomes(self) -> Outcomes:
+        family = self.model.family
+        if self.dispersion is not None:
+            return Outcomes(family, self.dispersion)
+        if family.has_unit_dispersion:
+            return Outcomes(family, jnp.ones(()))
+        if self._ratios is not None:
+            return self._ratios
+        dispersion = self.model.summary(self.data).dispersion
+        fix = "The model leaves no degrees of freedom to estimate it, so pass one."
+        require(dispersion, "dispersion", NON_NEGATIVE, fix=fix)
+        return Outcomes(family, dispersion)
+
+
+def _ratios(model: Model, data: Data) -> ResampledRatios | None:
+    if not isinstance(model.family, Gamma | InverseGaussian):
+        return None
+    if is_traced((model, data)):
+        raise ValueError("Resampling ratios needs concrete rows. Pass `dispersion` under jit.")
+    model.family.require_outcomes(data.y, "y", data.weight)
+    with jax.ensure_compile_time_eval():
+        return ResampledRatios.of(model.family, data, _mean(model, data))
+
+
+def _with_means(model: Model, rows: Data) -> Data:
+    return evolve(rows, y=_mean(model, rows))
+
+
+@jax.jit
+def _mean(model: Model, rows: Data) -> Array:
+    return model.unless_failed(model.mean(rows.x, rows.offset))

@@ -1,0 +1,54 @@
+"""The training sets of a simulation."""
+
+from typing import Any
+
+import jax
+from jax import Array
+
+from bvjax._core.data import Data
+from bvjax._core.family import Family
+from bvjax._core.pytree import evolve, static
+from bvjax._sources.outcomes import Outcomes
+from bvjax._sources.snapshot import Snapshot
+from bvjax._sources.source import Study
+
+
+class SimulatedStudy(Study):
+    """Outcomes drawn around known means, on a design that is `pooled` or else redrawn."""
+
+    outcomes: Outcomes
+    redraw: Snapshot | None  # from a key to a design and its means
+    blank: Data | None  # the weights and offsets of a redrawn design
+    is_sample: bool = static()
+
+    @property
+    def knows_truth(self) -> bool:
+        return True
+
+    @property
+    def test_is_sample(self) -> bool:
+        return self.is_sample
+
+    @property
+    def rows(self) -> int:
+        return super().rows if self.blank is None else len(self.blank)
+
+    def sample(self, key: Array) -> Data:
+        design_key, outcome_key = jax.random.split(key)
+        rows: Any = self.pooled
+        if self.redraw is not None:
+            x, means = self.redraw(design_key)
+            rows = evolve(self.blank, x=x, y=means)
+        return evolve(rows, y=self.outcomes.sample(outcome_key, rows))
+
+    def noise(self, loss: Family) -> Array | None:
+        return self.outcomes.noise(loss, self.test)
+
+    def outcome_variance(self) -> Array | None:
+        return None if self.pooled is None else self.outcomes.variance(self.pooled)
+
+    def check(self, loss: Family) -> None:
+        loss.require_means(self.test.y, "truth(x)", self.test.weight)
+
+    def can_score_training(self, loss: Family) -> bool:
+        return loss.outcomes.covers(self.outcomes.family.outcomes)

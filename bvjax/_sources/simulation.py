@@ -1,0 +1,173 @@
+"""A simulation around a truth that the user writes down."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from bvjax._core.arrays import (
+    NON_NEGATIVE,
+    REAL,
+    Numbers,
+    as_column,
+    as_count,
+    as_floats,
+    as_points,
+    as_scalar,
+    require,
+)
+from bvjax._core.data import Data
+from bvjax._core.design import Points, as_design_or_points
+from bvjax._core.families import Gaussian
+from bvjax._core.family import Family, as_family
+from bvjax._core.model import Model
+from bvjax._core.pytree import as_pytree, evolve, static
+from bvjax._sources.fitted import FittedSimulation
+from bvjax._sources.outcomes import Outcomes
+from bvjax._sources.simulated import SimulatedStudy
+from bvjax._sources.snapshot import Snapshot
+from bvjax._sources.source import Source, Study
+
+_DRAWN_TEST_POINTS = 1000
+_GAUSSIAN = Gaussian()
+
+
+class Simulation(Source):
+    """New outcomes around the mean `truth(x)`.
+
+    Args:
+        truth: a pure function from the `(n, ...)` predictors to their `(n,)` means.
+        x: an array, for a fixed design, or a function `x(key, n)`, redrawn for each replicate.
+        n: the number of rows to draw.
+        family: how outcomes scatter, with variance `dispersion * variance(mean) / weight`.
+        dispersion: that scale.
+        weight: prior weights of the training rows.
+        offset: offsets of the training rows, for the learner. `truth` includes their effect.
+        test: the scored points, or a `Data` for its weights and offsets too. By default the fixed
+            design, or 1,000 draws.
+    """
+
+    truth: Callable[[Any], Array]
+    x: Points | Callable[[Array, int], Array]
+    n: int | None = static()
+    family: Family = static()
+    dispersion: Array
+    weight: Array | None
+    offset: Array | None
+    test: Points | Data | None
+
+    def __init__(
+        self,
+        truth: Callable[[Any], Array],
+        x: Numbers,
+        *,
+        n: int | None = None,
+        family: Family = _GAUSSIAN,
+        dispersion: Numbers = 1.0,
+        weight: Numbers = None,
+        offset: Numbers = None,
+        test: Numbers = None,
+    ) -> None:
+        if callable(x) and n is None:
+            raise ValueError("`x` is a function, so pass `n`, the number of rows to draw.")
+        x = as_pytree(x, "x") if callable(x) else as_design_or_points(x, "x")
+        rows = len(x) if n is None else as_count(n, "n", least=1)
+        if not callable(x) and rows != len(x):
+            raise ValueError(
+                f"`n` is {n}, but the fixed design `x` has {len(x):,} rows. "
+                "To choose `n`, make `x` a function x(key, n)."
+            )
+        if test is not None and not isinstance(test, Data):
+            test = as_design_or_points(test, "test")
+        self._set(
+            truth=as_pytree(truth, "truth"),
+            x=x,
+            n=None if n is None else rows,
+            family=as_family(family, "family"),
+            dispersion=as_scalar(dispersion, "dispersion", NON_NEGATIVE),
+            weight=_scalar_or_column(weight, "weight", rows),
+            offset=_scalar_or_column(offset, "offset", rows),
+            test=test,
+        )
+        self._check()
+
+    @staticmethod
+    def from_model(
+        model: Model, data: Data, *, dispersion: Numbers = None, test: Data | None = None
+    ) -> FittedSimulation:
+        """Simulate on the rows and weights of `data`, with a fitted `model` as the truth.
+
+        The dispersion is by default that of `model.summary(data)`, except that Gamma and
+        InverseGaussian outcomes then resample the ratios y / μ among rows of similar weight.
+        """
+        return FittedSimulation(model, data, dispersion=dispersion, test=test)
+
+    @property
+    def loss(self) -> Family:
+        return self.family
+
+    def study(self, key: Array) -> Study:
+        outcomes = Outcomes(self.family, self.dispersion)
+        if not callable(self.x):
+            design = self._rows(self.x, self.weight, self.offset, "x")
+            test = design if self.test is None else self._given_test(design.x.shape)
+            return SimulatedStudy(test, design, outcomes, None, None, False)
+
+        redraw = Snapshot.of(self._draw_design, key)
+        shape = redraw.shapes[0]
+        blank = Data(jnp.zeros((shape[0], 0)), jnp.zeros(shape[0]), self.weight, self.offset)
+        if self.test is None:
+            # The scored points take the training rows' weights and offsets in turn.
+            turn = blank.take(jnp.arange(_DRAWN_TEST_POINTS) % shape[0])
+            x = self._draw_x(key, _DRAWN_TEST_POINTS)
+            test = self._rows(x, turn.weight, turn.offset, "x")
+        else:
+            test = self._given_test(shape)
+        return SimulatedStudy(test, None, outcomes, redraw, blank, self.test is None)
+
+    def _check(self) -> None:
+        for name, values in {"x": self.x, "offset": self.offset, "test": self.test}.items():
+            if isinstance(values, Array):
+                is_by_row = name != "test" and self.weight is not None and self.weight.ndim
+                require(values, name, REAL, weight=self.weight if is_by_row else None)
+        self.family.require_scale(self.dispersion, 1.0 if self.weight is None else self.weight)
+
+    def _draw_x(self, key: Array, rows: int) -> Array:
+        assert callable(self.x)
+        if len(x := as_points(self.x(key, rows), "x(key, n)")) != rows:
+            raise ValueError(f"`x(key, {rows})` gave shape {x.shape}. It must give n rows.")
+        return x
+
+    def _draw_design(self, key: Array) -> tuple[Array, Array]:
+        x = self._draw_x(key, self.n or 0)
+        return x, self._means(x, "x")
+
+    def _means(self, x: Points, name: str) -> Array:
+        return as_column(self.truth(x), f"truth({name})", len(x))
+
+    def _rows(self, x: Points, weight: Numbers, offset: Numbers, name: str) -> Data:
+        means = self._means(x, name)
+        rows = Data(x, jnp.zeros(len(x)), weight, offset)
+        self.family.require_means(means, f"truth({name})", rows.weight)
+        return evolve(rows, y=means)
+
+    def _given_test(self, shape: tuple[int, ...]) -> Data:
+        test: Any = self.test
+        x, weight, offset = (
+            (test.x, test.weight, test.offset) if isinstance(test, Data) else (test, None, None)
+        )
+        if x.shape[1:] != shape[1:]:
+            raise ValueError(
+                f"`test` has shape {x.shape}, but `x` has shape {shape}. Pass the same columns."
+            )
+        self.family.require_scale(self.dispersion, 1.0 if weight is None else weight)
+        return self._rows(x, weight, offset, "test")
+
+
+def _scalar_or_column(values: Numbers, name: str, rows: int) -> Array | None:
+    """A scalar stays one, so that `n` can change."""
+    if values is None:
+        return None
+    array = as_floats(values, name)
+    return array if array.ndim == 0 else as_column(array, name, rows)

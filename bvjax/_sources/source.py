@@ -1,0 +1,81 @@
+"""What every source offers, and all that the verbs know of one."""
+
+from typing import Any
+
+import jax
+from jax import Array
+
+from bvjax._core.data import Data
+from bvjax._core.family import Family
+from bvjax._core.pytree import Configurable, Pytree
+
+
+class Study(Pytree):
+    """A source made ready for a run: arrays and pure functions, which can cross `jax.jit`.
+
+    Attributes:
+        test: the scored points. Their `y` is the truth where that is known, else an outcome.
+        pooled: where all training sets share one `x`, that `x` with typical outcomes.
+    """
+
+    test: Data
+    pooled: Data | None
+
+    @property
+    def knows_truth(self) -> bool:
+        """If not, `pooled` is the real data, and the error of the fit to it is the total."""
+        raise NotImplementedError
+
+    @property
+    def test_is_sample(self) -> bool:
+        raise NotImplementedError
+
+    def draw(self, key: Array, index: Array) -> Data:
+        """Training set number `index`, which depends on nothing but that and the run's `key`."""
+        return self.sample(jax.random.fold_in(key, index))
+
+    def sample(self, key: Array) -> Data:
+        raise NotImplementedError
+
+    @property
+    def rows(self) -> int:
+        """The number of rows in a training set."""
+        assert self.pooled is not None
+        return len(self.pooled)
+
+    def noise(self, loss: Family) -> Array | None:
+        """The expected loss of an outcome from the truth at each scored point, if it is known."""
+        return None
+
+    def outcome_variance(self) -> Array | None:
+        """The variance of each training outcome, if they are independent on a fixed design."""
+        return None
+
+    def check(self, loss: Family) -> None:
+        """Raise if the scored points cannot be scored by `loss`."""
+        raise NotImplementedError
+
+    def can_score_training(self, loss: Family) -> bool:
+        return True
+
+
+class Source(Configurable):
+    """Hands out training sets."""
+
+    @property
+    def loss(self) -> Family | None:
+        """The family that this source asks to be scored by, if any."""
+        return None
+
+    def study(self, key: Array) -> Study:
+        """Prepare a run. `key` draws the scored points, where they are drawn."""
+        raise NotImplementedError
+
+
+def as_source(value: Any, name: str) -> Source:
+    if not isinstance(value, Source):
+        raise ValueError(
+            f"`{name}` must be a source, such as bv.Simulation or bv.Bootstrap, "
+            f"not {type(value).__name__}."
+        )
+    return value

@@ -1,0 +1,1 @@
+"""The verbs, and the replicate engine that they run on."""

@@ -1,0 +1,185 @@
+"""`decompose`, `sweep` and `compare`: one study of a cohort of learners, told three ways."""
+
+import itertools
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bvjax._core.arrays import is_traced
+from bvjax._core.families import Gaussian
+from bvjax._core.family import Family, as_family
+from bvjax._core.pytree import signature
+from bvjax._host.messages import listing, suggestion
+from bvjax._learners.learner import Learner, as_learner
+from bvjax._results import describe
+from bvjax._results.decomposition import Decomposition, conclude
+from bvjax._results.sweep import Sweep
+from bvjax._results.terms import Evidence
+from bvjax._sources.source import Source, as_source
+from bvjax._verbs.plan import Streams, as_replicates, check_learners
+from bvjax._verbs.score import gather_evidence
+
+
+def decompose(
+    learner: Learner,
+    source: Source,
+    *,
+    key: Array,
+    replicates: int = 1000,
+    loss: Family | None = None,
+    chunk: int | None = None,
+) -> Decomposition:
+    """Split a learner's expected error into noise, bias² and variance.
+
+    Args:
+        learner: what is fitted to each training set.
+        source: where training sets and scored points come from.
+        key: the only source of randomness.
+        replicates: the number of training sets.
+        loss: the family whose deviance is split. By default the simulation's, else the
+            learner's, else Gaussian.
+        chunk: how many replicates are fitted at once. It changes results only by rounding.
+    """
+    pairs = [(as_learner(learner, "learner"), as_source(source, "source"))]
+    result = conclude(_only(_study(pairs, key, replicates, loss, chunk)))
+    describe.warn_of_failures(result)
+    return result
+
+
+def sweep(
+    learner: Learner,
+    source: Source,
+    over: Mapping[str, Iterable[Any]],
+    *,
+    key: Array,
+    replicates: int = 1000,
+    loss: Family | None = None,
+    chunk: int | None = None,
+) -> Sweep:
+    """`decompose` at each setting of the learner or the source, on the same training sets.
+
+    `over` maps names to values. Several names make a grid, in which the last varies fastest.
+    """
+    learner, source = as_learner(learner, "learner"), as_source(source, "source")
+    own, others = _grid_axes(over, learner, source)
+    axes = {name: own.get(name) or others[name] for name in over}
+    settings, pairs, sources = [], [], {}
+    for place in itertools.product(*(range(len(values)) for values in axes.values())):
+        setting = {name: axes[name][i] for name, i in zip(axes, place, strict=True)}
+        where = tuple(i for name, i in zip(axes, place, strict=True) if name in others)
+        if where not in sources:
+            changes = {name: setting[name] for name in others}
+            sources[where] = source.replace(**changes) if changes else source
+        settings.append(setting)
+        pairs.append((learner.replace(**{name: setting[name] for name in own}), sources[where]))
+    stacked = conclude(_study(pairs, key, replicates, loss, chunk))
+    result = Sweep.of(stacked, [learner for learner, _ in pairs], settings)
+    describe.warn_of_failures(result, result.labels)
+    return result
+
+
+def compare(
+    learners: Mapping[str, Learner],
+    source: Source,
+    *,
+    key: Array,
+    replicates: int = 1000,
+    loss: Family | None = None,
+    chunk: int | None = None,
+) -> Sweep:
+    """`decompose` for each of several named learners, on the same training sets."""
+    if not isinstance(learners, Mapping) or not learners:
+        raise ValueError('`learners` must map names to learners, as in {"line": bv.Polynomial()}.')
+    source = as_source(source, "source")
+    pairs = [(as_learner(one, f"learners[{name!r}]"), source) for name, one in learners.items()]
+    stacked = conclude(_study(pairs, key, replicates, loss, chunk))
+    result = Sweep.of(stacked, list(learners.values()), [{"name": name} for name in learners])
+    describe.warn_of_failures(result, result.labels)
+    return result
+
+
+def _grid_axes(
+    over: Mapping[str, Iterable[Any]], learner: Learner, source: Source
+) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
+    """The values to try for settings of the learner, and for those of the source."""
+    if not isinstance(over, Mapping) or not over:
+        raise ValueError('`over` must map settings to values, as in {"degree": range(1, 11)}.')
+    own, others = learner.setting_names(), source.setting_names()
+    axes: tuple[dict[str, list[Any]], dict[str, list[Any]]] = ({}, {})
+    for name, values in over.items():
+        if name not in own + others:
+            raise ValueError(
+                f"Neither {type(learner).__name__} nor the source has a setting {name!r}. "
+                + suggestion(name, own + others)
+            )
+        if isinstance(values, str) or not np.iterable(values) or not (values := _listed(values)):
+            raise ValueError(f"`over[{name!r}]` must be a list of one or more values.")
+        axes[name not in own][name] = values
+    return axes
+
+
+def _listed(values: Any) -> list[Any]:
+    is_plain = isinstance(values, np.ndarray | Array) and values.ndim == 1
+    return values.tolist() if is_plain and not is_traced(values) else list(values)
+
+
+def _study(
+    pairs: Sequence[tuple[Learner, Source]],
+    key: Array,
+    replicates: int,
+    loss: Family | None,
+    chunk: int | None,
+) -> Evidence:
+    """Evidence on each pair, stacked. Learners that can share work and a source run together."""
+    streams, replicates = Streams.of(key), as_replicates(replicates, least=2)
+    loss = _default_loss(pairs) if loss is None else as_family(loss, "loss")
+    sources = {id(source): source for _, source in pairs}
+    studies = {tag: source.study(streams.test_key) for tag, source in sources.items()}
+    cohorts: dict[tuple[int, Hashable], list[int]] = {}
+    for place, (learner, source) in enumerate(pairs):
+        cohorts.setdefault((id(source), learner.cohort_key()), []).append(place)
+    runs = [(studies[tag], [pairs[i][0] for i in places]) for (tag, _), places in cohorts.items()]
+    for study, learners in runs:
+        study.check(loss)
+        check_learners(learners[:1], study)
+
+    parts = [
+        gather_evidence(learners[0].cohort(learners), study, loss, streams, replicates, chunk)
+        for study, learners in runs
+    ]
+    return parts[0] if len(parts) == 1 else _interleave(parts, list(cohorts.values()))
+
+
+def _default_loss(pairs: Sequence[tuple[Learner, Source]]) -> Family:
+    for side in (1, 0):
+        asked = dict.fromkeys(loss for pair in pairs if (loss := pair[side].loss) is not None)
+        if len(asked) > 1:
+            raise ValueError(
+                f"The deviances of {listing(asked)} cannot be compared. Choose one with `loss`."
+            )
+        if asked:
+            return next(iter(asked))
+    return Gaussian()
+
+
+def _interleave(parts: list[Evidence], places: list[list[int]]) -> Evidence:
+    if len({signature(jax.eval_shape(_only, part)) for part in parts}) > 1:
+        raise ValueError(
+            "These settings differ in their scored points or in which terms can be known. "
+            "Give them one `test`, or pass loss=bv.Gaussian()."
+        )
+    return _in_order(parts, np.argsort(np.concatenate(places)))
+
+
+@jax.jit
+def _in_order(parts: list[Evidence], order: Array) -> Evidence:
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[order], *parts)
+
+
+@jax.jit
+def _only(stacked: Evidence) -> Evidence:
+    return jax.tree.map(lambda leaf: leaf[0], stacked)

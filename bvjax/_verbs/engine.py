@@ -1,0 +1,131 @@
+"""The replicate engine: it folds a job over chunks of replicates, and knows nothing else of it."""
+
+import concurrent.futures
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from bvjax._core.arrays import is_traced
+from bvjax._core.pytree import Pytree
+from bvjax._host.progress import progress_bar
+
+_SECONDS_PER_DISPATCH = 0.2  # how long progress and Ctrl-C may wait
+_MOST_LANES = 8
+
+
+class Job(Pytree):
+    """Work on numbered replicates. Its state must not depend on how they are chunked."""
+
+    def start(self, size: int) -> Any:
+        """The state before any of `size` replicates."""
+        raise NotImplementedError
+
+    def step(self, state: Any, indices: Array, wanted: Array, place: Array) -> Any:
+        """Take in a chunk, of which only some are `wanted`. It follows `place` earlier ones."""
+        raise NotImplementedError
+
+    def merge(self, earlier: Any, later: Any) -> Any:
+        raise NotImplementedError
+
+
+def lanes() -> int:
+    """How many runs of chunks go side by side.
+
+    XLA spreads one cache-sized operation poorly over a CPU's cores; whole chunks spread well.
+    """
+    if jax.default_backend() != "cpu":
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_LANES)
+
+
+def run(job: Job, replicates: int, chunk: int) -> Any:
+    """The job's state after replicates 0 to `replicates` − 1, taken `chunk` at a time."""
+    chunks = -(-replicates // chunk)
+    # Inside the caller's `jit` even arithmetic on constants is traced.
+    if is_traced((job, lax.neg(0))):
+        return _run_traced(job, replicates, chunk)
+    span = -(-chunks // lanes())
+    starts = range(0, chunks, span)
+    stop = threading.Event()
+    with progress_bar(replicates) as report:
+
+        def run_lane(start: int, state: Any) -> Any:
+            done, stride, length = 0, 1, min(span, chunks - start)
+            while done < length and not stop.is_set():
+                began, until = time.perf_counter(), min(done + stride, length)
+                state = jax.block_until_ready(advance(state, start, done, until))
+                report(min((start + until) * chunk, replicates) - (start + done) * chunk)
+                pace = (time.perf_counter() - began) / (until - done)
+                done, stride = until, max(int(_SECONDS_PER_DISPATCH / pace), 1)
+            return state
+
+        advance = functools.partial(compiled(_advance, "chunk"), job, replicates, chunk)
+        # A run of no chunks compiles here, once, where Ctrl-C is heard.
+        states = [advance(_start(job, span * chunk), 0, 0, 0) for _ in starts]
+        states = _side_by_side(run_lane, list(zip(starts, states, strict=True)), stop)
+    return states[0] if len(states) == 1 else _merge(job, states)
+
+
+@functools.cache
+def compiled(function: Callable[..., Any], *static: str) -> Callable[..., Any]:
+    """`jax.jit` with the CPU's widest vectors, which only an outermost call may ask for."""
+    options = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else None
+    return jax.jit(function, static_argnames=static, compiler_options=options)
+
+
+def _side_by_side(work: Callable[..., Any], tasks: list[Any], stop: threading.Event) -> list[Any]:
+    if len(tasks) == 1:
+        return [work(*tasks[0])]
+    x64 = jax.config.read("jax_enable_x64")
+
+    def in_thread(task: Any) -> Any:
+        with jax.enable_x64(x64):  # a context that the caller set does not reach new threads
+            return work(*task)
+
+    with concurrent.futures.ThreadPoolExecutor(len(tasks)) as pool:
+        try:
+            return list(pool.map(in_thread, tasks))
+        finally:
+            stop.set()
+
+
+def _step(job: Job, replicates: Any, chunk: int, state: Any, start: Any, number: Array) -> Any:
+    indices = (start + number) * chunk + jnp.arange(chunk)
+    return job.step(state, indices, indices < replicates, number * chunk)
+
+
+def _advance(
+    job: Job, replicates: int, chunk: int, state: Any, start: int, done: int, until: int
+) -> Any:
+    def step(number: Array, state: Any) -> Any:
+        return _step(job, replicates, chunk, state, start, number)
+
+    return lax.fori_loop(done, until, step, state)
+
+
+@functools.partial(jax.jit, static_argnames=["replicates", "chunk"])
+def _run_traced(job: Job, replicates: int, chunk: int) -> Any:
+    @jax.checkpoint
+    def step(state: Any, number: Array) -> tuple[Any, None]:
+        return _step(job, replicates, chunk, state, 0, number), None
+
+    chunks = -(-replicates // chunk)
+    return lax.scan(step, job.start(chunks * chunk), jnp.arange(chunks))[0]
+
+
+@functools.partial(jax.jit, static_argnames="size")
+def _start(job: Job, size: int) -> Any:
+    return job.start(size)
+
+
+@jax.jit
+def _merge(job: Job, states: list[Any]) -> Any:
+    return functools.reduce(job.merge, states)

@@ -1,0 +1,70 @@
+"""`exact`: the decomposition of a linear learner, without sampling."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bvjax._core.arrays import finite_or_zero
+from bvjax._core.blocks import dot
+from bvjax._core.data import Data
+from bvjax._core.families import Gaussian
+from bvjax._core.model import Model
+from bvjax._core.moments import Estimate, Spread
+from bvjax._core.pytree import evolve
+from bvjax._core.status import OUT_OF_RANGE
+from bvjax._learners.learner import Learner, as_learner
+from bvjax._results.decomposition import Decomposition, conclude
+from bvjax._results.terms import Evidence
+from bvjax._sources.source import Source, Study, as_source
+from bvjax._verbs.score import scoring_of
+
+
+def exact(learner: Learner, source: Source) -> Decomposition:
+    """Split the squared error of a learner that is linear in `y`, on a fixed design."""
+    if not as_learner(learner, "learner").is_linear:
+        raise ValueError(
+            f"`exact` needs a learner that is linear in y, unlike {learner}. Use decompose."
+        )
+    study = as_source(source, "source").study(jax.random.key(0))  # only a redrawn design uses it
+    if study.pooled is None or not study.knows_truth:
+        raise ValueError("`exact` needs a Simulation on a fixed design. Use decompose.")
+    learner.fit(study.pooled)  # raises if the design defeats the learner
+    return conclude(_evidence(learner, study))
+
+
+@jax.jit
+def _evidence(learner: Learner, study: Study) -> Evidence:
+    design, outcome_variance = study.pooled, study.outcome_variance()
+    assert design is not None and outcome_variance is not None
+    live = design.weight > 0
+    outcome_variance = jnp.where(live, outcome_variance, 0)
+
+    def fit(y: Array) -> Model:
+        return learner.solve(evolve(design, y=y), None)
+
+    # The smoother, which may be too large to hold, is a product of two thin matrices: from
+    # outcomes to the model's parameters, and from those to predictions.
+    model = fit(design.y)
+    coef = model.parameters
+    response = jax.jacrev(lambda y: fit(y).parameters)(design.y)
+    covariance = dot(response * outcome_variance, response.T)
+
+    def moments(rows: Data) -> tuple[Array, Array, Array]:
+        x, offset = jax.tree.map(finite_or_zero, (model.accept(rows.x, "test"), rows.offset))
+        columns = jax.jacfwd(lambda coef: model.with_parameters(coef).mean(x, offset))(coef)
+        variance = jnp.sum(dot(columns, covariance) * columns, axis=1)
+        return model.unless_failed(model.mean(x, offset)), model.unless_failed(variance), columns
+
+    fitted, variance, columns = moments(design)
+    leverage = jnp.sum(columns * response.T, axis=1)
+    residual = jnp.where(live, fitted - design.y, 0)
+    squares = residual**2 + variance + (1 - 2 * leverage) * outcome_variance
+    train_error = jnp.sum(design.weight * squares) / design.weight.sum()
+
+    estimates = (_certain(value) for value in (*moments(study.test)[:2], train_error))
+    spread = Spread(*estimates, jnp.array(False), jnp.zeros(OUT_OF_RANGE + 1, int))
+    return Evidence(evolve(scoring_of(study, Gaussian()), ddof=0), spread)
+
+
+def _certain(value: Array) -> Estimate:
+    return Estimate(value, jnp.zeros((0, *value.shape)))

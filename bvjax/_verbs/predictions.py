@@ -1,0 +1,86 @@
+"""`decompose_predictions`: the decomposition of predictions made anywhere."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bvjax._core.arrays import NON_NEGATIVE, Numbers, as_column, as_count, as_floats, as_scalar
+from bvjax._core.data import Data
+from bvjax._core.families import Gaussian
+from bvjax._core.family import Family, as_family
+from bvjax._core.moments import Tally
+from bvjax._core.pytree import evolve
+from bvjax._core.status import Status
+from bvjax._results import describe
+from bvjax._results.decomposition import Decomposition, conclude
+from bvjax._results.terms import Evidence, Scoring
+from bvjax._sources.outcomes import Outcomes
+
+_GAUSSIAN = Gaussian()
+
+
+def decompose_predictions(
+    predictions: Numbers,
+    *,
+    truth: Numbers = None,
+    y: Numbers = None,
+    loss: Family = _GAUSSIAN,
+    weight: Numbers = None,
+    dispersion: Numbers = None,
+    ddof: int = 1,
+) -> Decomposition:
+    """Decompose a `(replicates, points)` array of predictions, or of any estimates.
+
+    Args:
+        predictions: one row for each training set. A `(replicates,)` array is one point.
+        truth: the true means, which give `bias2`.
+        y: observed outcomes, which give `total` and `bias2_plus_noise`; with `truth`, `noise`.
+        loss: the family whose deviance is split.
+        weight: the prior weight of each point.
+        dispersion: with `truth`, gives `noise` by computation, in place of `y`.
+        ddof: 1 corrects for the finite number of replicates; 0 is the plug-in rule.
+
+    A replicate with NaN, or with a prediction outside the range of `loss`, counts as failed.
+    """
+    loss, ddof = as_family(loss, "loss"), as_count(ddof, "ddof", least=0)
+    predictions = as_floats(predictions, "predictions")
+    if predictions.ndim not in (1, 2) or len(predictions) <= ddof or predictions.size == 0:
+        raise ValueError(
+            f"`predictions` must have shape (replicates, points), with more than ddof={ddof} "
+            f"replicates, not {predictions.shape}."
+        )
+    predictions = predictions.reshape(len(predictions), -1)
+    scoring = _scoring(loss, predictions.shape[1], truth, y, weight, dispersion)
+    result = conclude(_evidence(predictions, evolve(scoring, ddof=ddof)))
+    describe.warn_of_failures(result)
+    return result
+
+
+def _scoring(
+    loss: Family, points: int, truth: Numbers, y: Numbers, weight: Numbers, dispersion: Numbers
+) -> Scoring:
+    if dispersion is not None and (truth is None or y is not None):
+        raise ValueError("`dispersion` gives the noise around `truth`. Pass it with `truth` alone.")
+    rows = Data(jnp.zeros((points, 0)), jnp.zeros(points), weight)
+    scoring = Scoring(loss, rows.weight)
+    if y is not None:
+        loss.require_outcomes(y := as_column(y, "y", points), "y", rows.weight)
+        scoring = evolve(scoring, y=y, is_sample=points > 1)
+    if truth is None:
+        return scoring
+    loss.require_means(truth := as_column(truth, "truth", points), "truth", rows.weight)
+    noise = None if y is None else loss.deviance(scoring.safe(y), scoring.safe(truth))
+    if dispersion is not None:
+        outcomes = Outcomes(loss, as_scalar(dispersion, "dispersion", NON_NEGATIVE))
+        noise = outcomes.deviance(evolve(rows, y=scoring.safe(truth)))
+    return evolve(scoring, truth=truth, noise=noise)
+
+
+@jax.jit
+def _evidence(predictions: Array, scoring: Scoring) -> Evidence:
+    (replicates, points), loss, share = predictions.shape, scoring.loss, scoring.share
+    wanted, status = jnp.ones(replicates, bool), jnp.full(replicates, Status.OK)
+    tally = Tally.empty(points).add(
+        loss, share, jnp.int32(0), wanted, status, predictions, jnp.zeros(replicates)
+    )
+    return Evidence(scoring, evolve(tally.spread(loss, share), train_error=None))
