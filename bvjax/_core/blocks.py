@@ -1,7 +1,7 @@
 """Products at full precision, and loops that keep their working set in cache."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,35 +15,68 @@ def dot(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision="highest")
 
 
-def even_size(total: int, most: int, multiple: int = 1) -> int:
-    """The size of the fewest equal parts, of at most about `most`, that cover `total`."""
-    parts = -(-total // max(most, 1))
-    return min(total, -(-total // (parts * multiple)) * multiple)
+def inner(a: Array, b: Array) -> Array:
+    """`dot(a, b.T)`, the layout in which XLA's CPU products are fastest."""
+    return jnp.inner(a, b, precision="highest")
 
 
-def sum_blocks(summand: Callable[[Any, Array], T], rows: Any, most: int) -> T:
-    """Sum `summand(block, fresh)` over blocks of the leading axis of the tree `rows`.
+def total(values: Array) -> Array:
+    """The sum along the first axis, as a product: XLA's CPU reduces a broadcast very slowly."""
+    return jnp.tensordot(jnp.ones(len(values), values.dtype), values, 1, precision="highest")
 
-    The last block reaches back over rows already seen, which saves a padded copy of the data.
-    `fresh` is false on those rows.
-    """
-    total = len(jax.tree.leaves(rows)[0])
-    size = even_size(total, most, multiple=8)
-    if size == total:
-        return summand(rows, jnp.ones(total, bool))
+
+def once(values: Array) -> Array:
+    """`values`, computed once. XLA's CPU repeats even a sine in each consumer, but no division."""
+    return values / (1 + 0 * jnp.clip(lax.stop_gradient(values), -1, 1))
+
+
+def even_size(length: int, most: int, multiple: int = 1) -> int:
+    """The size of the fewest equal parts, of at most about `most`, that cover `length`."""
+    parts = -(-length // max(most, 1))
+    return min(length, -(-length // (parts * multiple)) * multiple)
+
+
+def fold_blocks(step: Callable[[T, "Block"], T], state: T, length: int, most: int) -> T:
+    """Fold `step` over blocks of about `most` that cover `length` positions."""
+    size = even_size(length, most, multiple=32)
+    if size == length:
+        return step(state, Block(0, jnp.ones(length, bool)))
 
     @jax.checkpoint
-    def block_sum(first: Array) -> T:
-        start = jnp.minimum(first, total - size)
-        block = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size), rows)
-        return summand(block, start + jnp.arange(size) >= first)
+    def advance(state: T, first: Array) -> tuple[T, None]:
+        start = jnp.minimum(first, length - size)
+        return step(state, Block(start, start + jnp.arange(size) >= first)), None
 
-    def add_block(sums: T, first: Array) -> tuple[T, None]:
-        return jax.tree.map(jnp.add, sums, block_sum(first)), None
+    return lax.scan(advance, state, jnp.arange(0, length, size))[0]
 
-    firsts = jnp.arange(0, total, size)
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(block_sum, firsts[0]))
-    return lax.scan(add_block, zeros, firsts)[0]
+
+class Block(NamedTuple):
+    """A run of positions.
+
+    The last block reaches back over positions already seen, which saves a padded copy of the
+    data. `fresh` is false on those.
+    """
+
+    start: Array | int
+    fresh: Array
+
+    def of(self, tree: T, axis: int = -1) -> T:
+        size = len(self.fresh)
+        return jax.tree.map(lambda v: lax.dynamic_slice_in_dim(v, self.start, size, axis), tree)
+
+    def add(self, whole: Array, part: Array) -> Array:
+        """Add `part` to this block of the last axis of `whole`."""
+        updated = self.of(whole) + jnp.where(self.fresh, part, 0)
+        return lax.dynamic_update_slice_in_dim(whole, updated, self.start, axis=-1)
+
+
+def sum_blocks(summand: Callable[[Any, Array], T], rows: Any, most: int, axis: int = 0) -> T:
+    """Sum `summand(block, fresh)` over blocks of the tree `rows`, cut along `axis`."""
+    length = jax.tree.leaves(rows)[0].shape[axis]
+    block_sum = jax.jit(lambda block: summand(block.of(rows, axis), block.fresh))
+    example = Block(0, jnp.ones(even_size(length, most, multiple=32), bool))
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(block_sum, example))
+    return fold_blocks(lambda s, b: jax.tree.map(jnp.add, s, block_sum(b)), zeros, length, most)
 
 
 def map_blocks(function: Callable[[Any], T], batch: Any, most: int) -> T:
@@ -51,9 +84,9 @@ def map_blocks(function: Callable[[Any], T], batch: Any, most: int) -> T:
 
     Unlike `lax.map(batch_size=)`, a ragged end does not compile `function` a second time.
     """
-    total = len(jax.tree.leaves(batch)[0])
-    size = even_size(total, most, multiple=8 if most >= 8 else 1)
-    if size == total:
+    length = len(jax.tree.leaves(batch)[0])
+    size = even_size(length, most, multiple=32 if most >= 64 else 1)
+    if size == length:
         return function(batch)
 
     def on_block(start: Array) -> T:
@@ -63,9 +96,9 @@ def map_blocks(function: Callable[[Any], T], batch: Any, most: int) -> T:
     def joined(leaf: Array) -> Array:
         flat = leaf.reshape(len(leaf) * size, *leaf.shape[2:])
         whole = (len(leaf) - 1) * size
-        return jnp.concatenate([flat[:whole], flat[whole - total :]])
+        return jnp.concatenate([flat[:whole], flat[whole - length :]])
 
-    starts = jnp.minimum(jnp.arange(0, total, size), total - size)
+    starts = jnp.minimum(jnp.arange(0, length, size), length - size)
     return jax.tree.map(joined, lax.map(on_block, starts))
 
 
@@ -78,6 +111,11 @@ def map_batched(function: Callable[[Any], T], tree: Any, batched: Any, most: int
         return function(structure.unflatten(block.get(i, leaf) for i, leaf in enumerate(leaves)))
 
     return map_blocks(on_block, split, most)
+
+
+def flags(tree: T, batched: bool) -> T:
+    """The answer of a `custom_vmap` rule for a tree whose leaves are all batched, or none."""
+    return jax.tree.map(lambda _: batched, tree)
 
 
 def vmap_axes(batched: T) -> T:

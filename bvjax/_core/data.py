@@ -16,6 +16,7 @@ from bvjax._core.arrays import (
     as_column,
     as_floats,
     as_key,
+    finite_or_zero,
     is_traced,
     require,
 )
@@ -128,18 +129,29 @@ class Data(Pytree):
         with jax.ensure_compile_time_eval():
             return jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)[rows]), self)
 
-    def sum_blocks(self, summand: Callable[["Data"], T], most: int) -> T:
+    def scrubbed(self) -> "Data":
+        """With `x` and `offset` finite in rows of weight 0, whose NaN would reach gradients."""
+        if not is_traced(self.weight) and np.asarray(self.weight).all():
+            return self
+
+        def scrub(leaf: Array) -> Array:
+            return jnp.where(self.weight == 0, finite_or_zero(leaf.T), leaf.T).T
+
+        x, offset = jax.tree.map(scrub, (self.x, self.offset))
+        return evolve(self, x=x, offset=offset)
+
+    def sum_blocks(self, summand: Callable[["Data"], T], most: int, axis: int = 0) -> T:
         """Sum `summand` over blocks of at most `most` rows. It must ignore rows of weight 0."""
 
         def masked(block: Data, fresh: Array) -> T:
-            weight = jnp.where(fresh, block.prior_weight.T, 0).T
+            weight = jnp.where(fresh, block.prior_weight, 0)
             return summand(evolve(block, prior_weight=weight))
 
-        return sum_blocks(masked, self, most)
+        return sum_blocks(masked, self, most, axis)
 
     def is_valid(self, family: Family, *, with_x: bool = True) -> Array:
-        """The traced counterpart of the checks on entry."""
-        weight = self.weight
+        """The traced counterpart of the checks on entry. Resampling does not change it."""
+        weight = self.prior_weight
         sound = POSITIVE.holds(weight) & family.outcomes.holds(self.y)
         if self.offset is not None:
             sound &= jnp.isfinite(self.offset)

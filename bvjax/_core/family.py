@@ -17,6 +17,7 @@ from bvjax._core.arrays import (
     as_key,
     require,
 )
+from bvjax._core.blocks import once
 from bvjax._core.pytree import Pytree
 
 
@@ -147,7 +148,10 @@ def _noise(family: Family, mu: Array, dispersion: Array, weight: Array) -> Array
 def _sample(family: Family, key: Array, mu: Array, dispersion: Array, weight: Array) -> Array:
     random, safe_mu, scale = _random_entries(family, mu, dispersion, weight)
     otherwise = jnp.where((dispersion == 0) | (weight == 0), mu, jnp.nan)
-    return jnp.where(random, family.draw(key, safe_mu, scale), otherwise)
+    # Whole vectors: XLA leaves the short rows of a batch of replicates unvectorized.
+    padded = (jnp.pad(v.ravel(), (0, -v.size % 32), constant_values=SAFE) for v in (safe_mu, scale))
+    draws = once(family.draw(key, *padded))[: mu.size].reshape(mu.shape)
+    return jnp.where(random, draws, otherwise)
 
 
 def _random_entries(

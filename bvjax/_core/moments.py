@@ -5,19 +5,24 @@ For any anchor a, E d(a, g) = d(a, c) + E d(c, g), where c is the centroid. So p
 prediction, which keeps the subtraction from cancelling.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from bvjax._core.arrays import SAFE
-from bvjax._core.blocks import dot
+from bvjax._core.blocks import Block, dot, fold_blocks, sum_blocks
+from bvjax._core.families import Gaussian
 from bvjax._core.family import Family
 from bvjax._core.pytree import Pytree, evolve, select
 from bvjax._core.status import OUT_OF_RANGE, Status
 
 # Replicate i belongs to group i mod GROUPS, whatever the chunks. Their scatter gives the errors.
 GROUPS = 32
+_MOST_POINTS_FOR_ALL_GROUPS = 2**16  # beyond it, half as many groups save memory
+_CELLS_PER_BLOCK = 2**17
 
 
 class Estimate(Pytree):
@@ -27,8 +32,8 @@ class Estimate(Pytree):
     replicates combine linearly, which is what pairs a comparison.
     """
 
-    value: Float[Array, "*points"]
-    errors: Float[Array, "groups *points"]
+    value: Float[Array, "..."]
+    errors: Float[Array, "groups ..."]
 
 
 class Spread(Pytree):
@@ -55,8 +60,9 @@ class Tally(Pytree):
 
     @classmethod
     def empty(cls, points: int) -> "Tally":
-        anchor, sums = jnp.full(points, SAFE, float), jnp.zeros((GROUPS, points))
-        outcomes, groups = jnp.zeros(OUT_OF_RANGE + 1, int), jnp.zeros(GROUPS)
+        count = GROUPS if points <= _MOST_POINTS_FOR_ALL_GROUPS else GROUPS // 2
+        anchor, sums = jnp.full(points, SAFE, float), jnp.zeros((count, points))
+        outcomes, groups = jnp.zeros(OUT_OF_RANGE + 1, int), jnp.zeros(count)
         return cls(anchor, outcomes, groups, sums, sums, groups, anchor, -jnp.ones(()))
 
     def add(
@@ -70,26 +76,41 @@ class Tally(Pytree):
         train_error: Float[Array, " chunk"],
     ) -> "Tally":
         """Add the `wanted` ones of a chunk of replicates, numbered from `first`."""
-        predictions = jnp.where(share > 0, predictions, SAFE)
-        outside = dot(jnp.where(loss.means.holds(predictions), 0, 1).astype(share.dtype), share) > 0
-        cause = jnp.where((status == Status.OK) & outside, OUT_OF_RANGE, status)
-        ok = wanted & (cause == Status.OK)
+        fitted = wanted & (status == Status.OK)
+        anchor = self._anchor(loss, share, fitted, jax.lax.stop_gradient(predictions))
 
-        is_first = (self.outcomes[Status.OK] == 0) & ok.any()
-        anchor = jnp.where(is_first, jax.lax.stop_gradient(predictions[ok.argmax()]), self.anchor)
-        predictions = jnp.where(ok[:, None], predictions, anchor)  # so a failure adds 0
-        deviance = loss.unit_deviance(anchor, predictions)
-        distance = jnp.where(ok, dot(deviance, share), -1)
-        is_farther = distance.max() > self.farthest_distance
+        def measure(block: tuple[Array, Array, Array], fresh: Array) -> Array:
+            predictions, anchor, share = block
+            inside = loss.means.holds(predictions)
+            deviance = loss.unit_deviance(anchor, predictions)
+            return dot(jnp.where(inside, deviance, jnp.where(share > 0, jnp.inf, 0)), share * fresh)
+
+        most = max(_CELLS_PER_BLOCK // len(wanted), 1024)
+        constants = jax.lax.stop_gradient((predictions, anchor, share))
+        distance = sum_blocks(measure, constants, most, axis=-1)
+        ok = fitted & jnp.isfinite(distance)
+        cause = jnp.where(fitted & ~ok, OUT_OF_RANGE, status)
         causes = (cause[:, None] == jnp.arange(len(self.outcomes))) & wanted[:, None]
+
+        def add_block(sums: tuple[Array, Array], block: Block) -> tuple[Array, Array]:
+            values, base, weight = block.of((predictions, anchor, share))
+            values = jnp.where(ok[:, None] & (weight > 0), values, base)  # adds 0
+            natural, deviance = loss.natural_gap(values, base), loss.unit_deviance(base, values)
+            natural, deviance = (
+                self._by_group(first, v, fuse=is_light) for v in (natural, deviance)
+            )
+            return block.add(sums[0], natural), block.add(sums[1], deviance)
+
+        is_light = loss == Gaussian() and len(share) <= most
+        distance = jnp.where(ok, distance, -1)
+        farthest = jnp.where(share > 0, constants[0][distance.argmax()], SAFE)
         return Tally(
             anchor,
             self.outcomes + causes.sum(axis=0),
-            _add_by_group(self.count, first, ok.astype(share.dtype)),
-            _add_by_group(self.natural, first, loss.natural_gap(predictions, anchor)),
-            _add_by_group(self.deviance, first, deviance),
-            _add_by_group(self.train_error, first, jnp.where(ok, train_error, 0)),
-            jnp.where(is_farther, predictions[distance.argmax()], self.farthest),
+            self.count + self._by_group(first, ok.astype(share.dtype)),
+            *fold_blocks(add_block, (self.natural, self.deviance), len(share), most),
+            self.train_error + self._by_group(first, jnp.where(ok, train_error, 0)),
+            jnp.where(distance.max() > self.farthest_distance, farthest, self.farthest),
             jnp.maximum(distance.max(), self.farthest_distance),
         )
 
@@ -121,6 +142,27 @@ class Tally(Pytree):
         centre = Estimate(centroid, natural.errors)
         return Spread(centre, variance, train_error, heavy_tailed & (largest > 0), self.outcomes)
 
+    def _anchor(self, loss: Family, share: Array, fitted: Array, predictions: Array) -> Array:
+        """The predictions of the first replicate not to fail, once there has been one."""
+
+        def try_next(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            index = state[0]
+            inside = loss.means.holds(predictions[index])
+            found = fitted[index] & (inside | (share == 0)).all()
+            return index + 1, found, jnp.where(found & (share > 0), predictions[index], SAFE)
+
+        start = (jnp.int32(0), self.count.any(), self.anchor)
+        return jax.lax.while_loop(lambda s: ~s[1] & (s[0] < len(fitted)), try_next, start)[2]
+
+    def _by_group(self, first: Array, values: Array, *, fuse: bool = False) -> Array:
+        """Each group's sum over a chunk of replicates. `first` is a multiple of their number."""
+        size, groups = len(values), len(self.count)
+        if fuse and size % groups == 0 and size <= 32 * groups:
+            # Sums of slices fuse with what makes the values, which pays only if that is light.
+            return functools.reduce(jnp.add, jnp.split(values, size // groups))
+        members = (first + jnp.arange(size)) % groups == jnp.arange(groups)[:, None]
+        return dot(members.astype(values.dtype), values)
+
     def _anchored_at(self, loss: Family, anchor: Array) -> "Tally":
         """d(b, g) = d(b, a) + d(a, g) + 2(a − b)(θ(g) − θ(a)) moves the anchor from a to b."""
         count = self.count[:, None]
@@ -139,14 +181,3 @@ class Tally(Pytree):
         pairs = jnp.where(self.count > 0, self.count * (total - self.count) * groups, jnp.inf)
         errors = (sums.T - self.count * mean[..., None]) / jnp.sqrt(pairs)
         return Estimate(mean, jax.lax.stop_gradient(errors.T))
-
-
-def _add_by_group(sums: Array, first: Array, values: Array) -> Array:
-    """Add each of `values` to its replicate's group. `first` is a multiple of their number."""
-    size = len(values)
-    if size > GROUPS:
-        padded = jnp.pad(values, [(0, -size % GROUPS)] + [(0, 0)] * (values.ndim - 1))
-        values = padded.reshape(-1, *sums.shape).sum(axis=0)
-    if size % GROUPS == 0:
-        return sums + values
-    return sums.at[(first + jnp.arange(len(values))) % GROUPS].add(values, unique_indices=True)

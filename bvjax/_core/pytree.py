@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
@@ -67,6 +68,7 @@ class Configurable(Pytree):
     """A pytree whose constructor's arguments are its settings."""
 
     @classmethod
+    @functools.cache
     def setting_names(cls) -> list[str]:
         return list(inspect.signature(cls.__init__).parameters)[1:]
 

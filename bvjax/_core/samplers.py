@@ -7,12 +7,15 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
+from jax.extend.random import threefry_2x32
 
+from bvjax._core.blocks import once
 from bvjax._core.special import half_power_deviance, horner, log
 
 # Counts with a smaller mean are drawn by inversion, and the rest by rejection.
 _INVERSION_LIMIT = 48.0
-_TERMS_PER_PASS = 8
+_TERMS_PER_PASS = 12
 
 
 def _refuse_gradient(*_: Any) -> NoReturn:
@@ -73,6 +76,32 @@ def binomial(key: Array, trials: Array, chance: Array) -> Array:
     return jnp.where(chance > 0.5, trials - count, count)
 
 
+def multinomial(key: Array, cells: Array | int, size: int) -> Array:
+    """How often each of `cells` is hit by as many uniform draws, padded with zeros to `size`.
+
+    Independent Poisson counts are multinomial given their sum, and need no scatter. So they are
+    drawn to fall seven standard deviations short, and only the shortfall is drawn one by one.
+    """
+    rate = jnp.maximum(1 - 7 * lax.rsqrt(jnp.asarray(cells, float)), 0)
+    masses = [jnp.exp(-rate) * rate**k / math.factorial(k) for k in range(1, 14)]
+    tails = lax.cumsum(jnp.stack(masses), reverse=True)
+    thresholds = jnp.round(tails * 2.0**32).astype(jnp.uint32)
+    most_short = min(size, math.ceil(15 * math.sqrt(size)))
+
+    def draw(key: Array, cells: Array, thresholds: Array) -> Array:
+        bulk_key, rest_key = jax.random.split(key)
+        # `jax.random.bits` would throw away half of what the hash gives.
+        bits = threefry_2x32(jax.random.bits(bulk_key, (2,), "uint32"), lax.iota("uint32", size))
+        count = sum((bits < threshold).astype(jnp.int32) for threshold in thresholds)
+        count = jnp.where(lax.iota("int32", size) < cells, count, 0)
+        picks = jax.random.randint(rest_key, (most_short,), 0, cells, jnp.int32)
+        wanted = jnp.arange(most_short) < cells - count.sum(dtype=jnp.int32)
+        # The chance that a count reaches 256 is below 1e-500.
+        return count.astype(jnp.uint8).at[picks].add(wanted.astype(jnp.uint8))
+
+    return (sequential_vmap(draw) if size > 2**13 else draw)(key, jnp.int32(cells), thresholds)
+
+
 @jax.custom_jvp
 def gamma(key: Array, shape: Array) -> Array:
     """Unit-scale Gamma draws by Marsaglia and Tsang (2000), never as small as 0."""
@@ -129,7 +158,7 @@ def _invert(key: Array, mean: Array, mass_at_zero: Array, ratio: Callable[[Array
         for term in range(1, _TERMS_PER_PASS + 1):
             count += u > below
             mass *= ratio((index * _TERMS_PER_PASS + term).astype(mean.dtype))
-            below += mass
+            below = once(below + mass)
         return mass, below, count
 
     start = (mass_at_zero, jnp.where(mean < 1, 0, mass_at_zero), jnp.zeros_like(u))

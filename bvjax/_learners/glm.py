@@ -1,21 +1,22 @@
 """Generalized linear models."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from jax import Array
+import jax
+from jax import Array, lax
 
 from bvjax._core.arrays import NON_NEGATIVE, Numbers, as_scalar, as_setting
 from bvjax._core.data import Data
 from bvjax._core.family import Family, as_family
 from bvjax._core.links import LINKS, Likelihood
-from bvjax._core.pytree import as_pytree, static
+from bvjax._core.pytree import as_pytree, evolve, stack, static
 from bvjax._host.messages import suggestion
 from bvjax._learners.features import Features
-from bvjax._learners.learner import Learner
-from bvjax._learners.linear import LinearModel, pose
+from bvjax._learners.learner import Cohort, Fits, Learner
+from bvjax._learners.linear import LinearModel, all_but_penalty, penalty_fits, pose
 from bvjax._solvers import glm
-from bvjax._solvers.problem import Problem
+from bvjax._solvers.problem import Problem, Solution
 
 
 class GLM(Learner):
@@ -79,15 +80,51 @@ class GLM(Learner):
         self.family.require_outcomes(data.y, "y", data.prior_weight)
 
     def solve(self, data: Data, key: Array | None, head_start: Any = None) -> LinearModel:
-        features, problem = self._pose(data)
+        features, problem = self.pose(data)
         return LinearModel.of(data.x, features, problem, glm.solve(problem, head_start))
 
-    def rehearse(self, data: Data, key: Array | None) -> tuple[LinearModel, Any]:
-        features, problem = self._pose(data)
-        solution, pilot = glm.rehearse(problem)
-        return LinearModel.of(data.x, features, problem, solution), pilot
+    def rehearse(self, data: Data, key: Array | None) -> tuple[LinearModel, glm.HeadStart]:
+        features, problem = self.pose(data)
+        solution, pilot = glm.rehearse(problem, design := problem.standardize())
+        return LinearModel.of(data.x, features, problem, solution), (design, pilot)
 
-    def _pose(self, data: Data) -> tuple[Features, Problem]:
+    def pose(self, data: Data) -> tuple[Features, Problem]:
         features = Features.of(data.x, self.basis, self.terms, self.intercept)
-        penalty = features.per_column(self.penalty, "penalty")
-        return features, pose(data, features, penalty, self._likelihood, self.intercept)
+        return features, pose(data, features, self.penalty, self._likelihood, self.intercept)
+
+    def cohort_key(self) -> Hashable:
+        return all_but_penalty(self)
+
+    def cohort(self, learners: Sequence["GLM"]) -> Cohort:
+        if len(learners) == 1:
+            return super().cohort(learners)
+        return _Penalties(self, len(learners), stack([learner.penalty for learner in learners]))
+
+
+class _Penalties(Cohort):
+    """They share the draws and the standardized design, and then take turns."""
+
+    penalties: Array | dict[str, Array]
+
+    def fit(self, data: Data, key: Array, head_start: Any) -> Fits:
+        features, problem = self.learner.pose(data)
+        design, pilots = head_start or (None, None)
+
+        def solve(each: tuple[Array, Any]) -> Solution:
+            penalty, pilot = each
+            return glm.solve(evolve(problem, penalty=penalty), pilot and (design, pilot))
+
+        solutions = lax.map(solve, (self._per_column(features), pilots))
+        return penalty_fits(data.x, features, problem, solutions)
+
+    def rehearse(self, data: Data, key: Array) -> tuple[Fits, Any]:
+        features, problem = self.learner.pose(data)
+        design = problem.standardize()
+        solutions, pilots = lax.map(
+            lambda penalty: glm.rehearse(evolve(problem, penalty=penalty), design),
+            self._per_column(features),
+        )
+        return penalty_fits(data.x, features, problem, solutions), (design, pilots)
+
+    def _per_column(self, features: Features) -> Array:
+        return jax.vmap(lambda penalty: features.per_column(penalty, "penalty"))(self.penalties)

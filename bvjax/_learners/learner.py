@@ -3,16 +3,16 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from bvjax._core.arrays import as_key, is_traced
+from bvjax._core.compiling import wide_jit
 from bvjax._core.data import Data, as_data
 from bvjax._core.design import Points
 from bvjax._core.family import Family
 from bvjax._core.model import Model
-from bvjax._core.pytree import Configurable, Pytree, signature, stack, static
+from bvjax._core.pytree import Configurable, Pytree, static
 from bvjax._core.status import CAUSES, FitError, Status
 from bvjax._host.messages import listing
 
@@ -56,10 +56,10 @@ class Learner(Configurable):
 
     def cohort_key(self) -> Hashable:
         """Learners with equal keys are fitted together, by the first one's `cohort`."""
-        return signature(self)
+        return id(self)
 
     def cohort(self, learners: Sequence[Any]) -> "Cohort":
-        return Cohort(stack(learners), len(learners))
+        return Cohort(self, len(learners))
 
 
 class Fits(NamedTuple):
@@ -67,36 +67,27 @@ class Fits(NamedTuple):
 
     status: Array
     mean: Callable[[Points, Array | None], Array]
-
-    @classmethod
-    def of(cls, models: Model) -> "Fits":
-        def mean(x: Points, offset: Array | None) -> Array:
-            return jax.vmap(lambda model: model.mean(model.accept(x, "test"), offset))(models)
-
-        return cls(models.status, mean)
+    squared_error: Array | None = None  # the mean on the training set, if fitting found it anyway
 
 
 class Cohort(Pytree):
-    """Learners that differ only in continuous settings. Subclasses share work among them."""
+    """Learners that are fitted together. Here they are all one; subclasses share work."""
 
-    learners: Any
+    learner: Any
     size: int = static()
 
     def fit(self, data: Data, key: Array, head_start: Any) -> Fits:
-        # One at a time, so that each sees replicates that differ only in their data.
-        return Fits.of(_each(lambda one, start: one.solve(data, key, start), self, head_start))
+        return self._fits(self.learner.solve(data, key, head_start))
 
     def rehearse(self, data: Data, key: Array) -> tuple[Fits, Any]:
-        models, head_start = _each(lambda one, _: one.rehearse(data, key), self, None)
-        return Fits.of(models), head_start
+        model, head_start = self.learner.rehearse(data, key)
+        return self._fits(model), head_start
 
+    def _fits(self, model: Model) -> Fits:
+        def mean(x: Points, offset: Array | None) -> Array:
+            return jnp.broadcast_to(model.mean(x, offset), (self.size, len(x)))
 
-def _each(function: Callable[[Learner, Any], Any], cohort: Cohort, extras: Any) -> Any:
-    members = (cohort.learners, extras)
-    if cohort.size > 1:
-        return lax.map(lambda pair: function(*pair[0]), (members, jnp.arange(cohort.size)))
-    result = function(*jax.tree.map(lambda leaf: leaf[0], members))
-    return jax.tree.map(lambda leaf: leaf[None], result)
+        return Fits(jnp.broadcast_to(model.status, self.size), mean)
 
 
 def as_learner(value: Any, name: str) -> Learner:
@@ -105,6 +96,6 @@ def as_learner(value: Any, name: str) -> Learner:
     return value
 
 
-@jax.jit
+@wide_jit
 def _solve(learner: Learner, data: Data, key: Array | None) -> Model:
     return learner.solve(data, key)

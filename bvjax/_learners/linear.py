@@ -1,27 +1,33 @@
 """The model that `GLM` and `Ridge` both make."""
 
+from collections.abc import Hashable
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.blocks import dot
+from bvjax._core.blocks import dot, inner
 from bvjax._core.data import Data
 from bvjax._core.design import Points
 from bvjax._core.family import Family
 from bvjax._core.links import Likelihood
 from bvjax._core.model import Layout, Model
-from bvjax._core.pytree import evolve, static
+from bvjax._core.pytree import evolve, signature, static
+from bvjax._core.status import Status
 from bvjax._learners.features import Features
+from bvjax._learners.learner import Fits
 from bvjax._learners.summary import Summary, goodness_of_fit
 from bvjax._solvers.factor import factorize
 from bvjax._solvers.problem import Problem, Solution
 
 
 def pose(
-    data: Data, features: Features, penalty: Array, likelihood: Likelihood, intercept: bool
+    data: Data, features: Features, penalty: Any, likelihood: Likelihood, intercept: bool
 ) -> Problem:
     rows = evolve(data, x=features.matrix(data.x), groups=None)
-    return Problem(rows, penalty, likelihood, intercept)
+    return Problem(rows, features.per_column(penalty, "penalty"), likelihood, intercept)
 
 
 class LinearModel(Model):
@@ -79,10 +85,15 @@ class LinearModel(Model):
         return evolve(self, _solution=evolve(self._solution, coef=parameters))
 
     def mean(self, x: Points, offset: Array | None) -> Array:
-        centred = self._features.matrix(x) - self._solution.scaling.centre
-        eta = self._solution.coef[0] + dot(self._slopes, centred.T)
+        matrix, level = self._features.matrix(x), self._solution.coef[..., 0]
+        centre = self._solution.scaling.centre
+        if matrix.dtype == jnp.float64:  # precise enough to spare a centred copy of the matrix
+            level -= dot(self._slopes, centre)
+        else:
+            matrix -= centre
+        eta = level[..., None] + inner(self._slopes, matrix)
         eta += 0 if offset is None else offset
-        return self._likelihood.link.inverse(jnp.where(self.status == 0, eta, 1))
+        return self._likelihood.link.inverse(jnp.where(self.status[..., None] == Status.OK, eta, 1))
 
     def culprits(self) -> list[str]:
         return [self._names[i] for i in np.flatnonzero(self._solution.blamed)]
@@ -104,3 +115,15 @@ class LinearModel(Model):
         error = self.unless_failed(error[shown])
         names = self._names[shown]
         return Summary(names, coef[shown], error, *fit, self.family, likelihood.link_name)
+
+
+def all_but_penalty(learner: Any) -> Hashable:
+    """A cohort key that is equal for linear learners which differ only in their penalty."""
+    return signature(learner), *map(id, jax.tree.leaves(learner.basis))
+
+
+def penalty_fits(x: Points, features: Features, problem: Problem, solutions: Solution) -> Fits:
+    """The fits of one problem under several penalties. They share a scaling, and so a product."""
+    scaling = jax.tree.map(lambda leaf: leaf[0], solutions.scaling)
+    models = LinearModel.of(x, features, problem, evolve(solutions, scaling=scaling))
+    return Fits(models.status, models.mean)

@@ -55,12 +55,12 @@ class PolynomialModel(Model):
         return evolve(self, _fit=evolve(self._fit, coef=parameters))
 
     def mean(self, x: Points, offset: Array | None) -> Array:
-        return self.mean_by_degree(x, offset)[-1]
+        return self.means(x, offset, [len(self._fit.coef) - 1])[0]
 
-    def mean_by_degree(self, x: Points, offset: Array | None) -> Array:
-        """The predictions of the fit of each degree from 0 to this one."""
+    def means(self, x: Points, offset: Array | None, degrees: Sequence[int]) -> Array:
+        """The predictions of the fits of these `degrees`, none above this one."""
         sums = self._fit.recurrence.partial_sums(self._fit.coef, _variable(x, self._layout))
-        return sums if offset is None else sums + offset
+        return jnp.stack([sums[k] if offset is None else sums[k] + offset for k in degrees])
 
     def summarize(self, data: Data) -> Summary:
         kept = jnp.append(True, ~self.aliased)
@@ -107,13 +107,14 @@ class _Degrees(Cohort):
     degrees: tuple[int, ...] = static()
 
     def fit(self, data: Data, key: Array, head_start: Any) -> Fits:
-        model, degrees = self.learners.solve(data, key), np.array(self.degrees)
+        model, degrees = self.learner.solve(data, key), np.array(self.degrees)
         resolved = jnp.cumsum(~model._fit.resolved)[degrees] == 0
 
         def mean(x: Points, offset: Array | None) -> Array:
-            return model.mean_by_degree(model.accept(x, "test"), offset)[degrees]
+            return model.means(x, offset, self.degrees)
 
-        return Fits(_status(model.status != Status.INVALID, resolved), mean)
+        status = _status(model.status != Status.INVALID, resolved)
+        return Fits(status, mean, model._fit.squared_error[degrees])
 
     def rehearse(self, data: Data, key: Array) -> tuple[Fits, None]:
         return self.fit(data, key, None), None

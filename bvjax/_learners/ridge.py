@@ -1,6 +1,6 @@
 """Ridge regression."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -10,11 +10,14 @@ from bvjax._core.arrays import NON_NEGATIVE, Numbers, as_scalar
 from bvjax._core.data import Data
 from bvjax._core.families import Gaussian
 from bvjax._core.links import Likelihood
-from bvjax._core.pytree import as_pytree, stack, static
+from bvjax._core.pytree import as_pytree, evolve, stack, static
 from bvjax._learners.features import Features
 from bvjax._learners.learner import Cohort, Fits, Learner
-from bvjax._learners.linear import LinearModel, pose
+from bvjax._learners.linear import LinearModel, all_but_penalty, penalty_fits, pose
 from bvjax._solvers import ridge
+from bvjax._solvers.problem import Problem, Solution
+
+_LEAST_SQUARES = Likelihood(Gaussian(), "identity")
 
 
 class Ridge(Learner):
@@ -45,20 +48,32 @@ class Ridge(Learner):
         return True
 
     def solve(self, data: Data, key: Array | None, head_start: Any = None) -> LinearModel:
-        features = Features.of(data.x, self.basis, None, self.intercept)
-        penalty = features.per_column(self.penalty, "penalty")
-        problem = pose(data, features, penalty, Likelihood(Gaussian(), "identity"), self.intercept)
+        features, problem = self.pose(data)
         return LinearModel.of(data.x, features, problem, ridge.solve(problem))
 
+    def pose(self, data: Data) -> tuple[Features, Problem]:
+        features = Features.of(data.x, self.basis, None, self.intercept)
+        return features, pose(data, features, self.penalty, _LEAST_SQUARES, self.intercept)
+
+    def cohort_key(self) -> Hashable:
+        return all_but_penalty(self)
+
     def cohort(self, learners: Sequence["Ridge"]) -> Cohort:
-        return _Penalties(stack(learners), len(learners))
+        return _Penalties(self, len(learners), stack([learner.penalty for learner in learners]))
 
 
 class _Penalties(Cohort):
-    """Under `vmap`, what does not depend on the penalty is computed once."""
+    """Under `vmap`, the decomposition is computed once, since it does not depend on the penalty."""
+
+    penalties: Array
 
     def fit(self, data: Data, key: Array, head_start: Any) -> Fits:
-        return Fits.of(jax.vmap(lambda ridge: ridge.solve(data, key))(self.learners))
+        features, problem = self.learner.pose(data)
+
+        def solve(penalty: Array) -> Solution:
+            return ridge.solve(evolve(problem, penalty=features.per_column(penalty, "penalty")))
+
+        return penalty_fits(data.x, features, problem, jax.vmap(solve)(self.penalties))
 
     def rehearse(self, data: Data, key: Array) -> tuple[Fits, None]:
         return self.fit(data, key, None), None

@@ -8,55 +8,54 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from bvjax._core.blocks import dot, map_batched, vmap_axes
+from bvjax._core.blocks import dot, flags, map_batched, vmap_axes
 from bvjax._core.pytree import evolve
 from bvjax._solvers import shared
 from bvjax._solvers.factor import factorize
 from bvjax._solvers.implicit import with_implicit_gradient
 from bvjax._solvers.newton import newton
-from bvjax._solvers.problem import Problem, Solution
+from bvjax._solvers.problem import Problem, Solution, Standardized
 
 _REPLICATES_PER_BLOCK = 128
 _CELLS_PER_BLOCK = 2**18
 
 
+# What fits to one design under one penalty can share.
+HeadStart = tuple[Standardized, shared.Pilot]
+
+
 def _solve_alone(problem: Problem) -> Solution:
-    return newton(problem, problem.scaling(problem.data.weight))[0]
+    return newton(problem, problem.standardize())[0]
 
 
 @custom_vmap
-def _solve(problem: Problem, pilot: shared.Pilot | None) -> Solution:
+def _solve(problem: Problem, head_start: HeadStart | None) -> Solution:
     return _solve_alone(problem)
 
 
 @_solve.def_vmap
 def _solve_batch(
-    size: int, batched: list[Any], problem: Problem, pilot: shared.Pilot | None
+    size: int, batched: list[Any], problem: Problem, head_start: HeadStart | None
 ) -> tuple[Solution, Solution]:
-    varies = batched[0].data
-    rows = problem.data.y.shape[-1]
-    design_varies = varies.x or any(jax.tree.leaves((batched[0].penalty, batched[1])))
-    if not any(jax.tree.leaves(batched[0])):
-        solution = _solve_alone(problem)
-        return solution, jax.tree.map(lambda _: False, solution)
-    if design_varies:
-        most = _CELLS_PER_BLOCK // (rows * (problem.penalty.shape[-1] + 1))
-        solve_each = jax.vmap(_solve_alone, [vmap_axes(batched[0])])
-        solution = map_batched(solve_each, problem, batched[0], most)
-        return solution, jax.tree.map(lambda _: True, solution)
+    varies = batched[0]
+    if varies.data.x or any(jax.tree.leaves((varies.penalty, batched[1]))):
+        most = _CELLS_PER_BLOCK // (problem.data.y.shape[-1] * (problem.penalty.shape[-1] + 1))
+        solve_each = jax.vmap(_solve_alone, [vmap_axes(varies)], axis_size=size)
+        solution = map_batched(solve_each, problem, varies, most)
+        return solution, flags(solution, True)
 
-    if pilot is None:
-        pilot = shared.pilot(shared.pool(problem, varies))
+    if head_start is None:
+        pooled = shared.pool(problem, varies.data, size)
+        head_start = (design := pooled.standardize()), shared.pilot(pooled, design)
 
     def solve_block(block: Problem) -> Solution:
-        return evolve(shared.solve_batch(block, varies, pilot), scaling=None)
+        return shared.solve_batch(block, varies.data, *head_start)
 
-    solution = map_batched(solve_block, problem, batched[0], _REPLICATES_PER_BLOCK)
-    each = jax.tree.map(lambda _: True, solution)
+    solution = map_batched(solve_block, problem, varies, _REPLICATES_PER_BLOCK)
     # One scaling for all keeps their predictions a single matrix product.
-    scaling = pilot.solution.scaling
-    unbatched = jax.tree.map(lambda _: False, scaling)
-    return evolve(solution, scaling=scaling), evolve(each, scaling=unbatched)
+    scaling = head_start[0].scaling
+    each = evolve(flags(solution, True), scaling=flags(scaling, False))
+    return evolve(solution, scaling=scaling), each
 
 
 def _response(problem: Problem, solution: Solution, _: Any, change: Callable[..., Array]) -> Array:
@@ -73,13 +72,12 @@ def _response(problem: Problem, solution: Solution, _: Any, change: Callable[...
     )
 
 
-# solve(problem, pilot): `pilot` is `None`, or comes from the same design and penalty.
 solve = with_implicit_gradient(_solve, _response)
 
 
-def rehearse(problem: Problem) -> tuple[Solution, shared.Pilot]:
+def rehearse(problem: Problem, design: Standardized) -> tuple[Solution, shared.Pilot]:
     """Solve a problem, and keep what its replicates can borrow."""
-    pilot = shared.pilot(lax.stop_gradient(problem))
+    pilot = shared.pilot(*lax.stop_gradient((problem, design)))
     return _adopt(problem, pilot.solution), pilot
 
 

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from bvjax._core.blocks import dot, sum_blocks
+from bvjax._core.blocks import dot, inner, sum_blocks
 from bvjax._core.links import Likelihood
 from bvjax._core.pytree import Pytree, static
 from bvjax._core.status import Status
 from bvjax._solvers.factor import Factor, exceeds_rounding, factorize
-from bvjax._solvers.problem import ROWS_PER_BLOCK, Problem, Scaling, Solution, gram
+from bvjax._solvers.problem import ROWS_PER_BLOCK, Problem, Solution, Standardized, gram
 
 _MAX_ITERATIONS = 100
 _MAX_HALVINGS = 50
@@ -35,11 +35,15 @@ class _Objective(Pytree):
     def derivatives(self, coef: Array, score: Array, curvature: Array) -> tuple[Array, Array]:
         def summand(block: tuple[Array, Array, Array], fresh: Array) -> tuple[Array, Array]:
             z, score, curvature = block
-            return dot(score * fresh, z), gram(z, curvature * fresh)
+            return inner(score * fresh, z), gram(z, curvature * fresh)
 
         rows = (self.z, self.weight * score, self.weight * curvature)
-        gradient, hessian = sum_blocks(summand, rows, ROWS_PER_BLOCK)
+        gradient, hessian = sum_blocks(summand, rows, ROWS_PER_BLOCK, axis=-1)
         return gradient + self.penalty * coef, hessian + jnp.diag(self.penalty)
+
+    def move(self, step: Array) -> Array:
+        """The change in η that a step in the coefficients makes."""
+        return jnp.where(self.weight > 0, dot(step, self.z), 0)
 
     def mean(self, values: Array) -> Array:
         return jnp.sum(self.weight * values) / jnp.sum(self.weight)
@@ -58,14 +62,14 @@ class _State(NamedTuple):
 
 
 @jax.jit
-def newton(problem: Problem, scaling: Scaling) -> tuple[Solution, Factor]:
+def newton(problem: Problem, design: Standardized) -> tuple[Solution, Factor]:
     """Solve one problem. The factor is that of the Hessian at the solution."""
     zeros = jnp.zeros(len(problem.penalty) + 1)
-    z, y, weight, offset = problem.at(problem.data, scaling, zeros)
-    z = jnp.where(weight[:, None] > 0, z, 0)
+    scaling, z = design.scaling, design.z
+    y, weight, offset = problem.at(problem.data, jnp.zeros(len(problem.data)))
     objective = _Objective(z, y, weight, scaling.penalties(problem.penalty), problem.likelihood)
     coef = _start(objective, offset, problem.intercept)
-    origin = dot(z, coef) + offset
+    origin = objective.move(coef) + offset
 
     nothing, blank = jnp.zeros_like(zeros, bool), jnp.diag(zeros)
     start = _State(
@@ -109,7 +113,7 @@ def _iterate(objective: _Objective, origin: Array, state: _State) -> _State:
     kept = jnp.where(state.iterations == 0, factor.kept, state.kept)
     lost = kept & ~factor.kept
     step = -factor.solve(gradient)
-    move = dot(objective.z, step)
+    move = objective.move(step)
 
     converged = (jnp.abs(move) <= _tolerance(objective, origin, eta)).all()
     length, value = _line_search(objective, origin, state, step, move, skip=converged | lost.any())

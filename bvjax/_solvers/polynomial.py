@@ -12,10 +12,10 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Bool, Float
 
-from bvjax._core.blocks import dot, map_batched, vmap_axes
-from bvjax._core.pytree import Pytree
+from bvjax._core.blocks import dot, flags, map_batched, once, total
+from bvjax._core.pytree import Pytree, evolve
 
-_CELLS_PER_BLOCK = 2**16
+_CELLS_PER_BLOCK = 2**13
 
 
 class Recurrence(Pytree):
@@ -30,18 +30,17 @@ class Recurrence(Pytree):
     beta: Float[Array, " degree"]
     gain: Float[Array, " degree"]
 
-    def partial_sums(self, coef: Float[Array, " degree+1"], x: Array) -> Array:
+    def partial_sums(self, coef: Float[Array, " degree+1"], x: Array) -> list[Array]:
         """Σ coefₖ·qₖ(x) up to each degree, from 0."""
-        t = (x - self.centre) * (1 / self.radius)
-
-        def advance(state: tuple[Array, ...], step: tuple[Array, ...]) -> tuple[Any, Array]:
-            (before, q, total), (alpha, beta, gain, weight) = state, step
-            total += weight * q
-            return (q, gain * ((t - alpha) * q - beta * before), total), total
-
-        steps = [jnp.pad(values, (0, 1)) for values in (self.alpha, self.beta, self.gain)]
-        start = (jnp.zeros_like(t), jnp.ones_like(t), jnp.zeros_like(t))
-        return lax.scan(advance, start, (*steps, coef))[1]
+        t = (x - self.centre) / self.radius
+        before, q = jnp.zeros_like(t), jnp.ones_like(t)
+        sums = [coef[0] * q]
+        for k in range(len(self.alpha)):
+            before, q = q, self.gain[k] * ((t - self.alpha[k]) * q - self.beta[k] * before)
+            sums.append(sums[-1] + coef[k + 1] * q)
+            if k % 3 == 2:  # or each sum would run the recurrence from its start
+                before, q, sums[-1] = once(before), once(q), once(sums[-1])
+        return sums
 
     def monomials(self, origin: float) -> Float[Array, "degree+1 degree+1"]:
         """Row k holds the coefficients of 1, x, x², … in qₖ(x − origin)."""
@@ -55,68 +54,88 @@ class Recurrence(Pytree):
 class PolynomialFit(Pytree):
     recurrence: Recurrence
     coef: Float[Array, " degree+1"]
+    squared_error: Float[Array, " degree+1"]  # the mean on the training points, at each degree
     resolved: Bool[Array, " degree+1"]  # whether this precision can tell qₖ from those before
 
 
-def _fit(degree: int, x: Array, y: Array, weight: Array) -> PolynomialFit:
-    """Fit along the first axis. Any further axis runs over replicates."""
+def _fit(degree: int, x: Array, y: Array, weight: Array, careful: bool = True) -> PolynomialFit:
+    """Fit along the first axis. Any further axis runs over replicates.
+
+    The recurrence alone loses orthogonality at high degrees and at outlying points. A `careful`
+    fit restores it at each step; the other costs a quarter, and counts such a loss as unresolved.
+    """
+    x, weight = jnp.broadcast_arrays(x, weight)
     live, eps = weight > 0, jnp.finfo(x.dtype).eps
-    share = weight / weight.sum(axis=0)
-    centre = lax.stop_gradient(jnp.sum(share * x, axis=0))
+    share = weight / total(weight)
+    centre = lax.stop_gradient(total(share * x))
     radius = lax.stop_gradient(jnp.max(jnp.where(live, jnp.abs(x - centre), 0), axis=0))
     radius = jnp.where(radius > 0, radius, 1)
     t = jnp.where(live, (x - centre) / radius, 0)
 
-    def advance(state: tuple[Array, ...], k: Array) -> tuple[Any, Any]:
-        basis, before, q, beta = state
-        alpha = jnp.sum(share * t * q * q, axis=0)
+    def advance(state: tuple[Any, ...], k: Array) -> tuple[Any, Any]:
+        basis, before, q, beta, residual = state
+        alpha = total(share * t * q * q)
         after = (t - alpha) * q - beta * before
-        # The recurrence alone loses orthogonality at high degrees and at outlying points.
-        after -= jnp.sum(jnp.sum(basis * (share * after), axis=1)[:, None] * basis, axis=0)
-        square = jnp.sum(share * after * after, axis=0)
-        # Once the basis spans every distinct point, that leaves only rounding of the rounding.
+        if careful:
+            overlap = jnp.sum(basis * (share * after), axis=1)
+            after -= total(overlap[:, None] * basis)
+        square = total(share * after * after)
+        # Once the basis spans every distinct point, care leaves only rounding of the rounding.
         exists = square > (1e3 * eps**2) ** 2
         gain = jnp.where(exists, lax.rsqrt(jnp.where(exists, square, 1)), 0)
-        resolved = ~exists | (square > (300 * eps) ** 2)
-        state = (basis.at[k + 1].set(gain * after), q, gain * after, gain * square)
-        return state, (alpha, beta, gain, resolved)
+        after *= gain
+        coef = total(share * after * residual)
+        basis = basis.at[k + 1].set(after) if careful else None
+        state = (basis, q, after, gain * square, residual - coef * after)
+        return state, (alpha, beta, gain, coef)
 
-    one = live.astype(t.dtype)
-    basis = jnp.zeros((degree + 1, *t.shape)).at[0].set(one)
-    start = (basis, 0 * one, one, jnp.zeros_like(centre))
-    (basis, *_), (alpha, beta, gain, resolved) = lax.scan(advance, start, jnp.arange(degree))
+    one, level = live.astype(t.dtype), total(share * y)
+    basis = jnp.zeros((degree + 1, *t.shape)).at[0].set(one) if careful else None
+    start = (basis, 0 * one, one, jnp.zeros_like(centre), jnp.where(live, y - level, 0))
+    (_, before, q, _, residual), (alpha, beta, gain, coef) = lax.scan(
+        advance, start, jnp.arange(degree)
+    )
+    resolved = gain < 1 / (300 * eps)
+    if not careful:
+        # Lost orthogonality only grows, and shows against the constant.
+        drift = jnp.abs(total(share * q)) + jnp.abs(total(share * before)) * (degree > 1)
+        resolved &= (gain > 0) & (drift < eps**0.75)
+    unexplained = jnp.concatenate([coef**2, total(share * residual**2)[None]])
+    return PolynomialFit(
+        Recurrence(centre, radius, alpha, beta, gain),
+        jnp.concatenate([level[None], coef]),
+        dot(jnp.triu(jnp.ones((degree + 1, degree + 1))), unexplained),
+        jnp.concatenate([jnp.ones_like(centre, bool)[None], resolved]),
+    )
 
-    level = jnp.sum(share * y, axis=0)
-    weighted = share * (y - level)
-    coef = dot(basis, weighted) if y.ndim == 1 else jnp.sum(basis * weighted, axis=1)
-    resolved = jnp.concatenate([jnp.ones_like(centre, bool)[None], resolved])
-    recurrence = Recurrence(centre, radius, alpha, beta, gain)
-    return PolynomialFit(recurrence, coef.at[0].add(level), resolved)
+
+def _fit_batch(degree: int, size: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
+    shares_points = batched == [False, True, False]
+
+    def fit_block(block: list[Array]) -> PolynomialFit:
+        # With replicates last, every sum over points runs down whole vectors of them.
+        fit = functools.partial(_fit, degree, *(jnp.atleast_2d(array).T for array in block))
+        if shares_points:
+            fits = fit()
+        else:
+            quick = fit(careful=False)
+            fits = lax.cond(quick.resolved.all(), lambda: quick, fit)
+        count = fits.coef.shape[-1]
+        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf.T, (count, *leaf.T.shape[1:])), fits)
+
+    fits = map_batched(fit_block, list(arrays), batched, _CELLS_PER_BLOCK // arrays[0].shape[-1])
+    if not shares_points:
+        return fits, flags(fits, True)
+    recurrence = jax.tree.map(lambda leaf: leaf[0], fits.recurrence)
+    each = evolve(flags(fits, True), recurrence=flags(recurrence, False))
+    return evolve(fits, recurrence=recurrence), each
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=[0])
 def solve(degree: int, x: Array, y: Array, weight: Array) -> PolynomialFit:
     """Fit finite points, some of which have positive weight."""
-    fit = functools.partial(_fit, degree)
-    solver = custom_vmap(fit)
-
-    @solver.def_vmap
-    def fit_batch(size: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
-        if batched == [False, True, False]:  # one basis, and one matrix product
-            each = PolynomialFit(None, 0, None)  # type: ignore[arg-type]
-            fits = jax.vmap(fit, vmap_axes(batched), each)(*arrays)
-            flags = jax.tree.map(lambda _: False, fits)
-            return fits, PolynomialFit(flags.recurrence, True, False)  # type: ignore[arg-type]
-
-        def fit_block(block: list[Array]) -> PolynomialFit:
-            # With replicates last, every sum over points runs down whole vectors of them.
-            columns = jnp.broadcast_arrays(*(jnp.atleast_2d(array).T for array in block))
-            return jax.tree.map(jnp.transpose, fit(*columns))
-
-        most = _CELLS_PER_BLOCK // (len(x) * (degree + 1))
-        fits = map_batched(fit_block, list(arrays), batched, most)
-        return fits, jax.tree.map(lambda _: True, fits)
-
+    solver = custom_vmap(lambda *arrays: _fit(degree, *arrays))
+    solver.def_vmap(functools.partial(_fit_batch, degree))
     return solver(x, y, weight)
 
 

@@ -8,7 +8,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from bvjax._core.arrays import NON_NEGATIVE, SAFE, finite_or_zero
-from bvjax._core.blocks import dot, sum_blocks
+from bvjax._core.blocks import dot, inner, sum_blocks
 from bvjax._core.data import Data
 from bvjax._core.links import Likelihood
 from bvjax._core.pytree import Pytree, static
@@ -26,12 +26,20 @@ class Scaling(Pytree):
     spread: Float[Array, " p"]
     intercept: bool = static()
 
-    def columns(self, x: Float[Array, "n p"]) -> Float[Array, "n p+1"]:
-        scaled = (finite_or_zero(x) - self.centre) * (1 / self.spread)
-        return jnp.pad(scaled, ((0, 0), (1, 0)), constant_values=float(self.intercept))
+    def columns(self, x: Float[Array, "n p"]) -> Float[Array, "p+1 n"]:
+        """One row for each column, so that sums over the data run along memory."""
+        scaled = finite_or_zero((finite_or_zero(x) - self.centre) * (1 / self.spread))
+        return jnp.pad(scaled.T, ((1, 0), (0, 0)), constant_values=float(self.intercept))
 
     def penalties(self, penalty: Float[Array, " p"]) -> Float[Array, " p+1"]:
         return jnp.pad(penalty / self.spread / self.spread, (1, 0))
+
+
+class Standardized(Pytree):
+    """A whole design in a solver's coordinates, which all its fits can share."""
+
+    scaling: Scaling
+    z: Float[Array, "p+1 n"]
 
 
 class Solution(Pytree):
@@ -74,17 +82,21 @@ class Problem(Pytree):
         varies = spread > 8 * jnp.finfo(centre.dtype).eps * jnp.abs(centre)
         return Scaling(centre, jnp.where(varies, spread, 1), self.intercept)
 
+    def standardize(self) -> Standardized:
+        scaling = self.scaling(self.data.weight)
+        return Standardized(scaling, scaling.columns(self.data.x))
+
     def gradient(self, scaling: Scaling, coef: Array) -> Array:
         def summand(rows: Data) -> Array:
-            z, y, weight, eta = self.at(rows, scaling, coef)
-            return dot(weight * self.likelihood.score(y, eta), z)
+            y, weight, eta = self.at(rows, dot(coef, z := scaling.columns(rows.x)))
+            return inner(weight * self.likelihood.score(y, eta), z)
 
         sums = self.data.sum_blocks(summand, ROWS_PER_BLOCK)
         return sums + scaling.penalties(self.penalty) * coef
 
     def hessian(self, scaling: Scaling, coef: Array, *, expected: bool = False) -> Array:
         def summand(rows: Data) -> Array:
-            z, y, weight, eta = self.at(rows, scaling, coef)
+            y, weight, eta = self.at(rows, dot(coef, z := scaling.columns(rows.x)))
             if expected:
                 return gram(z, weight * self.likelihood.expected_curvature(eta))
             return gram(z, weight * self.likelihood.observed_curvature(y, eta))
@@ -92,15 +104,14 @@ class Problem(Pytree):
         sums = self.data.sum_blocks(summand, ROWS_PER_BLOCK)
         return sums + jnp.diag(scaling.penalties(self.penalty))
 
-    def at(self, rows: Data, scaling: Scaling, coef: Array) -> tuple[Array, Array, Array, Array]:
-        """The columns, outcomes, weights and η of some rows, made harmless where weight is 0."""
-        z, live = scaling.columns(rows.x), rows.weight > 0
-        eta = dot(z, coef) + (0 if rows.offset is None else rows.offset)
+    def at(self, rows: Data, product: Array) -> tuple[Array, Array, Array]:
+        """The outcomes, weights and η of some rows, made harmless where the weight is 0."""
+        live, eta = rows.weight > 0, product if rows.offset is None else product + rows.offset
         harmless = self.likelihood.start(jnp.asarray(SAFE, eta.dtype))
         weight = jnp.where(live, rows.weight, 0)
-        return z, jnp.where(live, rows.y, SAFE), weight, jnp.where(live, eta, harmless)
+        return jnp.where(live, rows.y, SAFE), weight, jnp.where(live, eta, harmless)
 
 
-def gram(z: Float[Array, "n k"], weight: Float[Array, " n"]) -> Float[Array, "k k"]:
-    """Zᵀ·diag(weight)·Z. Under a `vmap` of the weights it is still one matrix product."""
-    return dot(z.T * weight, z)
+def gram(z: Float[Array, "k n"], weight: Float[Array, " n"]) -> Float[Array, "k k"]:
+    """Z·diag(weight)·Zᵀ. Under a `vmap` of the weights it is still one matrix product."""
+    return inner(z * weight, z)

@@ -60,7 +60,7 @@ def _decompose(problem: Problem) -> _Spectrum:
     weight = jnp.maximum(finite_or_zero(data.weight), 0)
     total, eps = jnp.where(weight.any(), weight.sum(), 1), jnp.finfo(weight.dtype).eps
     if rows * columns <= _MOST_CELLS_TO_DECOMPOSE or rows <= 4 * columns:
-        z = scaling.columns(data.x)
+        z = scaling.columns(data.x).T
         mean = dot(weight, z[:, 1:]) / total * problem.intercept
         root = jnp.sqrt(weight)[:, None]
         diagonal, noise = jnp.sum((root * z) ** 2, axis=0), 0.0
@@ -81,7 +81,7 @@ def _decompose(problem: Problem) -> _Spectrum:
 def _solver(problem: Problem, spectrum: _Spectrum) -> Solution:
     scaling, penalty = spectrum.scaling, _penalty(problem)
     zeros = jnp.zeros_like(spectrum.diagonal)
-    _, y, weight, offset = problem.at(problem.data, scaling, zeros)
+    y, weight, offset = problem.at(problem.data, jnp.zeros(len(problem.data)))
     target = jnp.where(weight > 0, y - offset, 0)
     total = dot(weight, target)
     level = total / spectrum.total_weight * problem.intercept

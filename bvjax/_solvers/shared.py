@@ -6,6 +6,7 @@ only if its gradient vanishes and its curvature is near the pooled one; Newton's
 others, and so gives every diagnosis.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,16 +16,17 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from bvjax._core.arrays import finite_or_zero
-from bvjax._core.blocks import dot, map_blocks, vmap_axes
+from bvjax._core.blocks import Block, dot, fold_blocks, inner, map_blocks, once, total, vmap_axes
 from bvjax._core.data import Data
 from bvjax._core.pytree import Pytree, evolve
 from bvjax._core.status import Status
 from bvjax._solvers.factor import Factor, factorize
 from bvjax._solvers.newton import newton
-from bvjax._solvers.problem import ROWS_PER_BLOCK, Problem, Solution, gram
+from bvjax._solvers.problem import ROWS_PER_BLOCK, Problem, Solution, Standardized, gram
 
 _MAX_PASSES = 24
-_CELLS_PER_BLOCK = 2**16
+_POOLED_REPLICATES = 64
+_CELLS_PER_BLOCK = 2**17
 _WITNESSES_PER_COLUMN = 16
 # The least share of the pooled curvature that a replicate may have, in any direction.
 _LEAST_CURVATURE = 0.01
@@ -40,7 +42,7 @@ class Pilot(Pytree):
     solution: Solution
     factor: Factor
     witness_rows: Int[Array, " witnesses"]
-    witnesses: Float[Array, "witnesses p+1"]
+    witnesses: Float[Array, "p+1 witnesses"]
 
 
 class _Search(NamedTuple):
@@ -54,77 +56,72 @@ class _Search(NamedTuple):
     passes: Int[Array, ""]
 
 
-def pilot(problem: Problem) -> Pilot:
-    solution, factor = newton(problem, problem.scaling(problem.data.weight))
+def pilot(problem: Problem, design: Standardized) -> Pilot:
+    solution, factor = newton(problem, design)
+    _, weight, eta = problem.at(problem.data, dot(solution.coef, design.z))
+    curvature = problem.likelihood.expected_curvature(eta)
+    rows, copies = jnp.arange(len(weight)), jnp.ones_like(weight)
+    if len(rows) > (wanted := _WITNESSES_PER_COLUMN * len(solution.coef)):
 
-    def whitened(rows: Data) -> Array:
-        z, _, _, eta = problem.at(rows, solution.scaling, solution.coef)
-        return dot(z, factor.whitening) * jnp.sqrt(curvature(eta))[:, None]
+        def add_lengths(lengths: Array, block: Block) -> Array:
+            whitened = dot(factor.whitening.T, block.of(design.z))
+            return block.add(lengths, dot(jnp.ones(len(whitened)), whitened**2))
 
-    def leverage(rows: Data) -> Array:
-        return finite_or_zero(rows.weight * dot(whitened(rows) ** 2, jnp.ones_like(solution.coef)))
-
-    curvature, data = problem.likelihood.expected_curvature, problem.data
-    rows, copies = jnp.arange(len(data)), jnp.ones(len(data))
-    if len(data) > (wanted := _WITNESSES_PER_COLUMN * len(solution.coef)):
-        leverages = map_blocks(leverage, data, ROWS_PER_BLOCK)
-        spacing = leverages.sum() / wanted
-        rows = jnp.searchsorted(jnp.cumsum(leverages), (jnp.arange(wanted) + 0.5) * spacing)
-        copies = spacing / leverages[rows]
-    witnesses = whitened(jax.tree.map(lambda leaf: leaf[rows], data)) * jnp.sqrt(copies)[:, None]
+        lengths = fold_blocks(add_lengths, jnp.zeros_like(weight), len(rows), ROWS_PER_BLOCK)
+        leverage = finite_or_zero(weight * curvature * lengths)
+        spacing = leverage.sum() / wanted
+        rows = jnp.searchsorted(jnp.cumsum(leverage), (jnp.arange(wanted) + 0.5) * spacing)
+        copies = spacing / leverage[rows]
+    witnesses = dot(factor.whitening.T, design.z[:, rows]) * jnp.sqrt(curvature[rows] * copies)
     return Pilot(solution, factor, rows, finite_or_zero(witnesses))
 
 
-def pool(problem: Problem, varies: Data) -> Problem:
+def pool(problem: Problem, varies: Data, size: int) -> Problem:
     """One problem with the mean data of a batch. `varies` says which leaves are batched."""
+    # A sample of the outcomes will do, but every row that any replicate weights must count.
+    every = 1 if varies.prior_weight or varies.count else -(-size // _POOLED_REPLICATES)
+    data = jax.tree.map(lambda leaf, each: leaf[::every] if each else leaf, problem.data, varies)
 
-    def sums(rows: Data) -> tuple[Array, ...]:
+    def parts(rows: Data) -> tuple[Array, ...]:
         weight = jnp.where(rows.is_valid(problem.likelihood.family, with_x=False), rows.weight, 0)
         offset = jnp.zeros_like(weight) if rows.offset is None else rows.offset
         return weight, finite_or_zero(weight * rows.y), finite_or_zero(weight * offset)
 
-    each = jax.vmap(sums, [vmap_axes(varies)])(problem.data)
-    weight, y, offset = (values.mean(axis=0) for values in each)
-    y, offset = y / weight, None if problem.data.offset is None else offset / weight
-    data = evolve(problem.data, y=y, prior_weight=weight, offset=offset, count=None, groups=None)
-    return evolve(problem, data=data)
+    each = jax.vmap(parts, [vmap_axes(varies)])(data)
+    weight, y, offset = (total(values) / len(values) for values in each)
+    y, offset = y / weight, None if data.offset is None else offset / weight
+    return evolve(problem, data=evolve(data, y=y, prior_weight=weight, offset=offset, count=None))
 
 
-def solve_batch(problem: Problem, varies: Data, pilot: Pilot) -> Solution:
-    """Solve a batch whose leaves have a leading axis where `varies`. The scaling has none."""
-    data = jax.tree.map(lambda leaf, each: leaf if each else leaf[None], problem.data, varies)
-    data = evolve(data, x=None, groups=None)
-    size = max(map(len, jax.tree.leaves(data)))
-    family = problem.likelihood.family
-    valid = jax.vmap(lambda rows: rows.is_valid(family, with_x=False), [vmap_axes(varies)])(
-        problem.data
-    )
-    eligible = valid & (pilot.solution.status == Status.OK)
+def solve_batch(problem: Problem, varies: Data, design: Standardized, pilot: Pilot) -> Solution:
+    """Solve a batch whose leaves have a leading axis where `varies`. Its scaling is left out."""
+    is_valid = functools.partial(Data.is_valid, family=problem.likelihood.family, with_x=False)
+    eligible = jax.vmap(is_valid, [vmap_axes(varies)])(problem.data)
+    eligible &= pilot.solution.status == Status.OK
     if varies.prior_weight or varies.count:
-        eligible &= _keeps_curvature(problem, pilot, data)
+        eligible &= _keeps_curvature(problem, pilot)
 
-    columns = evolve(jax.tree.map(jnp.transpose, data), x=problem.data.x)
-    coef, converged, passes = _search(evolve(problem, data=columns), pilot, eligible)
+    standardized = evolve(problem, data=evolve(problem.data, x=design.z))
+    coef, converged, passes = _search(standardized, pilot, eligible)
     each = evolve(pilot.solution, coef=None, scaling=None, iterations=passes)
-    each = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (size, *leaf.shape)), each)
+    each = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(coef), *leaf.shape)), each)
 
     def solve_one(index: Array) -> Solution:
         rows = jax.tree.map(lambda leaf, each: leaf[index] if each else leaf, problem.data, varies)
-        solution, _ = newton(evolve(problem, data=rows), pilot.solution.scaling)
-        return evolve(solution, scaling=None)
+        return evolve(newton(evolve(problem, data=rows), design)[0], scaling=None)
 
-    solutions = _replace_where(~converged, solve_one, evolve(each, coef=coef))
-    return evolve(solutions, scaling=pilot.solution.scaling)
+    return _replace_where(~converged, solve_one, evolve(each, coef=coef))
 
 
-def _keeps_curvature(problem: Problem, pilot: Pilot, data: Data) -> Bool[Array, " r"]:
+def _keeps_curvature(problem: Problem, pilot: Pilot) -> Bool[Array, " r"]:
     """Whether weights leave every direction determined.
 
     A level missing from a resample has no gradient, and would keep its pooled coefficient.
     """
     penalty = pilot.solution.scaling.penalties(problem.penalty)
-    margin = gram(pilot.factor.whitening, penalty) - _LEAST_CURVATURE * jnp.eye(len(penalty))
-    weights = jax.tree.map(lambda leaf: leaf[:, pilot.witness_rows], data).weight
+    margin = gram(pilot.factor.whitening.T, penalty) - _LEAST_CURVATURE * jnp.eye(len(penalty))
+    rows = evolve(problem.data, x=None)
+    weights = jax.tree.map(lambda leaf: leaf[..., pilot.witness_rows], rows).weight
 
     def is_definite(weight: Array) -> Array:
         kept = factorize(gram(pilot.witnesses, weight) + margin, pilot.factor.kept).kept
@@ -145,8 +142,7 @@ def _search(problem: Problem, pilot: Pilot, eligible: Array) -> tuple[Array, Arr
 
     def advance(search: _Search, dtype: type, accuracy: float) -> _Search:
         gradient = dot(whitening.T, _gradient(problem, pilot, coef(search), dtype))
-        inverse = _update_inverse(search, gradient)
-        step = -jnp.sum(inverse * gradient[:, None], axis=0)
+        inverse, step = _quasi_newton(search, gradient)
 
         # Sizes are root mean squares of η, weighted by the pooled curvature.
         whitened = dot(root.T, coef(search))
@@ -168,40 +164,40 @@ def _search(problem: Problem, pilot: Pilot, eligible: Array) -> tuple[Array, Arr
     if start.dtype == jnp.float64:
         # Single precision is twice as fast, and good enough to get close. No secant may span the
         # two precisions, and whatever overflowed in single precision gets a second chance.
-        rough = converge(search, jnp.float32, 1e-5)
-        search = converge(rough._replace(step=zeros, error=search.error), jnp.float64, 1e-9)
+        rough = converge(search, jnp.float32, 2e-6)
+        search = converge(rough._replace(step=zeros, error=search.error), jnp.float64, 1e-8)
     else:
         search = converge(search, jnp.float32, 2e-6)
     return coef(search).T, search.error <= 1, jnp.int32(search.passes)
 
 
 def _gradient(problem: Problem, pilot: Pilot, coef: Float[Array, "k r"], dtype: type) -> Array:
-    scaling, narrow = pilot.solution.scaling, coef.astype(dtype)
+    narrow = coef.T.astype(dtype)
 
     def summand(rows: Data) -> Array:
-        z = scaling.columns(rows.x).astype(dtype)
-        weight = rows.prior_weight.astype(dtype) * (1 if rows.count is None else rows.count)
-        eta = dot(z, narrow) + (0 if rows.offset is None else rows.offset.astype(dtype))
-        score = problem.likelihood.score(rows.y.astype(dtype), eta)
-        return dot(z.T, jnp.where(weight > 0, weight * score, 0)).astype(coef.dtype)
+        rows = jax.tree.map(lambda leaf: leaf.astype(dtype), rows)
+        eta = dot(narrow, rows.x) + (0 if rows.offset is None else rows.offset)
+        score = jnp.where(rows.weight > 0, rows.weight * problem.likelihood.score(rows.y, eta), 0)
+        return inner(score, rows.x).astype(coef.dtype)
 
-    sums = problem.data.sum_blocks(summand, max(_CELLS_PER_BLOCK // coef.shape[1], 1024))
-    return sums + scaling.penalties(problem.penalty)[:, None] * coef
+    sums = problem.data.sum_blocks(summand, max(_CELLS_PER_BLOCK // len(narrow), 1024), axis=-1)
+    return once(sums).T + pilot.solution.scaling.penalties(problem.penalty)[:, None] * coef
 
 
-def _update_inverse(search: _Search, gradient: Array) -> Array:
-    """The BFGS update, skipped where the last step was lost in rounding or found no curvature."""
-    step, change = search.step, gradient - search.gradient
-    curvature = jnp.sum(step * change, axis=0)
+def _quasi_newton(search: _Search, gradient: Array) -> tuple[Array, Array]:
+    """The BFGS update and its step. A last step that was lost in rounding teaches nothing."""
+    last, change = search.step, gradient - search.gradient
+    image = total(search.inverse * gradient[:, None])
+    mapped = image + last  # the inverse applied to the change, as last = −inverse·old gradient
+    curvature = total(last * change)
     rho = jnp.where((curvature > 0) & (search.error > 1), 1 / curvature, 0)
-    image = jnp.sum(search.inverse * change[:, None], axis=0)
-    other = rho * ((1 + rho * jnp.sum(change * image, axis=0)) / 2 * step - image)
-    other = finite_or_zero(other)
-    return search.inverse + step[:, None] * other + other[:, None] * step
+    other = finite_or_zero(rho * ((1 + rho * total(change * mapped)) / 2 * last - mapped))
+    step = -(image + last * total(other * gradient) + other * total(last * gradient))
+    return search.inverse + last[:, None] * other + other[:, None] * last, step
 
 
 def _norm(vectors: Array) -> Array:
-    return jnp.sqrt(jnp.sum(vectors**2, axis=0))
+    return jnp.sqrt(total(vectors**2))
 
 
 def _replace_where(pending: Array, solve: Callable[[Array], Solution], batch: Solution) -> Solution:
@@ -213,4 +209,8 @@ def _replace_where(pending: Array, solve: Callable[[Array], Solution], batch: So
         batch = jax.tree.map(lambda leaves, leaf: leaves.at[index].set(leaf), batch, solve(index))
         return pending.at[index].set(False), batch
 
-    return lax.while_loop(lambda state: state[0].any(), replace_next, (pending, batch))[1]
+    def replace_all() -> Solution:
+        return lax.while_loop(lambda state: state[0].any(), replace_next, (pending, batch))[1]
+
+    # Without the branch, XLA hoists work out of the loop even when it never runs.
+    return lax.cond(pending.any(), replace_all, lambda: batch)

@@ -10,6 +10,7 @@ from bvjax._core.data import Data, as_data
 from bvjax._core.family import Family
 from bvjax._core.model import Layout
 from bvjax._core.pytree import evolve
+from bvjax._core.samplers import multinomial
 from bvjax._sources.source import Source, Study
 
 
@@ -26,8 +27,8 @@ class Bootstrap(Source):
     def study(self, key: Array) -> Study:
         data = self.data
         if data.groups is None and not is_traced(data.weight) and np.asarray(data.weight).all():
-            return _BootstrapStudy(self.test, data, None)
-        return _BootstrapStudy(self.test, data, _units(data))
+            return _BootstrapStudy(self.test.scrubbed(), data, None)
+        return _BootstrapStudy(self.test.scrubbed(), data, _units(data))
 
 
 class _BootstrapStudy(Study):
@@ -42,12 +43,16 @@ class _BootstrapStudy(Study):
     def test_is_sample(self) -> bool:
         return True
 
+    @property
+    def drawn_cells(self) -> int:
+        return len(self.pooled) // 4 + 1  # counts are bytes
+
     def sample(self, key: Array) -> Data:
         rows = len(self.pooled)
         if self.units is None:
-            count = _multinomial(key, rows, rows)
+            count = multinomial(key, rows, rows)
         else:
-            count = _multinomial(key, self.units.max() + 1, rows)[self.units] * (self.units >= 0)
+            count = multinomial(key, self.units.max() + 1, rows)[self.units] * (self.units >= 0)
         before = self.pooled.count
         return evolve(self.pooled, count=count if before is None else count * before.astype(int))
 
@@ -63,10 +68,3 @@ def _units(data: Data) -> Array:
     group = jnp.unique(group, return_inverse=True, size=len(data))[1]
     live = jnp.zeros(len(data), bool).at[group].max(data.weight != 0)
     return jnp.where(live, jnp.cumsum(live) - 1, -1)[group]
-
-
-def _multinomial(key: Array, units: Array | int, size: int) -> Array:
-    """How often each of `units` is hit by as many draws, padded to `size`."""
-    picks = jax.random.randint(key, (size,), 0, units, jnp.int32)
-    # No count can reach 256: the chance is below 1e-500.
-    return jnp.zeros(size, jnp.uint8).at[picks].add((jnp.arange(size) < units).astype(jnp.uint8))

@@ -1,10 +1,12 @@
 """The training sets of a simulation."""
 
+import math
 from typing import Any
 
 import jax
 from jax import Array
 
+from bvjax._core.blocks import once
 from bvjax._core.data import Data
 from bvjax._core.family import Family
 from bvjax._core.pytree import evolve, static
@@ -30,15 +32,17 @@ class SimulatedStudy(Study):
         return self.is_sample
 
     @property
-    def rows(self) -> int:
-        return super().rows if self.blank is None else len(self.blank)
+    def drawn_cells(self) -> int:
+        if self.redraw is None:
+            return len(self.pooled or ())
+        return sum(map(math.prod, self.redraw.shapes))
 
     def sample(self, key: Array) -> Data:
         design_key, outcome_key = jax.random.split(key)
         rows: Any = self.pooled
         if self.redraw is not None:
             x, means = self.redraw(design_key)
-            rows = evolve(self.blank, x=x, y=means)
+            rows = evolve(self.blank, x=x, y=once(means))
         return evolve(rows, y=self.outcomes.sample(outcome_key, rows))
 
     def noise(self, loss: Family) -> Array | None:

@@ -5,7 +5,7 @@ reads. A snapshot is remembered by what it computes.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -33,7 +33,7 @@ class Snapshot(Pytree):
         # A new lambda, or `make_jaxpr` would answer from its own cache.
         traced = jax.make_jaxpr(lambda argument: function(argument))(example)
         jaxpr = traced.jaxpr
-        return cls(list(traced.consts), _Program(jaxpr, (str(jaxpr), *_embedded_values(jaxpr))))
+        return cls(list(traced.consts), _Program(jaxpr, tuple(_fingerprint(jaxpr))))
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -43,15 +43,28 @@ class Snapshot(Pytree):
         return jax.core.eval_jaxpr(self.program.jaxpr, self.constants, argument)
 
 
-def _embedded_values(jaxpr: Any) -> Iterator[bytes]:
-    """The constants inside a program, which its text abbreviates or leaves out."""
-    atoms = [*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)]
-    yield from (_as_bytes(atom.val) for atom in atoms if isinstance(atom, core.Literal))
+def _fingerprint(program: Any) -> Iterator[Any]:
+    """Every operation and constant of a program. Its text is slower, and omits some constants."""
+
+    jaxpr = getattr(program, "jaxpr", program)
+    outputs = [var for equation in jaxpr.eqns for var in equation.outvars]
+    numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars, *outputs])}
+
+    def atoms(values: Any) -> tuple[Any, ...]:
+        return tuple(
+            (v.aval, _as_bytes(v.val) if isinstance(v, core.Literal) else numbers[v])
+            for v in values
+        )
+
+    yield atoms(jaxpr.constvars), atoms(jaxpr.invars), atoms(jaxpr.outvars)
     for equation in jaxpr.eqns:
-        for inner in jax.tree.leaves(equation.params):
-            if isinstance(inner, core.ClosedJaxpr | core.Jaxpr):
-                yield from map(_as_bytes, getattr(inner, "consts", ()))
-                yield from _embedded_values(getattr(inner, "jaxpr", inner))
+        yield equation.primitive, atoms(equation.invars)
+        for name, value in equation.params.items():
+            for part in value if isinstance(value, tuple) else [value]:
+                if isinstance(part, core.ClosedJaxpr | core.Jaxpr):
+                    yield name, *map(_as_bytes, getattr(part, "consts", ())), *_fingerprint(part)
+                elif not name.endswith(("_fun", "_thunk")):  # derivative rules are made afresh
+                    yield name, part if isinstance(part, Hashable) else repr(part)
 
 
 def _as_bytes(value: Any) -> bytes:

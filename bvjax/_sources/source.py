@@ -38,10 +38,9 @@ class Study(Pytree):
         raise NotImplementedError
 
     @property
-    def rows(self) -> int:
-        """The number of rows in a training set."""
-        assert self.pooled is not None
-        return len(self.pooled)
+    def drawn_cells(self) -> int:
+        """The floats' worth of memory that drawing one training set takes."""
+        raise NotImplementedError
 
     def noise(self, loss: Family) -> Array | None:
         """The expected loss of an outcome from the truth at each scored point, if it is known."""

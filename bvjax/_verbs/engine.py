@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import functools
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -12,8 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from bvjax._core.arrays import is_traced
+from bvjax._core.compiling import is_transformed, wide_jit
 from bvjax._core.pytree import Pytree
+from bvjax._host import machine
 from bvjax._host.progress import progress_bar
 
 _SECONDS_PER_DISPATCH = 0.2  # how long progress and Ctrl-C may wait
@@ -40,17 +40,13 @@ def lanes() -> int:
 
     XLA spreads one cache-sized operation poorly over a CPU's cores; whole chunks spread well.
     """
-    if jax.default_backend() != "cpu":
-        return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_LANES)
+    return min(machine.cores(), _MOST_LANES) if jax.default_backend() == "cpu" else 1
 
 
 def run(job: Job, replicates: int, chunk: int) -> Any:
     """The job's state after replicates 0 to `replicates` − 1, taken `chunk` at a time."""
     chunks = -(-replicates // chunk)
-    # Inside the caller's `jit` even arithmetic on constants is traced.
-    if is_traced((job, lax.neg(0))):
+    if is_transformed(job):
         return _run_traced(job, replicates, chunk)
     span = -(-chunks // lanes())
     starts = range(0, chunks, span)
@@ -67,23 +63,17 @@ def run(job: Job, replicates: int, chunk: int) -> Any:
                 done, stride = until, max(int(_SECONDS_PER_DISPATCH / pace), 1)
             return state
 
-        advance = functools.partial(compiled(_advance, "chunk"), job, replicates, chunk)
-        # A run of no chunks compiles here, once, where Ctrl-C is heard.
-        states = [advance(_start(job, span * chunk), 0, 0, 0) for _ in starts]
+        advance = functools.partial(
+            _ADVANCE[len(starts) == machine.cores()], job, replicates, chunk
+        )
+        states = [_start(job, span * chunk) for _ in starts]
+        # A run of no chunks compiles here, once, rather than in every lane.
+        states[0] = advance(states[0], 0, 0, 0)
         states = _side_by_side(run_lane, list(zip(starts, states, strict=True)), stop)
     return states[0] if len(states) == 1 else _merge(job, states)
 
 
-@functools.cache
-def compiled(function: Callable[..., Any], *static: str) -> Callable[..., Any]:
-    """`jax.jit` with the CPU's widest vectors, which only an outermost call may ask for."""
-    options = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else None
-    return jax.jit(function, static_argnames=static, compiler_options=options)
-
-
 def _side_by_side(work: Callable[..., Any], tasks: list[Any], stop: threading.Event) -> list[Any]:
-    if len(tasks) == 1:
-        return [work(*tasks[0])]
     x64 = jax.config.read("jax_enable_x64")
 
     def in_thread(task: Any) -> Any:
@@ -92,7 +82,10 @@ def _side_by_side(work: Callable[..., Any], tasks: list[Any], stop: threading.Ev
 
     with concurrent.futures.ThreadPoolExecutor(len(tasks)) as pool:
         try:
-            return list(pool.map(in_thread, tasks))
+            futures = [pool.submit(in_thread, task) for task in tasks]
+            while concurrent.futures.wait(futures, _SECONDS_PER_DISPATCH).not_done:
+                machine.release_freed_memory()
+            return [future.result() for future in futures]
         finally:
             stop.set()
 
@@ -109,6 +102,13 @@ def _advance(
         return _step(job, replicates, chunk, state, start, number)
 
     return lax.fori_loop(done, until, step, state)
+
+
+# By whether the lanes fill the machine.
+_ADVANCE = {
+    full: wide_jit(_advance, serial=full, static_argnames="chunk", donate_argnames="state")
+    for full in (False, True)
+}
 
 
 @functools.partial(jax.jit, static_argnames=["replicates", "chunk"])

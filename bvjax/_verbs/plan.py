@@ -18,8 +18,8 @@ from bvjax._verbs import engine
 
 MOST_REPLICATES = 10**9
 _CELLS_IN_CACHE = 2**18
-_CELLS_IN_MEMORY = 2**26
-_WIDE_ENOUGH = 64  # replicates, for a product with a shared design to run at full speed
+_CELLS_IN_MEMORY = 2**25
+_WIDE_ENOUGH = 128  # replicates, for a product with a shared design to run at full speed
 
 
 class Streams(Pytree):
@@ -61,11 +61,13 @@ def chunk_size(chunk: Any, replicates: int, study: Study, predictions: int) -> i
     if chunk is not None:
         return min(as_count(chunk, "chunk", least=1), replicates)
     width = math.prod(study.test.x.shape[1:])
-    cells = study.rows * (1 if study.pooled is not None else 1 + width) + predictions
-    cells += 8 * width * min(width, study.rows)
+    cells = study.drawn_cells + predictions
+    cells += 8 * width * min(width, study.drawn_cells)
     lanes = engine.lanes()
     most = _CELLS_IN_MEMORY // (cells * lanes)
     if jax.default_backend() == "cpu":
         most = min(most, max(_CELLS_IN_CACHE // cells, _WIDE_ENOUGH))
     per_lane = -(-replicates // lanes)
-    return even_size(per_lane, most, multiple=GROUPS if most >= 4 * GROUPS else 1)
+    return even_size(
+        per_lane, most, multiple=GROUPS if most >= 2 * GROUPS and per_lane > 4 * most else 1
+    )

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from bvjax._core.compiling import wide_jit
 from bvjax._core.data import Data
 from bvjax._core.model import Model
 from bvjax._core.pytree import as_pytree
@@ -73,7 +74,7 @@ def _model(model: Model, data: Data) -> Model:
     return model
 
 
-@jax.jit
+@wide_jit
 def _rehearse(learner: Learner, study: Study, key: Array) -> Any:
     return None if study.pooled is None else learner.rehearse(study.pooled, key)[1]
 

@@ -7,7 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from bvjax._core.arrays import SAFE, finite_or_zero
+from bvjax._core.blocks import Block, dot, fold_blocks
+from bvjax._core.compiling import wide_jit
 from bvjax._core.data import Data
+from bvjax._core.families import Gaussian
 from bvjax._core.family import Family
 from bvjax._core.moments import Tally
 from bvjax._core.pytree import evolve, static
@@ -71,7 +74,7 @@ def scoring_of(study: Study, loss: Family) -> Scoring:
     return Scoring(loss, test.weight, **known, groups=test.groups, is_sample=study.test_is_sample)
 
 
-@jax.jit
+@wide_jit
 def _rehearse(cohort: Cohort, study: Study, key: Array) -> tuple[Array | None, Any]:
     """The predictions of the fits to real data, if there is any, and a head start."""
     if study.pooled is None:
@@ -83,7 +86,7 @@ def _rehearse(cohort: Cohort, study: Study, key: Array) -> tuple[Array | None, A
     return _predict(fits, study.test) * void[:, None], head_start
 
 
-@jax.jit
+@wide_jit
 def _evidence(scorer: _Scorer, tallies: Tally, references: Array | None) -> Evidence:
     scoring = scoring_of(scorer.study, scorer.loss)
 
@@ -97,15 +100,24 @@ def _evidence(scorer: _Scorer, tallies: Tally, references: Array | None) -> Evid
 
 
 def _predict(fits: Fits, rows: Data) -> Array:
-    # Rows of weight 0 may hold NaN, which would reach gradients through the branch not taken.
-    return fits.mean(*jax.tree.map(finite_or_zero, (rows.x, rows.offset)))
+    def add_block(means: Array, block: Block) -> Array:
+        return block.add(means, fits.mean(*block.of((rows.x, rows.offset), axis=0)))
+
+    blank = jnp.zeros((len(fits.status), len(rows)))
+    return fold_blocks(add_block, blank, len(rows), _ROWS_PER_BLOCK)
 
 
 def _mean_deviance(loss: Family, fits: Fits, data: Data) -> Array:
+    if loss == Gaussian() and fits.squared_error is not None:
+        return fits.squared_error
+
     def sums(rows: Data) -> tuple[Array, Array]:
-        live = rows.weight > 0
+        # Rows of weight 0 may hold NaN, which would reach gradients through the branch not taken.
+        mu = fits.mean(*jax.tree.map(finite_or_zero, (rows.x, rows.offset)))
         y = jnp.where(loss.outcomes.holds(rows.y), rows.y, SAFE)
-        deviance = loss.unit_deviance(y, jnp.where(live, _predict(fits, rows), SAFE))
-        return jnp.sum(deviance * rows.weight, axis=-1), rows.weight.sum()
+        deviance = loss.unit_deviance(y, jnp.where(rows.weight > 0, mu, SAFE))
+        count = 1 if rows.count is None else rows.count
+        weight = dot(count * jnp.ones_like(rows.prior_weight), rows.prior_weight)
+        return dot(deviance * count, rows.prior_weight), weight
 
     return jnp.divide(*data.sum_blocks(sums, _ROWS_PER_BLOCK))

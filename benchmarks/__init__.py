@@ -1,0 +1,1 @@
+"""bvjax beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,35 @@
+"""Compiling the calls that users make bare."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+from bvjax._core.arrays import is_traced
+
+
+def is_transformed(arguments: Any) -> bool:
+    """Whether a call is under `jit`, `vmap` or `grad`. Under `jit`, even −0 is traced."""
+    return is_traced((arguments, lax.neg(0)))
+
+
+def wide_jit(
+    function: Callable[..., Any], *, serial: bool = False, **jit_options: Any
+) -> Callable[..., Any]:
+    """`jax.jit` with the CPU's widest vectors, which only an outermost call may ask for.
+
+    `serial` keeps each loop on one core, for callers that have other work for the rest.
+    """
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+    if serial:
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    nested = jax.jit(function, **jit_options)
+    outermost = jax.jit(function, compiler_options=options, **jit_options)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        return (nested if is_transformed(arguments) else outermost)(*arguments)
+
+    return call
