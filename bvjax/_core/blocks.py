@@ -32,7 +32,7 @@ def once(values: Array) -> Array:
 
 def even_size(length: int, most: int, multiple: int = 1) -> int:
     """The size of the fewest equal parts, of at most about `most`, that cover `length`."""
-    parts = -(-length // max(most, 1))
+    parts = max(-(-length // max(most, 1)), 1)
     return min(length, -(-length // (parts * multiple)) * multiple)
 
 

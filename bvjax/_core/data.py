@@ -88,7 +88,7 @@ class Data(Pytree):
 
         With `exposure`, the response is a total: it becomes `y / exposure`, of weight `exposure`.
         """
-        table = extras.load("frames").read_table(frame, formula, weight, exposure, offset, groups)
+        table = extras.load(".frames").read_table(frame, formula, weight, exposure, offset, groups)
         design = Design(as_floats(table.x, "x"), table.schema)
         return cls(design, table.y, table.weight, table.offset, table.groups)
 

@@ -17,8 +17,12 @@ from bvjax._core.arrays import (
     as_key,
     require,
 )
-from bvjax._core.blocks import once
+from bvjax._core.blocks import even_size, map_blocks, once
+from bvjax._core.compiling import wide_jit
 from bvjax._core.pytree import Pytree
+
+_DRAWS_PER_BLOCK = 2**14
+_INTEGRALS_PER_BLOCK = 2**10
 
 
 class Family(Pytree):
@@ -137,21 +141,28 @@ def _centroid(family: Family, predictions: Array) -> Array:
     return family.from_natural_gap(family.natural_gap(predictions, anchor).mean(axis=0), anchor)
 
 
-@jax.jit
+@wide_jit
 def _noise(family: Family, mu: Array, dispersion: Array, weight: Array) -> Array:
     random, safe_mu, scale = _random_entries(family, mu, dispersion, weight)
     otherwise = jnp.where(dispersion == 0, 0, jnp.where(weight == 0, jnp.inf, jnp.nan))
-    return jnp.where(random, family.expected_deviance(safe_mu, scale), otherwise)
+    expect = jax.checkpoint(lambda block: family.expected_deviance(*block))
+    noise = map_blocks(expect, (safe_mu.ravel(), scale.ravel()), _INTEGRALS_PER_BLOCK)
+    return jnp.where(random, noise.reshape(mu.shape), otherwise)
 
 
-@jax.jit
+@wide_jit
 def _sample(family: Family, key: Array, mu: Array, dispersion: Array, weight: Array) -> Array:
     random, safe_mu, scale = _random_entries(family, mu, dispersion, weight)
     otherwise = jnp.where((dispersion == 0) | (weight == 0), mu, jnp.nan)
-    # Whole vectors: XLA leaves the short rows of a batch of replicates unvectorized.
-    padded = (jnp.pad(v.ravel(), (0, -v.size % 32), constant_values=SAFE) for v in (safe_mu, scale))
-    draws = once(family.draw(key, *padded))[: mu.size].reshape(mu.shape)
-    return jnp.where(random, draws, otherwise)
+    # Blocks stay in cache, and are whole vectors: XLA leaves a short row unvectorized.
+    size = even_size(mu.size + -mu.size % 32 or 32, _DRAWS_PER_BLOCK, multiple=32)
+    blocks = [
+        jnp.pad(values.ravel(), (0, -mu.size % size), constant_values=SAFE).reshape(-1, size)
+        for values in (safe_mu, scale)
+    ]
+    keys = jax.random.split(key, len(blocks[0]))
+    draws = jax.lax.map(lambda block: once(family.draw(*block)), (keys, *blocks))
+    return jnp.where(random, draws.ravel()[: mu.size].reshape(mu.shape), otherwise)
 
 
 def _random_entries(

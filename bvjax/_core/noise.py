@@ -2,7 +2,8 @@
 
 Where 1 / v(y) = ∫ ρ(t) exp(−ty) dt, that is 2 ∫ ρ(t) / t² · (E exp(−tY) − exp(−tμ)) dt. Laplace
 transforms have closed forms where densities have none, so one quadrature serves the Poisson,
-Tweedie, binomial and negative binomial at every mean. `scale` is dispersion / weight.
+Tweedie, binomial and negative binomial at every mean. Arguments are vectors, and `scale` is
+dispersion / weight.
 """
 
 import math
@@ -14,7 +15,8 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import digamma
 
-from bvjax._core.special import exp_excess, horner, power
+from bvjax._core.blocks import dot
+from bvjax._core.special import exp_excess, horner, log, power
 
 # Trapezoids in x = log(tμ): evenly spaced from −24 to 20, with doubly exponential tails.
 _STEP = 0.4
@@ -39,7 +41,11 @@ def poisson(mu: Array, scale: Array) -> Array:
         tau = _exp(x) / count
         return _gap(count * jnp.expm1(-tau), count * exp_excess(-tau)) * jnp.exp(-x)
 
-    return mu * _integrate(integrand, count)
+    def sum_over_counts() -> Array:  # E[N log N] term by term, for the usual rare claims
+        terms = [math.log(k) / math.factorial(k - 1) for k in range(1, 32)]
+        return 2 * (jnp.exp(-count) * horner(terms, count) - log(count))
+
+    return mu * lax.cond((count < 4).all(), sum_over_counts, lambda: _integrate(integrand, count))
 
 
 def tweedie(mu: Array, scale: Array, p: float) -> Array:
@@ -90,9 +96,5 @@ def _exp(x: Array) -> Array:
 
 
 def _integrate(integrand: Callable[[Array], Array], like: Array) -> Array:
-    @jax.checkpoint
-    def add_node(total: Array, node: Array) -> tuple[Array, None]:
-        return total + node[1] * integrand(node[0]), None
-
-    nodes = jnp.asarray(np.stack([_NODES, _WEIGHTS], axis=1), like.dtype)
-    return 2 * lax.scan(add_node, jnp.zeros_like(like), nodes)[0]
+    nodes, weights = (jnp.asarray(values, like.dtype) for values in (_NODES, _WEIGHTS))
+    return 2 * dot(weights, integrand(nodes[:, None]))

@@ -10,12 +10,11 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 from jax.extend.random import threefry_2x32
 
-from bvjax._core.blocks import once
 from bvjax._core.special import half_power_deviance, horner, log
 
 # Counts with a smaller mean are drawn by inversion, and the rest by rejection.
 _INVERSION_LIMIT = 48.0
-_TERMS_PER_PASS = 12
+_TERMS_PER_PASS = 8
 
 
 def _refuse_gradient(*_: Any) -> NoReturn:
@@ -158,7 +157,7 @@ def _invert(key: Array, mean: Array, mass_at_zero: Array, ratio: Callable[[Array
         for term in range(1, _TERMS_PER_PASS + 1):
             count += u > below
             mass *= ratio((index * _TERMS_PER_PASS + term).astype(mean.dtype))
-            below = once(below + mass)
+            below += mass
         return mass, below, count
 
     start = (mass_at_zero, jnp.where(mean < 1, 0, mass_at_zero), jnp.zeros_like(u))

@@ -5,9 +5,9 @@ from typing import Any
 
 
 def load(name: str) -> Any:
-    """One of this layer's modules that needs the `frames` extra, or else a package in it."""
+    """A package of the `frames` extra, or, with a leading dot, a module here that needs one."""
     try:
-        return importlib.import_module(f"bvjax._host.{name}" if name == "frames" else name)
+        return importlib.import_module(name, __package__)
     except ModuleNotFoundError as error:
         raise ImportError(
             f"Frames and files need {error.name}, which is not installed. "

@@ -17,14 +17,16 @@ from formulaic.parser.algos.tokenize import tokenize
 _NAMESPACES = {"np", "contr", "int", "float", "str", "Treatment", "Sum", "Helmert", "Poly", "Diff"}
 
 
-def variables(side: Formula) -> list[str]:
-    """The columns that one side of a formula reads."""
+def variables(side: Formula, *, skip_factors: bool = False) -> list[str]:
+    """The columns that one side of a formula reads, leaving out those in C() if asked."""
     # formulaic's own `required_variables` misses columns that share a name with a transform.
     names: list[str] = []
     for factor in (factor for term in side for factor in term.factors):
         if factor.eval_method.value == "lookup":
             names.append(factor.expr)
-        elif factor.eval_method.value == "python":
+        elif factor.eval_method.value == "python" and not (
+            skip_factors and factor.expr.startswith("C(")
+        ):
             names += _names_read(factor.expr)
     return list(dict.fromkeys(names))
 

@@ -1,6 +1,7 @@
 """From a frame and a formula to arrays. No row is dropped, and no level is guessed."""
 
 import functools
+import math
 import pickle
 import re
 from typing import Any, NamedTuple
@@ -13,6 +14,9 @@ from bvjax._host import columns
 from bvjax._host.formulas import explained, parse, variables
 from bvjax._host.messages import refuse_rows
 from bvjax._host.schema import Schema
+
+MOST_COLUMNS = 5_000
+MOST_CELLS = 2_000_000_000
 
 
 class Table(NamedTuple):
@@ -95,6 +99,7 @@ def _evaluate(
             )
     if isinstance(side, ModelSpec):
         _refuse_unseen(side, inputs)
+    _refuse_too_wide(formula, inputs, len(frame))
     table = pd.DataFrame(inputs, frame.index).reset_index(drop=True)
     options = {} if isinstance(side, ModelSpec) else {"output": "numpy", "na_action": "ignore"}
     with explained(formula):
@@ -120,6 +125,25 @@ def _refuse_missing(column: pd.Series, used: np.ndarray) -> None:
     refuse_rows(column.isna() & used, problem, "Fill in or remove those rows.", None, column.index)
 
 
+def _refuse_too_wide(formula: Formula, inputs: dict[str, pd.Series], rows: int) -> None:
+    def levels(factor: Any) -> int:
+        if factor.expr in marked:
+            return marked[factor.expr].nunique()
+        column: Any = inputs.get(factor.expr)
+        return len(column.cat.categories) if hasattr(column, "cat") else 1
+
+    marked = {f"C({name})": column for name, column in inputs.items()}
+
+    widths = {str(term): math.prod(map(levels, term.factors)) for term in formula}
+    if (width := sum(widths.values())) > MOST_COLUMNS or width * rows > MOST_CELLS:
+        widest = max(widths, key=widths.__getitem__)
+        raise ValueError(
+            f"The formula makes about {width:,} columns of {rows:,} rows, {widths[widest]:,} of "
+            f"them for {widest!r}. The limits are {MOST_COLUMNS:,} columns and {MOST_CELLS:,} "
+            "cells. Group its levels, or leave it out."
+        )
+
+
 def _refuse_unseen(spec: ModelSpec, inputs: dict[str, pd.Series]) -> None:
     levels = _levels(spec)
     for name, column in inputs.items():
@@ -139,7 +163,9 @@ def _levels(spec: ModelSpec) -> dict[str, list[Any]]:
 
 def _schema(spec: ModelSpec, x: np.ndarray, used: np.ndarray) -> Schema:
     # C() of whole numbers sees them as floats.
-    names = tuple(re.sub(r"(?<=\d)\.0\]", "]", name) for name in spec.column_names[1:])
+    names = tuple(
+        re.sub(r"(?<=\))(\[(?:T\.)?-?\d+)\.0\]", r"\1]", name) for name in spec.column_names[1:]
+    )
     terms = tuple(str(term) for term, own in spec.term_indices.items() for _ in own)[1:]
     state = repr(sorted(_levels(spec).items())).encode() + pickle.dumps(spec.transform_state)
     return Schema(names, terms, _origin(x, used), state, functools.partial(_encode, spec))

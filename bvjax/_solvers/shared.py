@@ -180,7 +180,7 @@ def _gradient(problem: Problem, pilot: Pilot, coef: Float[Array, "k r"], dtype: 
         score = jnp.where(rows.weight > 0, rows.weight * problem.likelihood.score(rows.y, eta), 0)
         return inner(score, rows.x).astype(coef.dtype)
 
-    sums = problem.data.sum_blocks(summand, max(_CELLS_PER_BLOCK // len(narrow), 1024), axis=-1)
+    sums = problem.data.sum_blocks(summand, max(_CELLS_PER_BLOCK // sum(coef.shape), 1024), axis=-1)
     return once(sums).T + pilot.solution.scaling.penalties(problem.penalty)[:, None] * coef
 
 

@@ -45,7 +45,7 @@ class _BootstrapStudy(Study):
 
     @property
     def drawn_cells(self) -> int:
-        return len(self.pooled) // 4 + 1  # counts are bytes
+        return len(self.pooled) // 2 + 1  # counts are bytes, but are drawn from wider numbers
 
     def sample(self, key: Array) -> Data:
         rows = len(self.pooled)

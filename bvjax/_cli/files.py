@@ -1,0 +1,115 @@
+"""Reading CSV and Parquet files into frames."""
+
+import functools
+import re
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bvjax._host import extras
+from bvjax._host.messages import refuse_rows
+
+_SEPARATORS = ",;\t|"
+# How programs write a missing number. In a column of text, NA may be North America.
+_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", ".", "-", "?"}
+_LOOKS_NUMERIC = re.compile(
+    r"[-+−(]?[$€£¥]?\s*[-+]?[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?\s*[$€£¥%]?\)?"
+)
+_LOOKS_LIKE_DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}([ T].*)?")
+
+
+def read(path: Path, where: str | None) -> Any:
+    """The file's rows for which `where` holds, indexed by their place in the file."""
+    if not path.exists():
+        raise ValueError(f"There is no file {str(path)!r}. Check the path.")
+    is_parquet = path.suffix.lower() in (".parquet", ".pq")
+    try:
+        frame = _read_parquet(path) if is_parquet else _read_csv(path)
+    except UnicodeError:
+        raise ValueError(
+            f"{path.name} is not UTF-8 text. Save it as CSV UTF-8 or Parquet."
+        ) from None
+    except (ValueError, Warning) as error:
+        kind = "Parquet" if is_parquet else "CSV with a header on its first line"
+        raise ValueError(f"Cannot read {path.name} as {kind}: {str(error).strip()}") from None
+    return frame if where is None else _filtered(frame, where)
+
+
+def refuse_numbers_as_text(frame: Any, names: Iterable[str]) -> None:
+    """Refuse the columns of a CSV file that would become factors by a slip of formatting."""
+    if frame.index.name != "line":
+        return
+    for name in names:
+        if list(frame.columns).count(name) != 1 or frame[name].dtype != "category":
+            continue
+        column, fix = frame[name], f"If it is a factor, write C({name})."
+        values = column.dropna().unique().tolist()
+        if values and all(map(_LOOKS_LIKE_DATE.fullmatch, values)):
+            raise ValueError(f"Column {name!r} holds dates. Derive a number from it. {fix}")
+        if column.isin(list(filter(_LOOKS_NUMERIC.fullmatch, values))).mean() >= 0.5:
+            odd = column.isin(
+                [v for v in values if not _is_number(v) and v.lower() not in _MISSING]
+            )
+            problem = f"Column {name!r} looks numeric, but has no plain number"
+            remedy = f"Write numbers like 1234.5, without units or thousands separators. {fix}"
+            refuse_rows(odd, problem, remedy, column, frame.index)
+
+
+def _read_parquet(path: Path) -> Any:
+    extras.load("pyarrow")
+    frame = extras.load("pandas").read_parquet(path)
+    return frame.reset_index(drop=frame.index.names == [None])
+
+
+def _read_csv(path: Path) -> Any:
+    pandas = extras.load("pandas")
+    # Everything is read as text: pandas would take the region NA for a missing value.
+    load = functools.partial(
+        pandas.read_csv, path, na_filter=False, index_col=False, skip_blank_lines=False
+    )
+    headers = {sep: load(sep=sep, header=None, nrows=1, dtype=str).iloc[0] for sep in _SEPARATORS}
+    separator = max(headers, key=lambda sep: len(headers[sep]))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", pandas.errors.ParserWarning)  # of fields that it drops
+        text = load(sep=separator, dtype="category", skipinitialspace=True, low_memory=False)
+    text.index = pandas.RangeIndex(2, len(text) + 2, name="line")
+    text = text[(text != "").any(axis=1)]
+    frame = pandas.DataFrame({key: _typed(text[key], separator == ";") for key in text})
+    return frame.set_axis(headers[separator].str.strip().tolist(), axis=1)
+
+
+def _typed(column: Any, may_have_decimal_comma: bool) -> Any:
+    """A column of numbers if all its values are numbers or missing, else of categories."""
+    pandas = extras.load("pandas")
+    values, codes = column.cat.categories.astype(str).str.strip(), column.cat.codes.to_numpy()
+    missing = values.str.lower().isin(_MISSING)
+    plain = values.where(~missing, "nan")
+    if may_have_decimal_comma and not plain.str.contains(".", regex=False).any():
+        plain = plain.str.replace(",", ".")
+    if not missing.all() and all(map(_is_number, plain.tolist())):
+        return pandas.Series(np.array(plain.tolist(), float)[codes], column.index)
+    recoded, levels = pandas.factorize(values.where(values != ""), sort=True)
+    return pandas.Series(pandas.Categorical.from_codes(recoded[codes], levels), column.index)
+
+
+def _is_number(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return "_" not in text  # Python reads the age band 18_25 as 1825
+
+
+def _filtered(frame: Any, where: str) -> Any:
+    try:
+        kept = frame.eval(where, engine="python", local_dict={}, global_dict={})
+    except Exception as error:  # the expression is the user's own Python
+        raise ValueError(f"Cannot evaluate --where {where!r}: {error}") from None
+    if getattr(kept, "dtype", None) not in (bool, "boolean"):
+        raise ValueError(f"--where {where!r} must be a condition, such as 'Exposure > 0'.")
+    if not kept.any():
+        raise ValueError(f"--where {where!r} holds in no row. Loosen it.")
+    return frame[kept]
