@@ -1,0 +1,57 @@
+import contextlib
+import os
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_enable_x64", True)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=30, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+_compilations = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, *_, **__: (
+        event.endswith("backend_compile_duration") and _compilations.append(event)
+    )
+)
+
+
+@pytest.fixture
+def key():
+    return jax.random.key(0)
+
+
+@pytest.fixture
+def float32():
+    with jax.enable_x64(False):
+        yield
+
+
+@pytest.fixture(params=["float64", "float32"])
+def precision(request):
+    """Run in each precision; the value is a relative tolerance that suits it."""
+    with jax.enable_x64(request.param == "float64"):
+        yield {"float64": 1e-9, "float32": 1e-4}[request.param]
+
+
+@pytest.fixture
+def compiles_nothing():
+    @contextlib.contextmanager
+    def context():
+        assert _compilations, "the listener hears nothing"
+        before = len(_compilations)
+        yield
+        assert len(_compilations) == before
+
+    return context
+
+
+@pytest.fixture(scope="session")
+def data_folder():
+    if not os.environ.get("BVJAX_DATA"):
+        pytest.skip("set BVJAX_DATA to the folder of reference data, which is not distributed")
+    return Path(os.environ["BVJAX_DATA"])

@@ -1,0 +1,171 @@
+import json
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from support import close, trees_close
+
+import bvjax as bv
+from bvjax._cli import files
+from bvjax._cli.main import main
+
+FORMULA = "claims ~ age + zone"
+POISSON = ["--family", "poisson", "--exposure", "years", "--replicates", "40"]
+
+
+@pytest.fixture
+def frame():
+    rng = np.random.default_rng(0)
+    columns = {
+        "claims": rng.poisson(1, 200),
+        "years": rng.uniform(0.5, 2, 200).round(3),
+        "age": rng.integers(18, 80, 200),
+        "zone": rng.choice(["EU", "NA", "Île"], 200),
+    }
+    return pd.DataFrame(columns)
+
+
+@pytest.fixture
+def path(frame, tmp_path):
+    frame.to_csv(tmp_path / "policies.csv", index=False)
+    return tmp_path / "policies.csv"
+
+
+@pytest.fixture
+def run(capsys):
+    def run(path, *options, formula=FORMULA):
+        code = main(["decompose", str(path), formula, *POISSON, *options])
+        return code, *capsys.readouterr()
+
+    return run
+
+
+def test_the_demo_needs_no_extra():
+    script = (
+        "import sys; sys.modules.update(pandas=None, formulaic=None, pyarrow=None)\n"
+        "from bvjax._cli.main import main\n"
+        "assert main(['demo']) == 0 and main(['decompose', sys.executable, 'y ~ x']) == 1"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert "Squared error" in done.stdout
+    assert "Poisson deviance" in done.stdout
+    assert done.stdout.count("best") == 2
+    assert 'pip install ".[frames]"' in done.stderr
+
+
+def test_the_command_equals_the_library(frame, path, run):
+    figures = json.loads(run(path, "--json", "--seed", "3")[1])
+    split_key, key = jax.random.split(jax.random.key(3))
+    source = bv.Bootstrap(*bv.Data.from_frame(frame, FORMULA, exposure="years").split(split_key))
+    expected = bv.decompose(bv.GLM(bv.Poisson()), source, key=key, replicates=40)
+    close([figures["variance"], figures["se"]["total"]], [expected.variance, expected.se.total])
+    assert (figures["bias2"], figures["replicates"], figures["failed"]) == (None, 40, 0)
+    assert "bias² + noise" in run(path)[1]
+
+
+def test_parquet_equals_csv(frame, path, run):
+    frame.to_parquet(path.with_suffix(".parquet"))
+    trees_close(*(json.loads(run(p, "--json")[1]) for p in (path, path.with_suffix(".parquet"))))
+
+
+def test_a_truth_gives_all_three_terms_and_a_sweep_each_setting(path, run):
+    options = ["--truth", FORMULA, "--sweep", "penalty=0,1e9", "--where", "age > 20", "--json"]
+    figures = json.loads(run(path, *options, formula="claims ~ age")[1])
+    close(np.add(figures["noise"], figures["explainable"]), figures["total"])
+    assert figures["settings"] == [{"penalty": 0}, {"penalty": 1e9}]
+    assert figures["variance"][1] < figures["variance"][0]
+    assert figures["bias2"][0] > 4 * figures["se"]["bias2"][0]  # the zones are left out
+
+
+def test_a_separated_level_is_named(frame, path, run):
+    frame.assign(claims=frame.claims * (frame.zone != "NA")).to_csv(path, index=False)
+    code, _, error = run(path)
+    assert code == 1
+    assert "SEPARATED" in error
+    assert "zone[T.NA]" in error
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sep": ";", "decimal": ","},
+        {"sep": "\t"},
+        {"encoding": "utf-8-sig", "lineterminator": "\r\n"},
+        {"lineterminator": "\n\n"},
+        {"quoting": 1},
+    ],
+    ids=str,
+)
+def test_files_as_people_save_them(frame, path, options):
+    frame.to_csv(path, index=False, **options)
+    read = files.read(path, None)
+    assert read.zone.tolist() == frame.zone.tolist()
+    close(read.drop(columns="zone"), frame.drop(columns="zone"))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("1,1,NA,EU", "'age' has no value in line 202"),
+        ("1,1,30,", "'zone' has no value in line 202"),
+        ('1,1,"30,5",EU', "'age' looks numeric, but has no plain number in line 202 ('30,5')"),
+        ("1,1,thirty,EU", "line 202 ('thirty')"),
+        ("-1,1,30,EU", "claims / years must be finite and at least 0, but is not in line 202"),
+        ("1,-1,30,EU", "'years' is missing, negative or infinite in line 202"),
+        ("1,0,30,EU", "exposure 'years' is, in line 202"),
+        ("1,1,30,EU,extra", "line 202"),
+    ],
+)
+def test_a_bad_line_is_named(path, run, line, message):
+    path.write_text(path.read_text("utf-8") + line + "\n", "utf-8")
+    code, output, error = run(path)
+    assert (code, output) == (1, "")
+    assert message in error
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--weight", "wieght"], "no column 'wieght'"),
+        (["--family", "tweedie"], "needs --power"),
+        (["--power", "1.5"], "takes no --power"),
+        (["--sweep", "penalty"], "penalty=1,10,100"),
+        (["--where", "agee > 3"], "agee"),
+        (["--where", "age > 300"], "no row"),
+        (["--truth", "age ~ zone"], "formula's response"),
+        (["--replicates", "1"], "at least 2"),
+        (["--penalty", "-1"], "`penalty` must be"),
+    ],
+)
+def test_a_bad_option_is_named(path, run, options, message):
+    code, _, error = run(path, *options)
+    assert code == 1
+    assert message in error
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("absent.csv", None, "There is no file"),
+        ("empty.csv", b"", "Cannot read empty.csv"),
+        ("header.csv", b"claims,years,age,zone\n", "no rows"),
+        (
+            "twice.csv",
+            b"claims,years,age,zone,age\n1,1,1,a,2\n",
+            "Several columns are called 'age'",
+        ),
+        ("latin.csv", "claims,zone\n1,Île\n".encode("latin-1"), "not UTF-8"),
+        ("text.parquet", b"claims\n1\n", "Cannot read text.parquet as Parquet"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, run, name, content, message):
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    code, _, error = run(tmp_path / name)
+    assert code == 1
+    assert message in error

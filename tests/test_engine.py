@@ -1,0 +1,82 @@
+import os
+import signal
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import close, figures, trees_close
+
+import bvjax as bv
+from bvjax._verbs import engine
+
+GRID = np.linspace(-1, 1, 30)
+WORLD = bv.Simulation(jnp.exp, GRID)
+
+
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_lanes_do_not_matter(lanes, key, monkeypatch):
+    def run():
+        return bv.decompose(bv.Polynomial(2), WORLD, key=key, replicates=100, chunk=16)
+
+    traced = jax.jit(run)()
+    monkeypatch.setattr(engine, "lanes", lambda: lanes)
+    trees_close(figures(run()), figures(traced))
+
+
+def test_many_points_are_scored_in_blocks(key):
+    test = np.linspace(-1, 1, 70_001)
+    result = bv.decompose(bv.Polynomial(2), WORLD.replace(test=test), key=key, replicates=20)
+    predictions = bv.replicate(bv.Polynomial(2), WORLD, key=key, replicates=20).predict(test)
+    close(result.pointwise.variance, predictions.var(axis=0, ddof=1))
+
+
+def test_memory_does_not_grow_with_replicates(key):
+    def scratch(replicates):
+        run = jax.jit(
+            lambda key: bv.decompose(bv.Polynomial(2), WORLD, key=key, replicates=replicates).total
+        )
+        return run.lower(key).compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch(10**8) < 1.1 * scratch(10**5)
+
+
+def test_the_bar_counts_every_replicate(key, monkeypatch):
+    counts = []
+    monkeypatch.setattr("tqdm.tqdm.update", lambda self, count: counts.append(count))
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True, raising=False)
+    bv.decompose(bv.Polynomial(2), WORLD, key=key, replicates=100, chunk=16)
+    assert sum(counts) == 100
+
+
+def test_there_is_no_bar_without_a_terminal(key, capfd):
+    bv.decompose(bv.Polynomial(2), WORLD, key=key, replicates=100, chunk=16)
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
+def test_a_long_run_shows_progress_and_stops_on_ctrl_c():
+    script = (
+        "import signal, jax, bvjax as bv\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "assert not jax.config.jax_enable_x64\n"
+        "world = bv.Simulation(abs, range(500))\n"
+        "bv.decompose(bv.Polynomial(), world, key=jax.random.key(0), replicates=10**9)"
+    )
+    import termios
+
+    screen, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, (24, 100))
+    with subprocess.Popen([sys.executable, "-c", script], stderr=terminal) as process:
+        os.close(terminal)
+        try:
+            shown = b""
+            while b"replicates/s" not in shown:
+                shown += os.read(screen, 1000)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == -signal.SIGINT
+        finally:
+            process.kill()
+            os.close(screen)

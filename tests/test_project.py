@@ -1,0 +1,31 @@
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+LAYERS = {"_host": 0, "_core": 1, "_solvers": 2, "_learners": 3, "_sources": 3}
+LAYERS |= {"_results": 4, "_verbs": 5, "_cli": 6}
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    if "```python" in page.read_text("utf-8")
+]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_down(layer):
+    for path in (ROOT / "bvjax" / layer).glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("bvjax"):
+                other = node.module.split(".")[1]
+                assert other == layer or LAYERS[other] < LAYERS[layer], (path, node.module)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run(page, capsys, float32):
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)), {})
+    printed = capsys.readouterr().out
+    assert printed
+    assert "nan" not in printed
