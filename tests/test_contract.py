@@ -1,5 +1,6 @@
 """What every learner must do. A new learner is one line in LEARNERS."""
 
+import functools
 import re
 
 import jax
@@ -29,6 +30,7 @@ def learner(request):
     return LEARNERS[request.param]()
 
 
+@functools.cache
 def arrays(seed=0):
     x, _, y, weight = regression(bv.Gamma(), rows=40, columns=1, seed=seed)
     return {"x": x[:, 0], "y": y, "weight": weight, "offset": 0.1 * np.cos(9 * x[:, 0])}
@@ -126,7 +128,7 @@ def test_products_keep_full_precision_on_accelerators(learner, platform, key, fl
 
     traced = jax.jit(jax.value_and_grad(total)).trace(learner)
     products = re.findall(
-        r"stablehlo.dot_general.*", traced.lower(lowering_platforms=[platform]).as_text()
+        r"stablehlo.dot_general.*", traced.lower(lowering_platforms=(platform,)).as_text()
     )
     assert products
     assert all("HIGHEST" in product for product in products)

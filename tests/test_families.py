@@ -93,8 +93,9 @@ def test_binomial_noise_equals_the_sum_over_outcomes(mu, trials, precision):
 def test_tweedie_noise_equals_the_sum_over_claim_counts(power, mu, dispersion, precision):
     a, n = 2 - power, np.arange(1, 20_000)
     shape, scale = n * a / (power - 1), dispersion * (power - 1) * mu ** (power - 1)
-    moment = stats.poisson(mu**a / (dispersion * a)).pmf(n) @ (special.poch(shape, a) * scale**a)
-    expected = 2 * (moment - mu**a) / ((1 - power) * a)
+    claims = stats.poisson(mu**a / (dispersion * a))
+    moment = claims.pmf(n) @ (special.poch(shape, a) * scale**a - mu**a) - claims.pmf(0) * mu**a
+    expected = 2 * moment / ((1 - power) * a)
     close(bv.Tweedie(power).noise(mu, dispersion), expected, max(precision, 1e-7))
 
 

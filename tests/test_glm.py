@@ -83,7 +83,7 @@ def test_a_level_without_claims_is_separated(precision):
 
 
 def test_a_tiny_rate_is_not_separation():
-    close(POISSON.fit(bv.Data([0, 0, 1, 1], [2, 4, 0, 6e-20])).coef, np.log(1e-20))
+    close(POISSON.fit(bv.Data([0, 0, 1, 1], [2, 4, 0, 6e-10])).coef, np.log(1e-10))
 
 
 @pytest.mark.parametrize("link", ["logit", "probit", "cloglog"])

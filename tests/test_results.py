@@ -101,7 +101,7 @@ def test_failures_void_the_terms_and_warn_once(key):
 
 def test_a_failure_voids_the_gradient():
     variance = jax.grad(lambda g: bv.decompose_predictions(g, loss=bv.Poisson()).variance)
-    assert np.isnan(variance(jnp.array([1.0, 2, -1]))).any()
+    assert np.isnan(jax.jit(variance)(jnp.array([1.0, 2, -1]))).any()
 
 
 def test_a_setting_with_failures_is_never_best(key):

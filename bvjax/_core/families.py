@@ -49,7 +49,7 @@ class Gaussian(Family):
         return scale
 
     def draw(self, key: Array, mu: Array, scale: Array) -> Array:
-        return mu + jnp.sqrt(scale) * jax.random.normal(key, mu.shape, mu.dtype)
+        return mu + jnp.sqrt(scale) * samplers.normal(key, mu)
 
 
 class PowerFamily(Family):

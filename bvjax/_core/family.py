@@ -160,7 +160,7 @@ def _sample(family: Family, key: Array, mu: Array, dispersion: Array, weight: Ar
         jnp.pad(values.ravel(), (0, -mu.size % size), constant_values=SAFE).reshape(-1, size)
         for values in (safe_mu, scale)
     ]
-    keys = jax.random.split(key, len(blocks[0]))
+    keys = key[None] if len(blocks[0]) == 1 else jax.random.split(key, len(blocks[0]))
     draws = jax.lax.map(lambda block: once(family.draw(*block)), (keys, *blocks))
     return jnp.where(random, draws.ravel()[: mu.size].reshape(mu.shape), otherwise)
 

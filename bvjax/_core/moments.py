@@ -47,23 +47,27 @@ class Spread(Pytree):
 
 
 class Tally(Pytree):
-    """Running sums over replicates. `share` is each point's weight, and sums to 1."""
+    """Running sums over replicates, for several learners at once.
 
-    anchor: Float[Array, " points"]
-    outcomes: Int[Array, " causes"]
-    count: Float[Array, " groups"]
-    natural: Float[Array, "groups points"]
-    deviance: Float[Array, "groups points"]
-    train_error: Float[Array, " groups"]
-    farthest: Float[Array, " points"]
-    farthest_distance: Float[Array, ""]
+    In the methods, `share` is each point's weight, and sums to 1.
+    """
+
+    anchor: Float[Array, "learners points"]
+    outcomes: Int[Array, "learners causes"]
+    count: Float[Array, "groups learners"]
+    natural: Float[Array, "groups learners points"]
+    deviance: Float[Array, "groups learners points"]
+    train_error: Float[Array, "groups learners"]
+    farthest: Float[Array, "learners points"]  # the predictions farthest from the anchor
+    farthest_distance: Float[Array, " learners"]
 
     @classmethod
-    def empty(cls, points: int) -> "Tally":
-        count = GROUPS if points <= _MOST_POINTS_FOR_ALL_GROUPS else GROUPS // 2
-        anchor, sums = jnp.full(points, SAFE, float), jnp.zeros((count, points))
-        outcomes, groups = jnp.zeros(OUT_OF_RANGE + 1, int), jnp.zeros(count)
-        return cls(anchor, outcomes, groups, sums, sums, groups, anchor, -jnp.ones(()))
+    def empty(cls, learners: int, points: int) -> "Tally":
+        groups = GROUPS if points <= _MOST_POINTS_FOR_ALL_GROUPS else GROUPS // 2
+        anchor = jnp.full((learners, points), SAFE, float)
+        outcomes = jnp.zeros((learners, OUT_OF_RANGE + 1), int)
+        count, sums = jnp.zeros((groups, learners)), jnp.zeros((groups, learners, points))
+        return cls(anchor, outcomes, count, sums, sums, count, anchor, -jnp.ones(learners))
 
     def add(
         self,
@@ -71,51 +75,53 @@ class Tally(Pytree):
         share: Float[Array, " points"],
         first: Int[Array, ""],
         wanted: Bool[Array, " chunk"],
-        status: Int[Array, " chunk"],
-        predictions: Float[Array, "chunk points"],
-        train_error: Float[Array, " chunk"],
+        status: Int[Array, "chunk learners"],
+        predictions: Float[Array, "chunk learners points"],
+        train_error: Float[Array, "chunk learners"],
     ) -> "Tally":
         """Add the `wanted` ones of a chunk of replicates, numbered from `first`."""
-        fitted = wanted & (status == Status.OK)
-        anchor = self._anchor(loss, share, fitted, jax.lax.stop_gradient(predictions))
-
-        def measure(block: tuple[Array, Array, Array], fresh: Array) -> Array:
-            predictions, anchor, share = block
-            inside = loss.means.holds(predictions)
-            deviance = loss.unit_deviance(anchor, predictions)
-            return dot(jnp.where(inside, deviance, jnp.where(share > 0, jnp.inf, 0)), share * fresh)
-
-        most = max(_CELLS_PER_BLOCK // len(wanted), 1024)
-        constants = jax.lax.stop_gradient((predictions, anchor, share))
-        distance = sum_blocks(measure, constants, most, axis=-1)
+        constant, wanted = jax.lax.stop_gradient(predictions), wanted[:, None]
+        fitted, most = wanted & (status == Status.OK), max(_CELLS_PER_BLOCK // status.size, 1024)
+        anchor = self._anchor(loss, share, fitted, constant)
+        distance = _distance(loss, jax.lax.stop_gradient(share), anchor, constant, most)
         ok = fitted & jnp.isfinite(distance)
-        cause = jnp.where(fitted & ~ok, OUT_OF_RANGE, status)
-        causes = (cause[:, None] == jnp.arange(len(self.outcomes))) & wanted[:, None]
+        cause = jnp.where(wanted, jnp.where(fitted & ~ok, OUT_OF_RANGE, status), -1)
 
-        def add_block(sums: tuple[Array, Array], block: Block) -> tuple[Array, Array]:
+        def add_block(sums: list[Array], block: Block) -> list[Array]:
             values, base, weight = block.of((predictions, anchor, share))
-            values = jnp.where(ok[:, None] & (weight > 0), values, base)  # adds 0
-            natural, deviance = loss.natural_gap(values, base), loss.unit_deviance(base, values)
-            natural, deviance = (
-                self._by_group(first, v, fuse=is_light) for v in (natural, deviance)
-            )
-            return block.add(sums[0], natural), block.add(sums[1], deviance)
+            values = jnp.where(ok[..., None] & (weight > 0), values, base)  # so a failure adds 0
+            is_light = loss == Gaussian() and len(share) <= most
+            parts = loss.natural_gap(values, base), loss.unit_deviance(base, values)
+            return [
+                block.add(whole, self._by_group(first, part, fuse=is_light))
+                for whole, part in zip(sums, parts, strict=True)
+            ]
 
-        is_light = loss == Gaussian() and len(share) <= most
+        natural, deviance = fold_blocks(add_block, [self.natural, self.deviance], len(share), most)
         distance = jnp.where(ok, distance, -1)
-        farthest = jnp.where(share > 0, constants[0][distance.argmax()], SAFE)
+        is_farther = (distance.max(axis=0) > self.farthest_distance)[:, None] & (share > 0)
         return Tally(
             anchor,
-            self.outcomes + causes.sum(axis=0),
+            self.outcomes + jnp.sum(cause[..., None] == jnp.arange(OUT_OF_RANGE + 1), axis=0),
             self.count + self._by_group(first, ok.astype(share.dtype)),
-            *fold_blocks(add_block, (self.natural, self.deviance), len(share), most),
+            natural,
+            deviance,
             self.train_error + self._by_group(first, jnp.where(ok, train_error, 0)),
-            jnp.where(distance.max() > self.farthest_distance, farthest, self.farthest),
-            jnp.maximum(distance.max(), self.farthest_distance),
+            jnp.where(is_farther, _pick(constant, distance.argmax(axis=0)), self.farthest),
+            jnp.maximum(distance.max(axis=0), self.farthest_distance),
         )
 
     def merge(self, loss: Family, share: Array, other: "Tally") -> "Tally":
         """The tally of both sets of replicates."""
+        return jax.vmap(lambda a, b: a._merge(loss, share, b), [_LEARNERS] * 2, _LEARNERS)(
+            self, other
+        )
+
+    def spread(self, loss: Family, share: Array) -> Spread:
+        """The spread of each learner, stacked."""
+        return jax.vmap(lambda one: one._spread(loss, share), [_LEARNERS])(self)
+
+    def _merge(self, loss: Family, share: Array, other: "Tally") -> "Tally":
         self, other = select(self.count.any(), (self, other), (other, self))
         other_anchor = jnp.where(other.count.any(), other.anchor, self.anchor)
         other_farthest = jnp.where(other.count.any(), other.farthest, self.anchor)
@@ -129,7 +135,7 @@ class Tally(Pytree):
             farthest_distance=distance.max(),
         )
 
-    def spread(self, loss: Family, share: Array) -> Spread:
+    def _spread(self, loss: Family, share: Array) -> Spread:
         total = self.count.sum()
         centroid = loss.from_natural_gap(self.natural.sum(axis=0) / total, self.anchor)
         natural = self._estimate(self.natural)
@@ -145,14 +151,13 @@ class Tally(Pytree):
     def _anchor(self, loss: Family, share: Array, fitted: Array, predictions: Array) -> Array:
         """The predictions of the first replicate not to fail, once there has been one."""
 
-        def try_next(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            index = state[0]
-            inside = loss.means.holds(predictions[index])
-            found = fitted[index] & (inside | (share == 0)).all()
-            return index + 1, found, jnp.where(found & (share > 0), predictions[index], SAFE)
+        def search() -> Array:
+            usable = fitted & (loss.means.holds(predictions) | (share == 0)).all(axis=-1)
+            is_new = (usable.any(axis=0) & ~anchored)[:, None] & (share > 0)
+            return jnp.where(is_new, _pick(predictions, usable.argmax(axis=0)), self.anchor)
 
-        start = (jnp.int32(0), self.count.any(), self.anchor)
-        return jax.lax.while_loop(lambda s: ~s[1] & (s[0] < len(fitted)), try_next, start)[2]
+        anchored = self.count.any(axis=0)
+        return jax.lax.cond(anchored.all(), lambda: self.anchor, search)
 
     def _by_group(self, first: Array, values: Array, *, fuse: bool = False) -> Array:
         """Each group's sum over a chunk of replicates. `first` is a multiple of their number."""
@@ -161,7 +166,7 @@ class Tally(Pytree):
             # Sums of slices fuse with what makes the values, which pays only if that is light.
             return functools.reduce(jnp.add, jnp.split(values, size // groups))
         members = (first + jnp.arange(size)) % groups == jnp.arange(groups)[:, None]
-        return dot(members.astype(values.dtype), values)
+        return jnp.tensordot(members.astype(values.dtype), values, 1, precision="highest")
 
     def _anchored_at(self, loss: Family, anchor: Array) -> "Tally":
         """d(b, g) = d(b, a) + d(a, g) + 2(a − b)(θ(g) − θ(a)) moves the anchor from a to b."""
@@ -181,3 +186,27 @@ class Tally(Pytree):
         pairs = jnp.where(self.count > 0, self.count * (total - self.count) * groups, jnp.inf)
         errors = (sums.T - self.count * mean[..., None]) / jnp.sqrt(pairs)
         return Estimate(mean, jax.lax.stop_gradient(errors.T))
+
+
+_LEARNERS = Tally(0, 0, 1, 1, 1, 1, 0, 0)  # type: ignore[arg-type]
+
+
+def _distance(loss: Family, share: Array, anchor: Array, predictions: Array, most: int) -> Array:
+    """Each replicate's mean deviance from the anchor; not finite if it leaves the loss's range."""
+
+    def summand(block: tuple[Array, Array, Array], fresh: Array) -> Array:
+        share, anchor, predictions = block
+        deviance, outside = (
+            loss.unit_deviance(anchor, predictions),
+            jnp.where(share > 0, jnp.inf, 0),
+        )
+        return jnp.where(loss.means.holds(predictions), deviance * (share * fresh), outside).sum(
+            axis=-1
+        )
+
+    return sum_blocks(summand, (share, anchor, predictions), most, axis=-1)
+
+
+def _pick(predictions: Array, replicates: Array) -> Array:
+    """One replicate's predictions for each learner."""
+    return predictions[replicates, jnp.arange(len(replicates))]

@@ -82,7 +82,7 @@ def multinomial(key: Array, cells: Array | int, size: int) -> Array:
     drawn to fall seven standard deviations short, and only the shortfall is drawn one by one.
     """
     rate = jnp.maximum(1 - 7 * lax.rsqrt(jnp.asarray(cells, float)), 0)
-    masses = [jnp.exp(-rate) * rate**k / math.factorial(k) for k in range(1, 14)]
+    masses = [jnp.exp(-rate) * rate**k * (1 / math.factorial(k)) for k in range(1, 14)]
     tails = lax.cumsum(jnp.stack(masses), reverse=True)
     thresholds = jnp.round(tails * 2.0**32).astype(jnp.uint32)
     most_short = min(size, math.ceil(15 * math.sqrt(size)))
@@ -101,6 +101,20 @@ def multinomial(key: Array, cells: Array | int, size: int) -> Array:
     return (sequential_vmap(draw) if size > 2**13 else draw)(key, jnp.int32(cells), thresholds)
 
 
+def normal(key: Array, like: Array) -> Array:
+    """Standard normals for a vector of even length, by Box and Muller.
+
+    XLA does not vectorize the inverse error function that `jax.random.normal` uses.
+    """
+    u, v = jnp.split(_uniform(key, like), 2)
+    radius, half_angle = jnp.sqrt(-2 * log(u)), math.pi * (v - 0.5)
+    terms = [
+        (-1) ** (k // 2) / math.factorial(k) for k in range(jnp.finfo(v.dtype).nmant // 4 + 11)
+    ]
+    cos, sin = horner(terms[::2], half_angle**2), half_angle * horner(terms[1::2], half_angle**2)
+    return jnp.concatenate([radius * 2 * sin * cos, radius * (cos - sin) * (cos + sin)])
+
+
 @jax.custom_jvp
 def gamma(key: Array, shape: Array) -> Array:
     """Unit-scale Gamma draws by Marsaglia and Tsang (2000), never as small as 0."""
@@ -109,7 +123,7 @@ def gamma(key: Array, shape: Array) -> Array:
 
     def propose(key: Array) -> tuple[Array, Array]:
         normal_key, uniform_key = jax.random.split(key)
-        z = jax.random.normal(normal_key, d.shape, d.dtype)
+        z = normal(normal_key, d)
         v = (1 + z * lax.rsqrt(9 * d)) ** 3
         log_chance = z * z / 2 - d * half_power_deviance(jnp.ones_like(v), v, 1)
         return d * v, (v > 0) & (_uniform(uniform_key, d) < jnp.exp(log_chance))
@@ -128,7 +142,7 @@ def _gamma_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Array]) -> tup
 def inverse_gaussian(key: Array, variance: Array) -> Array:
     """Draws with mean 1, by Michael, Schucany and Haas (1976)."""
     normal_key, uniform_key = jax.random.split(key)
-    half = variance * jax.random.normal(normal_key, variance.shape, variance.dtype) ** 2 / 2
+    half = variance * normal(normal_key, variance) ** 2 / 2
     # The two roots are reciprocals, and only the larger is free of cancellation.
     root = 1 + half + jnp.sqrt(half) * jnp.sqrt(half + 2)
     return jnp.where(_uniform(uniform_key, root) * (1 + root) < 1, root, 1 / root)

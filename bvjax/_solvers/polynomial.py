@@ -83,17 +83,17 @@ def _fit(degree: int, x: Array, y: Array, weight: Array, careful: bool = True) -
         # Once the basis spans every distinct point, care leaves only rounding of the rounding.
         exists = square > (1e3 * eps**2) ** 2
         gain = jnp.where(exists, lax.rsqrt(jnp.where(exists, square, 1)), 0)
-        after *= gain
+        after = once(after * gain)
         coef = total(share * after * residual)
         basis = basis.at[k + 1].set(after) if careful else None
-        state = (basis, q, after, gain * square, residual - coef * after)
+        state = (basis, q, after, gain * square, once(residual - coef * after))
         return state, (alpha, beta, gain, coef)
 
     one, level = live.astype(t.dtype), total(share * y)
     basis = jnp.zeros((degree + 1, *t.shape)).at[0].set(one) if careful else None
     start = (basis, 0 * one, one, jnp.zeros_like(centre), jnp.where(live, y - level, 0))
     (_, before, q, _, residual), (alpha, beta, gain, coef) = lax.scan(
-        advance, start, jnp.arange(degree)
+        advance, start, jnp.arange(degree), unroll=1 if careful else 12
     )
     resolved = gain < 1 / (300 * eps)
     if not careful:
@@ -141,4 +141,5 @@ def solve(degree: int, x: Array, y: Array, weight: Array) -> PolynomialFit:
 
 @solve.defjvp
 def _solve_jvp(degree: int, primals: Any, tangents: Any) -> Any:
-    return jax.jvp(functools.partial(_fit, degree), primals, tangents)
+    # The value must come from `solve`, so that `vmap` batches both in the same way.
+    return solve(degree, *primals), jax.jvp(functools.partial(_fit, degree), primals, tangents)[1]

@@ -150,6 +150,7 @@ def _search(problem: Problem, pilot: Pilot, eligible: Array) -> tuple[Array, Arr
         error = _norm(step) / (accuracy * unit + 8 * jnp.finfo(dtype).eps * _norm(whitened) + 1e-30)
         # Curvature that collapses is the mark of separation.
         growth = jnp.sum(jnp.diagonal(inverse) - 1, axis=-1)
+        error *= jnp.maximum(growth, 1)  # it may have fallen as far where no step has been
         sound = (growth < 1 / _LEAST_CURVATURE) & jnp.isfinite(error) & ~jnp.isnan(search.error)
         step, error = jnp.where(sound, step, 0), jnp.where(sound, error, jnp.nan)
         return _Search(search.position + step, step, gradient, inverse, error, search.passes + 1)

@@ -47,8 +47,8 @@ class _BootstrapStudy(Study):
     def drawn_cells(self) -> int:
         return len(self.pooled) // 2 + 1  # counts are bytes, but are drawn from wider numbers
 
-    def sample(self, key: Array) -> Data:
-        rows = len(self.pooled)
+    def draw(self, key: Array, index: Array) -> Data:
+        key, rows = jax.random.fold_in(key, index), len(self.pooled)
         if self.units is None:
             count = multinomial(key, rows, rows)
         else:

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 from jax import Array
 
-from bvjax._core.blocks import once
 from bvjax._core.data import Data
 from bvjax._core.family import Family
 from bvjax._core.pytree import evolve, static
@@ -37,12 +36,14 @@ class SimulatedStudy(Study):
             return len(self.pooled or ())
         return sum(map(math.prod, self.redraw.shapes))
 
-    def sample(self, key: Array) -> Data:
-        design_key, outcome_key = jax.random.split(key)
+    def draw(self, key: Array, index: Array) -> Data:
+        design_key, outcome_key = jax.vmap(jax.random.fold_in, (0, None))(
+            jax.random.split(key), index
+        )
         rows: Any = self.pooled
         if self.redraw is not None:
             x, means = self.redraw(design_key)
-            rows = evolve(self.blank, x=x, y=once(means))
+            rows = evolve(self.blank, x=x, y=means)
         return evolve(rows, y=self.outcomes.sample(outcome_key, rows))
 
     def noise(self, loss: Family) -> Array | None:

@@ -17,6 +17,7 @@ from bvjax._core.arrays import (
     as_scalar,
     require,
 )
+from bvjax._core.blocks import once
 from bvjax._core.data import Data
 from bvjax._core.design import Points, as_design_or_points
 from bvjax._core.families import Gaussian
@@ -140,8 +141,8 @@ class Simulation(Source):
         return x
 
     def _draw_design(self, key: Array) -> tuple[Array, Array]:
-        x = self._draw_x(key, self.n or 0)
-        return x, self._means(x, "x")
+        x = once(self._draw_x(key, self.n or 0))
+        return x, once(self._means(x, "x"))
 
     def _means(self, x: Points, name: str) -> Array:
         return as_column(self.truth(x), f"truth({name})", len(x))

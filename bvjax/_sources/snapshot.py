@@ -5,6 +5,7 @@ reads. A snapshot is remembered by what it computes.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -62,9 +63,14 @@ def _fingerprint(program: Any) -> Iterator[Any]:
         for name, value in equation.params.items():
             for part in value if isinstance(value, tuple) else [value]:
                 if isinstance(part, core.ClosedJaxpr | core.Jaxpr):
-                    yield name, *map(_as_bytes, getattr(part, "consts", ())), *_fingerprint(part)
+                    yield name, _inner_fingerprint(part)
                 elif not name.endswith(("_fun", "_thunk")):  # derivative rules are made afresh
                     yield name, part if isinstance(part, Hashable) else repr(part)
+
+
+@functools.lru_cache(maxsize=64)  # the functions of `jax.numpy` come back as the same objects
+def _inner_fingerprint(program: Any) -> tuple[Any, ...]:
+    return *map(_as_bytes, getattr(program, "consts", ())), *_fingerprint(program)
 
 
 def _as_bytes(value: Any) -> bytes:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 from jax import Array
 
 from bvjax._core.data import Data
@@ -32,9 +31,6 @@ class Study(Pytree):
 
     def draw(self, key: Array, index: Array) -> Data:
         """Training set number `index`, which depends on nothing but that and the run's `key`."""
-        return self.sample(jax.random.fold_in(key, index))
-
-    def sample(self, key: Array) -> Data:
         raise NotImplementedError
 
     @property

@@ -17,7 +17,7 @@ from bvjax._sources.source import Study
 from bvjax._verbs import engine
 
 MOST_REPLICATES = 10**9
-_CELLS_IN_CACHE = 2**18
+_CELLS_IN_CACHE = 2**17
 _CELLS_IN_MEMORY = 2**26
 _WIDE_ENOUGH = 128  # replicates, for a product with a shared design to run at full speed
 

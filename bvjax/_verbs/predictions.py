@@ -79,8 +79,10 @@ def _scoring(
 @jax.jit
 def _evidence(predictions: Array, scoring: Scoring) -> Evidence:
     (replicates, points), loss, share = predictions.shape, scoring.loss, scoring.share
-    wanted, status = jnp.ones(replicates, bool), jnp.full(replicates, Status.OK)
-    tally = Tally.empty(points).add(
-        loss, share, jnp.int32(0), wanted, status, predictions, jnp.zeros(replicates)
+    wanted, zeros = jnp.ones(replicates, bool), jnp.zeros((replicates, 1))
+    status = jnp.full_like(zeros, Status.OK, int)
+    tally = Tally.empty(1, points).add(
+        loss, share, jnp.int32(0), wanted, status, predictions[:, None], zeros
     )
-    return Evidence(scoring, evolve(tally.spread(loss, share), train_error=None))
+    spread = jax.tree.map(lambda leaf: leaf[0], tally.spread(loss, share))
+    return Evidence(scoring, evolve(spread, train_error=None))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bvjax._core.arrays import SAFE, finite_or_zero
-from bvjax._core.blocks import Block, dot, fold_blocks
+from bvjax._core.blocks import Block, fold_blocks, total
 from bvjax._core.compiling import wide_jit
 from bvjax._core.data import Data
 from bvjax._core.families import Gaussian
@@ -25,7 +25,7 @@ _ROWS_PER_BLOCK = 1024
 
 
 class _Scorer(engine.Job):
-    """Its state is a `Tally` for each learner."""
+    """Its state is a `Tally`."""
 
     cohort: Cohort
     head_start: Any
@@ -38,16 +38,14 @@ class _Scorer(engine.Job):
         return self.study.test.weight / self.study.test.weight.sum()
 
     def start(self, size: int) -> Tally:
-        return jax.vmap(lambda: Tally.empty(len(self.study.test)), axis_size=self.cohort.size)()
+        return Tally.empty(self.cohort.size, len(self.study.test))
 
     def step(self, state: Tally, indices: Array, wanted: Array, place: Array) -> Tally:
-        def add(tally: Tally, results: tuple[Array, Array, Array]) -> Tally:
-            return tally.add(self.loss, self.share, indices[0], wanted, *results)
-
-        return jax.vmap(add)(state, jax.vmap(self._replicate, out_axes=1)(indices))
+        results = jax.vmap(self._replicate)(indices)
+        return state.add(self.loss, self.share, indices[0], wanted, *results)
 
     def merge(self, earlier: Tally, later: Tally) -> Tally:
-        return jax.vmap(lambda a, b: a.merge(self.loss, self.share, b))(earlier, later)
+        return earlier.merge(self.loss, self.share, later)
 
     def _replicate(self, index: Array) -> tuple[Array, Array, Array]:
         data, key = self.streams.draw(self.study, index)
@@ -87,16 +85,14 @@ def _rehearse(cohort: Cohort, study: Study, key: Array) -> tuple[Array | None, A
 
 
 @wide_jit
-def _evidence(scorer: _Scorer, tallies: Tally, references: Array | None) -> Evidence:
-    scoring = scoring_of(scorer.study, scorer.loss)
-
-    def evidence(tally: Tally, reference: Array | None) -> Evidence:
-        spread = tally.spread(scorer.loss, scorer.share)
-        if not scorer.study.can_score_training(scorer.loss):
-            spread = evolve(spread, train_error=None)
-        return Evidence(scoring, spread, reference)
-
-    return jax.vmap(evidence)(tallies, references)
+def _evidence(scorer: _Scorer, tally: Tally, references: Array | None) -> Evidence:
+    scoring, spreads = (
+        scoring_of(scorer.study, scorer.loss),
+        tally.spread(scorer.loss, scorer.share),
+    )
+    if not scorer.study.can_score_training(scorer.loss):
+        spreads = evolve(spreads, train_error=None)
+    return jax.vmap(lambda *found: Evidence(scoring, *found))(spreads, references)
 
 
 def _predict(fits: Fits, rows: Data) -> Array:
@@ -116,8 +112,8 @@ def _mean_deviance(loss: Family, fits: Fits, data: Data) -> Array:
         mu = fits.mean(*jax.tree.map(finite_or_zero, (rows.x, rows.offset)))
         y = jnp.where(loss.outcomes.holds(rows.y), rows.y, SAFE)
         deviance = loss.unit_deviance(y, jnp.where(rows.weight > 0, mu, SAFE))
-        count = 1 if rows.count is None else rows.count
-        weight = dot(count * jnp.ones_like(rows.prior_weight), rows.prior_weight)
-        return dot(deviance * count, rows.prior_weight), weight
+        return jnp.where(rows.weight > 0, rows.weight * deviance, 0).sum(axis=-1), total(
+            rows.weight
+        )
 
     return jnp.divide(*data.sum_blocks(sums, _ROWS_PER_BLOCK))

@@ -1,0 +1,169 @@
+"""The benchmark rows. Each checks that the answers agree, and then gives what to time."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import bvjax as bv
+from benchmarks import peers
+
+FORMULA = (
+    "ClaimNb ~ Area + VehPower + VehAge + DrivAge + BonusMalus + VehBrand + VehGas"
+    " + np.log(Density) + Region"
+)
+KEY = jax.random.key(0)
+
+
+@dataclasses.dataclass
+class Case:
+    """`ours` runs `replicates`. `peers` runs after it, so that it has memory to itself.
+
+    `peers()` maps each name to a function and its number of replicates. Those whose name starts
+    with a bracket are reported, but the target does not refer to them.
+    """
+
+    ours: Callable
+    replicates: int
+    peers: Callable
+
+
+def agree(ours, theirs):
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-6)
+
+
+def polynomial_sweep(rows=30, degree=10, points=100, replicates=20_000):
+    test = np.linspace(-1, 1, points)
+    world = bv.Simulation(
+        lambda x: jnp.sin(jnp.pi * x),
+        lambda key, n: jax.random.uniform(key, (n,), minval=-1),
+        n=rows,
+        dispersion=0.25,
+        test=test,
+    )
+
+    def ours():
+        over = {"degree": range(1, degree + 1)}
+        return bv.sweep(bv.Polynomial(), world, over, key=KEY, replicates=replicates)
+
+    def others():
+        models, data = bv.replicate(bv.Polynomial(degree), world, _both, key=KEY, replicates=8)
+        theirs, _ = peers.polynomial_predictions(
+            np.asarray(data.x), np.asarray(data.y), test, degree
+        )
+        agree(models.predict(test), theirs[:, -1])
+        work = (lambda x: np.sin(np.pi * x), rows, 0.5, test, degree, replicates)
+        return {"batched NumPy": (lambda: peers.numpy_polynomial_sweep(*work), replicates)}
+
+    return Case(ours, replicates, others)
+
+
+def _poisson_design(rows, columns):
+    rng = np.random.default_rng(0)
+    x, coef = rng.normal(size=(rows, columns)), rng.normal(size=columns) * 0.5 / columns**0.5
+    with_constant = np.asfortranarray(np.c_[np.ones(rows), x])
+    return x, coef, with_constant
+
+
+def poisson_fits(rows, columns, replicates):
+    """Fits alone, to given outcomes, under the caller's own `vmap`."""
+    x, coef, design = _poisson_design(rows, columns)
+    outcomes = np.random.default_rng(1).poisson(np.exp(x @ coef), (replicates, rows)).astype(float)
+    learner, on_device, few = bv.GLM(bv.Poisson()), jnp.asarray(outcomes), outcomes[:200]
+
+    def ours():
+        return jax.vmap(lambda y: learner.fit(bv.Data(x, y)).coef)(on_device)
+
+    def others():
+        def loop(start=None):
+            return np.array([peers.numpy_newton(design, y, start) for y in few])
+
+        pooled = peers.numpy_newton(design, few.mean(axis=0))
+        on_jax = jnp.asarray(design), jnp.asarray(few)
+        agree(ours()[:200], loop()[:, 1:])
+        agree(peers.vmap_newton(*on_jax), loop(pooled))
+        return {
+            "NumPy loop": (loop, 200),
+            "(from the pooled fit)": (lambda: loop(pooled), 200),
+            "(plain vmap)": (lambda: peers.vmap_newton(*on_jax), 200),
+        }
+
+    return Case(ours, replicates, others)
+
+
+def poisson_study(rows, columns, replicates):
+    """Drawing, fitting, predicting and summing up."""
+    x, coef, design = _poisson_design(rows, columns)
+    mean, learner = np.exp(x @ coef), bv.GLM(bv.Poisson())
+    world = bv.Simulation(lambda x: jnp.exp(x @ coef), x, family=bv.Poisson())
+
+    def others():
+        models, data = bv.replicate(learner, world, _both, key=KEY, replicates=8)
+        agree(models.coef, [peers.numpy_newton(design, y)[1:] for y in np.asarray(data.y)])
+        pooled = peers.numpy_newton(design, mean)
+        return {
+            "NumPy loop": (lambda: peers.numpy_poisson_study(design, mean, 200), 200),
+            "(from the pooled fit)": (
+                lambda: peers.numpy_poisson_study(design, mean, 200, pooled),
+                200,
+            ),
+        }
+
+    return Case(
+        lambda: bv.decompose(learner, world, key=KEY, replicates=replicates), replicates, others
+    )
+
+
+def portfolio_bootstrap(replicates):
+    """All 678,013 rows are resampled, and a fifth of them are scored."""
+    import pandas as pd
+
+    if not os.environ.get("BVJAX_DATA"):
+        raise LookupError("set BVJAX_DATA to the folder that holds freMTPL2freq.parquet")
+    path = Path(os.environ["BVJAX_DATA"]) / "freMTPL2freq.parquet"
+    data = bv.Data.from_frame(pd.read_parquet(path), FORMULA, exposure="Exposure")
+    learner, source = bv.GLM(bv.Poisson()), bv.Bootstrap(data, data.split(KEY)[1])
+
+    def others():
+        x, y, weight, test = map(np.asarray, (data.x, data.y, data.weight, source.test.x))
+        models, drawn = bv.replicate(learner, source, _model_and_weight, key=KEY, replicates=2)
+        rng, found = np.random.default_rng(0), {}
+        for library in ["glum", "scikit-learn"]:
+            refit = peers.warm_refits(library, x, y, weight)
+            agree(models.coef[0], refit(np.asarray(drawn[0])).coef_)
+
+            def resample(refit=refit):
+                counts = np.bincount(rng.integers(len(y), size=len(y)), minlength=len(y))
+                return refit(weight * counts).predict(test)
+
+            found[library] = (resample, 1)
+        return found
+
+    return Case(
+        lambda: bv.decompose(learner, source, key=KEY, replicates=replicates), replicates, others
+    )
+
+
+def _both(model, data):
+    return model, data
+
+
+def _model_and_weight(model, data):
+    return model, data.weight
+
+
+# Each row: its work, how to build it, and the ratios that it must reach and aims for.
+ROWS = {
+    "B1": ("degrees 1-10, 30 random x", polynomial_sweep, 4, 10),
+    "B2": ("Poisson study, 1,000×10", lambda: poisson_study(1000, 10, 10_000), 6, 15),
+    "B2 fits": ("its fits, under vmap", lambda: poisson_fits(1000, 10, 10_000), 6, 15),
+    "B3": ("Poisson study, 5,000×30", lambda: poisson_study(5000, 30, 4000), 12, 30),
+    "B3 fits": ("its fits, under vmap", lambda: poisson_fits(5000, 30, 4000), 12, 30),
+    "B5": ("freMTPL2, 200 bootstraps", lambda: portfolio_bootstrap(200), 15, 40),
+    "B5 short": ("freMTPL2, 64 bootstraps", lambda: portfolio_bootstrap(64), 15, 40),
+    "B5 long": ("freMTPL2, 1,000 bootstraps", lambda: portfolio_bootstrap(1000), 15, 40),
+}
