@@ -89,7 +89,7 @@ def as_points(values: Numbers, name: str) -> Array:
 
 def as_column(values: Numbers, name: str, rows: int) -> Array:
     """One float for each row; a scalar serves them all."""
-    column = as_floats(values, name)
+    column = as_floats(np.full(rows, values) if isinstance(values, int | float) else values, name)
     if column.shape not in [(), (rows,)]:
         raise ValueError(
             f"`{name}` has shape {column.shape}, but there are {rows:,} rows. "

@@ -25,6 +25,7 @@ def total(values: Array) -> Array:
     return jnp.tensordot(jnp.ones(len(values), values.dtype), values, 1, precision="highest")
 
 
+@jax.jit
 def once(values: Array) -> Array:
     """`values`, computed once. XLA's CPU repeats even a sine in each consumer, but no division."""
     return values / (1 + 0 * jnp.clip(lax.stop_gradient(values), -1, 1))

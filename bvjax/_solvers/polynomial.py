@@ -38,7 +38,7 @@ class Recurrence(Pytree):
         for k in range(len(self.alpha)):
             before, q = q, self.gain[k] * ((t - self.alpha[k]) * q - self.beta[k] * before)
             sums.append(sums[-1] + coef[k + 1] * q)
-            if k % 3 == 2:  # or each sum would run the recurrence from its start
+            if k % 4 == 3:  # or each sum would run the recurrence from its start
                 before, q, sums[-1] = once(before), once(q), once(sums[-1])
         return sums
 

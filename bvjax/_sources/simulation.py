@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from bvjax._core.arrays import (
@@ -117,10 +117,10 @@ class Simulation(Source):
 
         redraw = Snapshot.of(self._draw_design, key)
         shape = redraw.shapes[0]
-        blank = Data(jnp.zeros((shape[0], 0)), jnp.zeros(shape[0]), self.weight, self.offset)
+        blank = Data(np.zeros((shape[0], 0)), np.zeros(shape[0]), self.weight, self.offset)
         if self.test is None:
             # The scored points take the training rows' weights and offsets in turn.
-            turn = blank.take(jnp.arange(_DRAWN_TEST_POINTS) % shape[0])
+            turn = blank.take(np.arange(_DRAWN_TEST_POINTS) % shape[0])
             x = self._draw_x(key, _DRAWN_TEST_POINTS)
             test = self._rows(x, turn.weight, turn.offset, "x")
         else:
@@ -149,7 +149,7 @@ class Simulation(Source):
 
     def _rows(self, x: Points, weight: Numbers, offset: Numbers, name: str) -> Data:
         means = self._means(x, name)
-        rows = Data(x, jnp.zeros(len(x)), weight, offset)
+        rows = Data(x, np.zeros(len(x)), weight, offset)
         self.family.require_means(means, f"truth({name})", rows.weight)
         return evolve(rows, y=means)
 
