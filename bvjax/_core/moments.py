@@ -6,6 +6,7 @@ prediction, which keeps the subtraction from cancelling.
 """
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +14,10 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from bvjax._core.arrays import SAFE
-from bvjax._core.blocks import Block, dot, fold_blocks, sum_blocks
+from bvjax._core.blocks import Block, dot, fold_blocks, sum_blocks, total
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family
-from bvjax._core.pytree import Pytree, evolve, select
+from bvjax._core.pytree import Pytree, evolve
 from bvjax._core.status import OUT_OF_RANGE, Status
 
 # Replicate i belongs to group i mod GROUPS, whatever the chunks. Their scatter gives the errors.
@@ -59,7 +60,6 @@ class Tally(Pytree):
     deviance: Float[Array, "groups learners points"]
     train_error: Float[Array, "groups learners"]
     farthest: Float[Array, "learners points"]  # the predictions farthest from the anchor
-    farthest_distance: Float[Array, " learners"]
 
     @classmethod
     def empty(cls, learners: int, points: int) -> "Tally":
@@ -67,7 +67,7 @@ class Tally(Pytree):
         anchor = jnp.full((learners, points), SAFE, float)
         outcomes = jnp.zeros((learners, OUT_OF_RANGE + 1), int)
         count, sums = jnp.zeros((groups, learners)), jnp.zeros((groups, learners, points))
-        return cls(anchor, outcomes, count, sums, sums, count, anchor, -jnp.ones(learners))
+        return cls(anchor, outcomes, count, sums, sums, count, anchor)
 
     def add(
         self,
@@ -81,69 +81,74 @@ class Tally(Pytree):
     ) -> "Tally":
         """Add the `wanted` ones of a chunk of replicates, numbered from `first`."""
         constant, wanted = jax.lax.stop_gradient(predictions), wanted[:, None]
-        fitted, most = wanted & (status == Status.OK), max(_CELLS_PER_BLOCK // status.size, 1024)
+        fitted, most = wanted & (status == Status.OK), _points_per_block(predictions)
         anchor = self._anchor(loss, share, fitted, constant)
-        distance = _distance(loss, jax.lax.stop_gradient(share), anchor, constant, most)
-        ok = fitted & jnp.isfinite(distance)
+        is_light = loss == Gaussian() and len(share) <= most
+
+        def sums(ok: Array | None) -> list[Array]:
+            def add_block(sums: list[Array], block: Block) -> list[Array]:
+                values, base, weight = block.of((predictions, anchor, share))
+                if ok is not None:  # a failure adds 0
+                    values = jnp.where(ok[..., None] & (weight > 0), values, base)
+                parts = loss.natural_gap(values, base), loss.unit_deviance(base, values)
+                grouped = (self._by_group(first, part, fuse=is_light) for part in parts)
+                return list(map(block.add, sums, grouped))
+
+            return fold_blocks(add_block, [self.natural, self.deviance], len(share), most)
+
+        def checked() -> tuple[Array, list[Array]]:
+            ok = fitted & _in_range(loss, share, constant)
+            return ok, sums(ok)
+
+        if is_light:  # the check would cost as much as the sums, in which a fault shows anyway
+            hopeful = sums(None)
+            is_sound = fitted.all() & jnp.isfinite(hopeful[1].sum())
+            ok, (natural, deviance) = jax.lax.cond(is_sound, lambda: (fitted, hopeful), checked)
+        else:
+            ok, (natural, deviance) = checked()
+
         cause = jnp.where(wanted, jnp.where(fitted & ~ok, OUT_OF_RANGE, status), -1)
-
-        def add_block(sums: list[Array], block: Block) -> list[Array]:
-            values, base, weight = block.of((predictions, anchor, share))
-            values = jnp.where(ok[..., None] & (weight > 0), values, base)  # so a failure adds 0
-            is_light = loss == Gaussian() and len(share) <= most
-            parts = loss.natural_gap(values, base), loss.unit_deviance(base, values)
-            return [
-                block.add(whole, self._by_group(first, part, fuse=is_light))
-                for whole, part in zip(sums, parts, strict=True)
-            ]
-
-        natural, deviance = fold_blocks(add_block, [self.natural, self.deviance], len(share), most)
-        distance = jnp.where(ok, distance, -1)
-        is_farther = (distance.max(axis=0) > self.farthest_distance)[:, None] & (share > 0)
-        return Tally(
+        causes = total((cause[..., None] == jnp.arange(OUT_OF_RANGE + 1)).astype(share.dtype))
+        tally = Tally(
             anchor,
-            self.outcomes + jnp.sum(cause[..., None] == jnp.arange(OUT_OF_RANGE + 1), axis=0),
+            self.outcomes + causes.astype(int),
             self.count + self._by_group(first, ok.astype(share.dtype)),
             natural,
             deviance,
             self.train_error + self._by_group(first, jnp.where(ok, train_error, 0)),
-            jnp.where(is_farther, _pick(constant, distance.argmax(axis=0)), self.farthest),
-            jnp.maximum(distance.max(axis=0), self.farthest_distance),
+            jnp.where(self.count.any(axis=0)[:, None], self.farthest, anchor),
         )
+        # A replicate that carries the variance must lie in the group that has gained the most.
+        gains = jnp.where(share > 0, (deviance - self.deviance) * share, 0).sum(axis=-1)
+        members = (gains.argmax(axis=0) - first) % len(gains)
+        members += jnp.arange(0, len(status), len(gains))[:, None]
+        members = jnp.minimum(members, len(status) - 1)
+        suspects = jnp.where(
+            _pick(ok, members)[..., None] & (share > 0), _pick(constant, members), anchor
+        )
+        return tally._with_farthest(loss, share, suspects)
 
     def merge(self, loss: Family, share: Array, other: "Tally") -> "Tally":
         """The tally of both sets of replicates."""
-        return jax.vmap(lambda a, b: a._merge(loss, share, b), [_LEARNERS] * 2, _LEARNERS)(
-            self, other
-        )
+        ours, theirs = (tally.count.any(axis=0)[:, None] for tally in (self, other))
+        anchor = jnp.where(ours, self.anchor, other.anchor)
+        suspects = jnp.where(theirs, jnp.stack([other.anchor, other.farthest]), anchor)
+        sums = jax.tree.map(jnp.add, *(t._anchored_at(loss, anchor) for t in (self, other)))
+        farthest = jnp.where(ours, self.farthest, anchor)
+        return evolve(sums, anchor=anchor, farthest=farthest)._with_farthest(loss, share, suspects)
 
     def spread(self, loss: Family, share: Array) -> Spread:
         """The spread of each learner, stacked."""
         return jax.vmap(lambda one: one._spread(loss, share), [_LEARNERS])(self)
 
-    def _merge(self, loss: Family, share: Array, other: "Tally") -> "Tally":
-        self, other = select(self.count.any(), (self, other), (other, self))
-        other_anchor = jnp.where(other.count.any(), other.anchor, self.anchor)
-        other_farthest = jnp.where(other.count.any(), other.farthest, self.anchor)
-        candidates = jnp.stack([self.farthest, other_anchor, other_farthest])
-        distance = dot(loss.unit_deviance(self.anchor, candidates), share)
-        moved = evolve(other, anchor=other_anchor)._anchored_at(loss, self.anchor)
-        return evolve(
-            jax.tree.map(jnp.add, self, moved),
-            anchor=self.anchor,
-            farthest=candidates[distance.argmax()],
-            farthest_distance=distance.max(),
-        )
-
     def _spread(self, loss: Family, share: Array) -> Spread:
-        total = self.count.sum()
-        centroid = loss.from_natural_gap(self.natural.sum(axis=0) / total, self.anchor)
         natural = self._estimate(self.natural)
+        centroid = loss.from_natural_gap(natural.value, self.anchor)
         variance = self._estimate(self._anchored_at(loss, centroid).deviance)
 
         suspects = jnp.stack([self.anchor, self.farthest])
         largest = dot(loss.unit_deviance(centroid, suspects), share).max()
-        heavy_tailed = largest > 1.5 * jnp.sqrt(total) * dot(variance.value, share)
+        heavy_tailed = largest > 1.5 * jnp.sqrt(self.count.sum()) * dot(variance.value, share)
         train_error = self._estimate(self.train_error)
         centre = Estimate(centroid, natural.errors)
         return Spread(centre, variance, train_error, heavy_tailed & (largest > 0), self.outcomes)
@@ -152,12 +157,17 @@ class Tally(Pytree):
         """The predictions of the first replicate not to fail, once there has been one."""
 
         def search() -> Array:
-            usable = fitted & (loss.means.holds(predictions) | (share == 0)).all(axis=-1)
+            usable = fitted & _in_range(loss, share, predictions)
             is_new = (usable.any(axis=0) & ~anchored)[:, None] & (share > 0)
             return jnp.where(is_new, _pick(predictions, usable.argmax(axis=0)), self.anchor)
 
         anchored = self.count.any(axis=0)
         return jax.lax.cond(anchored.all(), lambda: self.anchor, search)
+
+    def _with_farthest(self, loss: Family, share: Array, suspects: Array) -> "Tally":
+        suspects = jnp.concatenate([self.farthest[None], suspects])
+        distances = jnp.where(share > 0, loss.unit_deviance(self.anchor, suspects) * share, 0)
+        return evolve(self, farthest=_pick(suspects, distances.sum(axis=-1).argmax(axis=0)))
 
     def _by_group(self, first: Array, values: Array, *, fuse: bool = False) -> Array:
         """Each group's sum over a chunk of replicates. `first` is a multiple of their number."""
@@ -170,7 +180,7 @@ class Tally(Pytree):
 
     def _anchored_at(self, loss: Family, anchor: Array) -> "Tally":
         """d(b, g) = d(b, a) + d(a, g) + 2(a − b)(θ(g) − θ(a)) moves the anchor from a to b."""
-        count = self.count[:, None]
+        count = self.count[..., None]
         cross = 2 * (self.anchor - anchor) * self.natural
         return evolve(
             self,
@@ -181,32 +191,30 @@ class Tally(Pytree):
 
     def _estimate(self, sums: Array) -> Estimate:
         """The mean, with the errors of a jackknife over groups of unequal size."""
-        total, groups = self.count.sum(), (self.count > 0).sum()
-        mean = sums.sum(axis=0) / total
-        pairs = jnp.where(self.count > 0, self.count * (total - self.count) * groups, jnp.inf)
+        size, groups = self.count.sum(), (self.count > 0).sum()
+        mean = sums.sum(axis=0) / size
+        pairs = jnp.where(self.count > 0, self.count * (size - self.count) * groups, jnp.inf)
         errors = (sums.T - self.count * mean[..., None]) / jnp.sqrt(pairs)
         return Estimate(mean, jax.lax.stop_gradient(errors.T))
 
 
-_LEARNERS = Tally(0, 0, 1, 1, 1, 1, 0, 0)  # type: ignore[arg-type]
+_LEARNERS = Tally(0, 0, 1, 1, 1, 1, 0)  # type: ignore[arg-type]
 
 
-def _distance(loss: Family, share: Array, anchor: Array, predictions: Array, most: int) -> Array:
-    """Each replicate's mean deviance from the anchor; not finite if it leaves the loss's range."""
+def _in_range(loss: Family, share: Array, predictions: Array) -> Array:
+    """Whether each replicate's predictions can be scored, at all the points that count."""
 
-    def summand(block: tuple[Array, Array, Array], fresh: Array) -> Array:
-        share, anchor, predictions = block
-        deviance, outside = (
-            loss.unit_deviance(anchor, predictions),
-            jnp.where(share > 0, jnp.inf, 0),
-        )
-        return jnp.where(loss.means.holds(predictions), deviance * (share * fresh), outside).sum(
-            axis=-1
-        )
+    def count_outside(block: tuple[Array, Array], fresh: Array) -> Array:
+        share, values = block
+        return jnp.where(loss.means.holds(values), 0, share).sum(axis=-1)
 
-    return sum_blocks(summand, (share, anchor, predictions), most, axis=-1)
+    return sum_blocks(count_outside, (share, predictions), _points_per_block(predictions), -1) == 0
 
 
-def _pick(predictions: Array, replicates: Array) -> Array:
-    """One replicate's predictions for each learner."""
-    return predictions[replicates, jnp.arange(len(replicates))]
+def _points_per_block(predictions: Array) -> int:
+    return max(_CELLS_PER_BLOCK // math.prod(predictions.shape[:-1]), 1024)
+
+
+def _pick(values: Array, replicates: Array) -> Array:
+    """The values of chosen replicates, where the last axis of `replicates` is the learners'."""
+    return values[replicates, jnp.arange(replicates.shape[-1])]
