@@ -108,6 +108,16 @@ def test_files_as_people_save_them(frame, path, options):
     close(read.drop(columns="zone"), frame.drop(columns="zone"))
 
 
+def test_text_that_is_left_out_does_not_make_a_factor(frame, path):
+    path.write_text(path.read_text("utf-8") + "1,1,unknown,Asia\n", "utf-8")
+    close(files.read(path, "zone != 'Asia'").age, frame.age)
+
+
+def test_points_beside_decimal_commas_are_ambiguous(path, run):
+    path.write_text("claims;years;age;zone\n1;0,5;1.234;a\n2;1;2.500;b\n")
+    assert "'age' looks numeric, but has no plain number in lines 2 ('1.234')" in run(path)[2]
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -153,6 +163,7 @@ def test_a_bad_option_is_named(path, run, options, message):
     [
         ("absent.csv", None, "There is no file"),
         ("empty.csv", b"", "Cannot read empty.csv"),
+        ("titled.csv", b"Report,,\nclaims,years,age\n1,1,1\n", "Remove any title"),
         ("header.csv", b"claims,years,age,zone\n", "no rows"),
         (
             "twice.csv",

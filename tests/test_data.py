@@ -25,6 +25,10 @@ def test_large_integers_become_floats_before_narrowing(float32):
 def test_timestamps_are_refused_in_float32(float32):
     with pytest.raises(ValueError, match=r"Column 1 of `x` varies too little"):
         bv.Data(np.column_stack([X, 1.7e9 + X]), Y)
+    with pytest.raises(ValueError, match="`y` varies too little"):
+        bv.Data(X, 1e9 + X)
+    with pytest.raises(ValueError, match="`predictions` varies too little"):
+        bv.decompose_predictions(1e9 + X)
 
 
 @pytest.mark.parametrize(
@@ -36,6 +40,7 @@ def test_timestamps_are_refused_in_float32(float32):
         ({"x": np.column_stack([X, np.where(X > 4, np.inf, X)])}, r"`x`.* rows 5 .* and 2 more"),
         ({"x": list("abcdefghij")}, "`x` must be an array of numbers"),
         ({"weight": X - 1}, r"`weight` must be .* at least 0.* row 0 \(-1\)"),
+        ({"y": np.ma.masked_equal(Y, 9)}, r"`y` must be finite.* row 3"),
         ({"weight": 0 * X}, "0 in every row"),
         ({"weight": X[:3]}, r"`weight` has shape \(3,\)"),
         ({"offset": X * np.nan}, "`offset` must be finite"),

@@ -49,7 +49,7 @@ def test_the_two_extremes(degree, bias2, variance, key):
 
 @pytest.mark.parametrize("learner", [bv.Ridge(3), bv.GLM(bv.Gaussian(), penalty=3)], ids=repr)
 def test_least_squares_on_a_fixed_design(learner, key):
-    x, mean, _, weight = regression(bv.Gaussian(), rows=25)
+    x, _, _, weight = regression(bv.Gaussian(), rows=25)
     test = np.random.default_rng(5).normal(size=(7, 3))
     world = bv.Simulation(lambda x: x[:, 0] ** 2, x, dispersion=2, weight=weight, test=test)
     design = np.c_[np.ones(25), x]

@@ -63,7 +63,7 @@ def test_a_long_run_shows_progress_and_stops_on_ctrl_c():
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "assert not jax.config.jax_enable_x64\n"
         "world = bv.Simulation(abs, range(500))\n"
-        "bv.decompose(bv.Polynomial(), world, key=jax.random.key(0), replicates=10**9)"
+        "bv.decompose(bv.Polynomial(), world, key=jax.random.key(0), replicates=10**8)"
     )
     import termios
 

@@ -123,6 +123,8 @@ def test_rows_of_no_exposure_count_for_nothing():
         ("claims ~ age^2", {}, r"I\(age\*\*2\)"),
         ("claims ~ age - 1", {}, "intercept=False"),
         ("claims + years ~ age", {}, "one response"),
+        ("claims - years ~ age", {}, "inside I"),
+        ("claims ~ age", {"groups": ["zone"]}, "given by name"),
         ("zone ~ age", {}, "one column of numbers"),
         ("claims ~ day", {}, "dates"),
         ("claims ~ mixed", {}, "mixes"),
@@ -171,3 +173,31 @@ def test_terms_and_penalties_go_by_name(frame):
     close(shrunk.coef, [alone.coef[0], 0, 0], 1e-8, 1e-11)
     with pytest.raises(ValueError, match="Did you mean 'zone'"):
         bv.GLM(bv.Poisson(), penalty={"zones": 1}).fit(data)
+
+
+def test_a_refused_frame_leaves_the_model_intact(frame):
+    model = bv.Ridge().fit(bv.Data.from_frame(frame, "claims ~ age"))
+    before = model.predict(frame)
+    with pytest.raises(ValueError, match="'age' held numbers"):
+        model.predict(frame.astype({"age": str}))
+    close(model.predict(frame), before)
+
+
+def test_terms_that_use_other_rows_do_not_predict_from_frames(frame):
+    model = bv.Ridge().fit(bv.Data.from_frame(frame, "claims ~ I(age - age.mean())"))
+    with pytest.raises(ValueError, match="use other rows"):
+        model.predict(frame[:3])
+    data = bv.Data.from_frame(frame, "claims ~ bs(age, df=4) + poly(years, 2) + scale(band):zone")
+    model = bv.Ridge().fit(data)
+    close(model.predict(frame[:3]), model.predict(data.x[:3]))
+
+
+def test_a_level_without_weight_is_not_the_base(frame):
+    frame.loc[0, ["zone", "years", "claims"]] = "AA", 0, 0
+    data = bv.Data.from_frame(frame, "claims ~ zone", exposure="years")
+    assert data.x.names == ("zone[T.east]", "zone[T.north]")
+
+
+def test_a_design_serves_a_simulation(frame):
+    x = bv.Data.from_frame(frame, "claims ~ age").x
+    close(bv.exact(bv.Ridge(0), bv.Simulation(lambda x: 2 * x[:, 0], x)).variance, 2 / 80)

@@ -105,10 +105,26 @@ def test_the_later_collinear_column_is_aliased(precision):
     assert model.coef[1] == 0
 
 
-def test_a_column_that_precision_cannot_resolve_is_not_dropped_silently(float32):
-    years = np.arange(2020.0, 2025)
-    with pytest.raises(bv.FitError, match=r"ILL_CONDITIONED.*x1"):
-        bv.GLM(bv.Gaussian()).fit(bv.Data(np.c_[years, years**2], [4, 1, 0, 1, 4]))
+def test_aliasing_beside_a_penalized_column(precision):
+    x, _, y, _ = regression(bv.Poisson())
+    model = POISSON.replace(penalty=[500, 0, 0]).fit(bv.Data(x[:, [0, 1, 1]], y))
+    assert model.aliased.tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("rows", [500, 40_000])
+@pytest.mark.parametrize("learner", [POISSON, bv.Ridge(0)], ids=["glm", "ridge"])
+def test_a_column_that_float32_cannot_resolve_is_not_dropped_silently(learner, rows, float32):
+    years, y = 2020.0 + np.arange(rows) % 5, np.random.default_rng(0).poisson(1, rows)
+    with pytest.raises(bv.FitError, match="ILL_CONDITIONED"):
+        learner.fit(bv.Data(np.c_[years, years**2], y))
+    collinear = learner.fit(bv.Data(np.c_[years, 3 * years], y))
+    close(collinear.coef @ np.array([1, 3]), learner.fit(bv.Data(years, y)).coef, 1e-3)
+
+
+def test_a_penalized_level_of_little_weight_is_not_separated(precision):
+    data = bv.Data([0, 0, 1], [2, 4, 0], weight=[1e8, 1e8, 1e3])
+    coef = float(POISSON.replace(penalty=1).fit(data).coef[0])
+    close(3e3 * np.exp(coef), -coef, 1e-3)
 
 
 def test_gradients_use_the_observed_hessian(precision):

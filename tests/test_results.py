@@ -8,7 +8,9 @@ import bvjax as bv
 
 GRID = np.linspace(-1, 1, 30)
 WORLD = bv.Simulation(lambda x: jnp.sin(3 * x), GRID, dispersion=0.25)
-COUNTS = bv.Simulation(lambda x: 0.4 + 0.3 * x, GRID, family=bv.Poisson())
+# On an even grid, whole counts would put some predictions at exactly 0.
+UNEVEN = np.random.default_rng(0).uniform(-1, 1, 30)
+COUNTS = bv.Simulation(lambda x: 0.4 + 0.3 * x, UNEVEN, family=bv.Poisson())
 
 
 def test_a_sweep_of_degrees_equals_single_runs(key):
@@ -87,12 +89,12 @@ def test_failures_void_the_terms_and_warn_once(key):
         RuntimeWarning, match=r"of 200 replicates failed.*outside the range"
     ) as caught:
         result = bv.decompose(bv.Polynomial(), COUNTS, key=key, replicates=200)
-    predictions = bv.replicate(bv.Polynomial(), COUNTS, key=key, replicates=200).predict(GRID)
+    predictions = bv.replicate(bv.Polynomial(), COUNTS, key=key, replicates=200).predict(UNEVEN)
     good = predictions[(predictions > 0).all(axis=1)]
     assert len(caught) == 1
     assert 0 < result.failed == 200 - len(good)
     assert np.isnan([result.bias2, result.variance, result.total, result.se.total]).all()
-    expected = bv.decompose_predictions(good, truth=0.4 + 0.3 * GRID, loss=bv.Poisson())
+    expected = bv.decompose_predictions(good, truth=0.4 + 0.3 * UNEVEN, loss=bv.Poisson())
     close(result.drop_failed().variance, expected.variance)
     close(result.drop_failed().bias2, expected.bias2)
     assert "conditional" in repr(result)

@@ -78,7 +78,7 @@ def run(options: argparse.Namespace) -> None:
             if over
             else decompose(learner, source, **keywords)
         )
-    if not over and isinstance(source, Bootstrap) and np.isnan(result.drop_failed().total or 0):
+    if not over and isinstance(source, Bootstrap) and result.failed == result.replicates:
         learner.fit(source.data)  # raises, and names the columns
     if options.json:
         print(json.dumps(_figures(result), indent=2))

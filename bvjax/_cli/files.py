@@ -27,7 +27,7 @@ def read(path: Path, where: str | None) -> Any:
         raise ValueError(f"There is no file {str(path)!r}. Check the path.")
     is_parquet = path.suffix.lower() in (".parquet", ".pq")
     try:
-        frame = _read_parquet(path) if is_parquet else _read_csv(path)
+        frame, decimal = (_read_parquet(path), None) if is_parquet else _read_csv(path)
     except UnicodeError:
         raise ValueError(
             f"{path.name} is not UTF-8 text. Save it as CSV UTF-8 or Parquet."
@@ -35,7 +35,12 @@ def read(path: Path, where: str | None) -> Any:
     except (ValueError, Warning) as error:
         kind = "Parquet" if is_parquet else "CSV with a header on its first line"
         raise ValueError(f"Cannot read {path.name} as {kind}: {str(error).strip()}") from None
-    return frame if where is None else _filtered(frame, where)
+
+    def typed(rows: Any) -> Any:
+        return rows if decimal is None else _typed_frame(rows, decimal)
+
+    # Typed again after the choice, which may have left out the text among a column's numbers.
+    return typed(frame if where is None else frame[_chosen(typed(frame), where)])
 
 
 def refuse_numbers_as_text(frame: Any, names: Iterable[str]) -> None:
@@ -50,12 +55,11 @@ def refuse_numbers_as_text(frame: Any, names: Iterable[str]) -> None:
         if values and all(map(_LOOKS_LIKE_DATE.fullmatch, values)):
             raise ValueError(f"Column {name!r} holds dates. Derive a number from it. {fix}")
         if column.isin(list(filter(_LOOKS_NUMERIC.fullmatch, values))).mean() >= 0.5:
-            odd = column.isin(
-                [v for v in values if not _is_number(v) and v.lower() not in _MISSING]
-            )
+            present = [value for value in values if value.lower() not in _MISSING]
+            odd = [value for value in present if not _is_number(value)] or present
             problem = f"Column {name!r} looks numeric, but has no plain number"
-            remedy = f"Write numbers like 1234.5, without units or thousands separators. {fix}"
-            refuse_rows(odd, problem, remedy, column, frame.index)
+            remedy = f"Use one decimal mark, and no units or thousands separators. {fix}"
+            refuse_rows(column.isin(odd), problem, remedy, column, frame.index)
 
 
 def _read_parquet(path: Path) -> Any:
@@ -64,7 +68,8 @@ def _read_parquet(path: Path) -> Any:
     return frame.reset_index(drop=frame.index.names == [None])
 
 
-def _read_csv(path: Path) -> Any:
+def _read_csv(path: Path) -> tuple[Any, str]:
+    """The fields as text, and the file's decimal mark."""
     pandas = extras.load("pandas")
     # Everything is read as text: pandas would take the region NA for a missing value.
     load = functools.partial(
@@ -72,25 +77,34 @@ def _read_csv(path: Path) -> Any:
     )
     headers = {sep: load(sep=sep, header=None, nrows=1, dtype=str).iloc[0] for sep in _SEPARATORS}
     separator = max(headers, key=lambda sep: len(headers[sep]))
+    names = headers[separator].str.strip().str.normalize("NFC").tolist()
+    if sum(map(bool, names)) == 1 < len(names):
+        raise ValueError(f"the first line holds only {''.join(names)!r}. Remove any title.")
     with warnings.catch_warnings():
         warnings.simplefilter("error", pandas.errors.ParserWarning)  # of fields that it drops
         text = load(sep=separator, dtype="category", skipinitialspace=True, low_memory=False)
     text.index = pandas.RangeIndex(2, len(text) + 2, name="line")
     text = text[(text != "").any(axis=1)]
-    frame = pandas.DataFrame({key: _typed(text[key], separator == ";") for key in text})
-    return frame.set_axis(headers[separator].str.strip().tolist(), axis=1)
+    fields = (text[key].cat.categories.astype(str).str.strip() for key in text)
+    has_commas = separator == ";" and any(f.str.fullmatch(r"-?\d+,\d+").any() for f in fields)
+    return text.set_axis(names, axis=1), "," if has_commas else "."
 
 
-def _typed(column: Any, may_have_decimal_comma: bool) -> Any:
+def _typed_frame(text: Any, decimal: str) -> Any:
+    columns = [_typed(column.cat.remove_unused_categories(), decimal) for _, column in text.items()]
+    return extras.load("pandas").concat(columns, axis=1).set_axis(text.columns, axis=1)
+
+
+def _typed(column: Any, decimal: str) -> Any:
     """A column of numbers if all its values are numbers or missing, else of categories."""
-    pandas = extras.load("pandas")
-    values, codes = column.cat.categories.astype(str).str.strip(), column.cat.codes.to_numpy()
+    pandas, codes = extras.load("pandas"), column.cat.codes.to_numpy()
+    values = column.cat.categories.astype(str).str.strip().str.normalize("NFC")
     missing = values.str.lower().isin(_MISSING)
-    plain = values.where(~missing, "nan")
-    if may_have_decimal_comma and not plain.str.contains(".", regex=False).any():
-        plain = plain.str.replace(",", ".")
-    if not missing.all() and all(map(_is_number, plain.tolist())):
-        return pandas.Series(np.array(plain.tolist(), float)[codes], column.index)
+    plain = values.where(~missing, "nan").tolist()
+    if decimal == ",":  # then a point separates thousands, or the file contradicts itself
+        plain = [value.translate(str.maketrans(",.", ".,")) for value in plain]
+    if not missing.all() and all(map(_is_number, plain)):
+        return pandas.Series(np.array(plain, float)[codes], column.index)
     recoded, levels = pandas.factorize(values.where(values != ""), sort=True)
     return pandas.Series(pandas.Categorical.from_codes(recoded[codes], levels), column.index)
 
@@ -103,7 +117,7 @@ def _is_number(text: str) -> bool:
     return "_" not in text  # Python reads the age band 18_25 as 1825
 
 
-def _filtered(frame: Any, where: str) -> Any:
+def _chosen(frame: Any, where: str) -> Any:
     try:
         kept = frame.eval(where, engine="python", local_dict={}, global_dict={})
     except Exception as error:  # the expression is the user's own Python
@@ -112,4 +126,4 @@ def _filtered(frame: Any, where: str) -> Any:
         raise ValueError(f"--where {where!r} must be a condition, such as 'Exposure > 0'.")
     if not kept.any():
         raise ValueError(f"--where {where!r} holds in no row. Loosen it.")
-    return frame[kept]
+    return kept

@@ -1,6 +1,7 @@
 """The `bvjax` command."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -22,6 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
         if module is decompose:
             decompose.add_arguments(command)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # not every console can show ² and ±
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = parser.parse_args(arguments)
     try:
         with jax.enable_x64(True):

@@ -74,14 +74,17 @@ def as_floats(values: Numbers, name: str) -> Array:
         return jnp.asarray(_host_floats(values, name).astype(float_type(), copy=False))
 
 
-def as_points(values: Numbers, name: str) -> Array:
-    """`as_floats` for predictors, refusing a column whose spread the working precision loses."""
+def as_resolved(values: Numbers, name: str, *, by_column: bool = False) -> Array:
+    """`as_floats`, refusing values whose spread down the rows is lost in narrowing."""
     if float_type() == np.float64 or is_traced(values) or isinstance(values, jax.Array):
-        points = as_floats(values, name)
-    else:
-        wide = _host_floats(values, name)
-        points = as_floats(wide, name)
-        _refuse_unresolved(np.atleast_1d(wide), np.atleast_1d(points), name)
+        return as_floats(values, name)
+    narrow = as_floats(wide := _host_floats(values, name), name)
+    _refuse_unresolved(np.atleast_1d(wide), np.atleast_1d(narrow), name, by_column)
+    return narrow
+
+
+def as_points(values: Numbers, name: str) -> Array:
+    points = as_resolved(values, name, by_column=True)
     if points.ndim == 0:
         raise ValueError(f"`{name}` is a single number. Pass an array with one entry for each row.")
     return points
@@ -151,26 +154,30 @@ def require(
 
 def _host_floats(values: Numbers, name: str) -> np.ndarray:
     try:
-        array = np.asarray(values)
+        is_masked = np.ma.isMaskedArray(values)
+        array = values.astype(float).filled(np.nan) if is_masked else np.asarray(values)
         if array.dtype.kind not in "biufOV":
             raise TypeError(f"its type is {array.dtype}")
         return array if array.dtype.kind == "f" else array.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(
-            f"`{name}` must be an array of numbers with none missing ({error}). "
-            "Convert it, or use Data.from_frame for text and categories."
+            f"`{name}` must be an array of numbers, and this {type(values).__name__} is not "
+            f"({error}). Convert it. Text and categories need a formula: see Data.from_frame."
         ) from None
 
 
-def _refuse_unresolved(wide: np.ndarray, narrow: np.ndarray, name: str) -> None:
+def _refuse_unresolved(wide: np.ndarray, narrow: np.ndarray, name: str, by_column: bool) -> None:
     if wide.dtype == narrow.dtype or wide.size == 0:
         return
     with np.errstate(invalid="ignore"):
         spread = np.fmax.reduce(wide) - np.fmin.reduce(wide)
-        lost = (np.fmax.reduce(np.abs(wide - narrow)) > 1e-4 * spread) & (spread > 0)
+        limit = 1e-4 * spread if by_column else 3e-3 * np.fmax.reduce(spread, axis=None)
+        # A spread that is itself float64 rounding is no loss.
+        varies = spread > 1e-13 * np.abs(wide[0])
+        lost = (np.fmax.reduce(np.abs(wide - narrow)) > limit) & varies
     if lost.any():
         column = f"Column {np.flatnonzero(lost)[0]} of " if wide.ndim > 1 else ""
         raise ValueError(
             f"{column}`{name}` varies too little around its size for float32 to resolve. Subtract "
-            "a typical value from it, use Data.from_frame, or turn on jax_enable_x64."
+            "a typical value from it, or turn on jax_enable_x64."
         )

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 T = TypeVar("T")
 
 
-def dot(a: Array, b: Array) -> Array:
+def dot(a: ArrayLike, b: ArrayLike) -> Array:
     """`a @ b`, without the TF32 or bfloat16 that accelerators otherwise use for float32."""
     return jnp.matmul(a, b, precision="highest")
 
@@ -109,7 +110,7 @@ def map_batched(function: Callable[[Any], T], tree: Any, batched: Any, most: int
     split = {i: leaves[i] for i, each in enumerate(jax.tree.leaves(batched)) if each}
 
     def on_block(block: dict[int, Array]) -> T:
-        return function(structure.unflatten(block.get(i, leaf) for i, leaf in enumerate(leaves)))
+        return function(jax.tree.unflatten(structure, (dict(enumerate(leaves)) | block).values()))
 
     return map_blocks(on_block, split, most)
 

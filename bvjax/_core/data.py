@@ -16,6 +16,7 @@ from bvjax._core.arrays import (
     as_column,
     as_floats,
     as_key,
+    as_resolved,
     finite_or_zero,
     is_traced,
     require,
@@ -59,7 +60,7 @@ class Data(Pytree):
         offset: Numbers = None,
         groups: Any = None,
     ) -> None:
-        x, y = as_design_or_points(x, "x"), as_floats(y, "y")
+        x, y = as_design_or_points(x, "x"), as_resolved(y, "y")
         if y.shape != (len(x),):
             raise ValueError(
                 f"`x` has {len(x):,} rows, but `y` has shape {y.shape}. "
@@ -106,7 +107,7 @@ class Data(Pytree):
         unit = np.arange(len(self))
         if self.groups is not None:
             unit = np.unique(np.asarray(self.groups), return_inverse=True)[1]
-        units = unit.max() + 1
+        units = int(unit.max()) + 1
         held = round(test * units) if 0 < test < 1 else 0
         if not 0 < held < units:
             raise ValueError(
@@ -119,7 +120,7 @@ class Data(Pytree):
         order = xp.argsort(xp.asarray(lots), stable=True)
         if self.groups is not None:
             is_held = np.isin(unit, order[:held])
-            order, held = np.argsort(~is_held), is_held.sum()
+            order, held = np.argsort(~is_held), int(is_held.sum())
         return self.take(xp.sort(order[held:])), self.take(xp.sort(order[:held]))
 
     def take(self, rows: Any) -> "Data":

@@ -36,8 +36,10 @@ class Design(Pytree):
     def __len__(self) -> int:
         return len(self.shifted)
 
-    def __getitem__(self, rows: Any) -> "Design":
-        return Design(self.shifted[rows, :].reshape(-1, len(self.names)), self.schema)
+    def __getitem__(self, index: Any) -> "Design | Array":
+        """Some rows are still a design; anything else is plain values."""
+        is_rows = not isinstance(index, tuple) and (isinstance(index, slice) or np.ndim(index) == 1)
+        return Design(self.shifted[index], self.schema) if is_rows else values_of(self)[index]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(np.asarray(self.shifted) + self.schema.origin, dtype)

@@ -148,7 +148,7 @@ class Binomial(Family):
     def has_unit_dispersion(self) -> bool:
         return True
 
-    def require_scale(self, dispersion: Array, weight: Array) -> None:
+    def require_scale(self, dispersion: Array, weight: Array | float) -> None:
         super().require_scale(dispersion, weight)
         if not is_traced((dispersion, weight)):
             with np.errstate(divide="ignore", invalid="ignore"):

@@ -84,7 +84,7 @@ class Family(Pytree):
         fix = "Keep it inside that range, or choose another family."
         require(mu, name, self.means, weight=weight, why=f" under {self}", fix=fix)
 
-    def require_scale(self, dispersion: Array, weight: Array) -> None:
+    def require_scale(self, dispersion: Array, weight: Array | float) -> None:
         require(dispersion, "dispersion", NON_NEGATIVE)
         require(weight, "weight", NON_NEGATIVE)
 

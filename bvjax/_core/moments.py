@@ -17,7 +17,7 @@ from bvjax._core.arrays import SAFE
 from bvjax._core.blocks import Block, dot, fold_blocks, sum_blocks, total
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family
-from bvjax._core.pytree import Pytree, evolve
+from bvjax._core.pytree import Pytree, evolve, select
 from bvjax._core.status import OUT_OF_RANGE, Status
 
 # Replicate i belongs to group i mod GROUPS, whatever the chunks. Their scatter gives the errors.
@@ -80,60 +80,34 @@ class Tally(Pytree):
         train_error: Float[Array, "chunk learners"],
     ) -> "Tally":
         """Add the `wanted` ones of a chunk of replicates, numbered from `first`."""
-        constant, wanted = jax.lax.stop_gradient(predictions), wanted[:, None]
-        fitted, most = wanted & (status == Status.OK), _points_per_block(predictions)
-        anchor = self._anchor(loss, share, fitted, constant)
-        is_light = loss == Gaussian() and len(share) <= most
-
-        def sums(ok: Array | None) -> list[Array]:
-            def add_block(sums: list[Array], block: Block) -> list[Array]:
-                values, base, weight = block.of((predictions, anchor, share))
-                if ok is not None:  # a failure adds 0
-                    values = jnp.where(ok[..., None] & (weight > 0), values, base)
-                parts = loss.natural_gap(values, base), loss.unit_deviance(base, values)
-                grouped = (self._by_group(first, part, fuse=is_light) for part in parts)
-                return list(map(block.add, sums, grouped))
-
-            return fold_blocks(add_block, [self.natural, self.deviance], len(share), most)
-
-        def checked() -> tuple[Array, list[Array]]:
-            ok = fitted & _in_range(loss, share, constant)
-            return ok, sums(ok)
-
-        if is_light:  # the check would cost as much as the sums, in which a fault shows anyway
-            hopeful = sums(None)
-            is_sound = fitted.all() & jnp.isfinite(hopeful[1].sum())
-            ok, (natural, deviance) = jax.lax.cond(is_sound, lambda: (fitted, hopeful), checked)
-        else:
-            ok, (natural, deviance) = checked()
-
-        cause = jnp.where(wanted, jnp.where(fitted & ~ok, OUT_OF_RANGE, status), -1)
+        fitted = wanted[:, None] & (status == Status.OK)
+        self = self._anchored(loss, share, fitted, jax.lax.stop_gradient(predictions))
+        ok, (natural, deviance) = self._sums(loss, share, first, fitted, predictions)
+        cause = jnp.where(wanted[:, None], jnp.where(fitted & ~ok, OUT_OF_RANGE, status), -1)
         causes = total((cause[..., None] == jnp.arange(OUT_OF_RANGE + 1)).astype(share.dtype))
-        tally = Tally(
-            anchor,
-            self.outcomes + causes.astype(int),
-            self.count + self._by_group(first, ok.astype(share.dtype)),
-            natural,
-            deviance,
-            self.train_error + self._by_group(first, jnp.where(ok, train_error, 0)),
-            jnp.where(self.count.any(axis=0)[:, None], self.farthest, anchor),
-        )
-        # A replicate that carries the variance must lie in the group that has gained the most.
-        gains = jnp.where(share > 0, (deviance - self.deviance) * share, 0).sum(axis=-1)
+
+        # A replicate that carries the variance lies in the group that has gained the most.
+        gains = _weighted_sum(deviance - self.deviance, share)
         members = (gains.argmax(axis=0) - first) % len(gains)
-        members += jnp.arange(0, len(status), len(gains))[:, None]
-        members = jnp.minimum(members, len(status) - 1)
+        members = jnp.minimum(members + jnp.arange(0, len(ok), len(gains))[:, None], len(ok) - 1)
         suspects = jnp.where(
-            _pick(ok, members)[..., None] & (share > 0), _pick(constant, members), anchor
+            _pick(ok, members)[..., None], _pick(predictions, members), self.anchor
         )
-        return tally._with_farthest(loss, share, suspects)
+        return evolve(
+            self._with_farthest(loss, share, suspects),
+            outcomes=self.outcomes + causes.astype(int),
+            count=self.count + self._by_group(first, ok.astype(share.dtype)),
+            natural=natural,
+            deviance=deviance,
+            train_error=self.train_error + self._by_group(first, jnp.where(ok, train_error, 0)),
+        )
 
     def merge(self, loss: Family, share: Array, other: "Tally") -> "Tally":
         """The tally of both sets of replicates."""
         ours, theirs = (tally.count.any(axis=0)[:, None] for tally in (self, other))
         anchor = jnp.where(ours, self.anchor, other.anchor)
         suspects = jnp.where(theirs, jnp.stack([other.anchor, other.farthest]), anchor)
-        sums = jax.tree.map(jnp.add, *(t._anchored_at(loss, anchor) for t in (self, other)))
+        sums = jax.tree.map(jnp.add, *(t._moved_to(loss, anchor) for t in (self, other)))
         farthest = jnp.where(ours, self.farthest, anchor)
         return evolve(sums, anchor=anchor, farthest=farthest)._with_farthest(loss, share, suspects)
 
@@ -144,30 +118,63 @@ class Tally(Pytree):
     def _spread(self, loss: Family, share: Array) -> Spread:
         natural = self._estimate(self.natural)
         centroid = loss.from_natural_gap(natural.value, self.anchor)
-        variance = self._estimate(self._anchored_at(loss, centroid).deviance)
+        variance = self._estimate(self._moved_to(loss, centroid).deviance)
 
         suspects = jnp.stack([self.anchor, self.farthest])
-        largest = dot(loss.unit_deviance(centroid, suspects), share).max()
+        largest = _weighted_sum(loss.unit_deviance(centroid, suspects), share).max()
         heavy_tailed = largest > 1.5 * jnp.sqrt(self.count.sum()) * dot(variance.value, share)
         train_error = self._estimate(self.train_error)
         centre = Estimate(centroid, natural.errors)
         return Spread(centre, variance, train_error, heavy_tailed & (largest > 0), self.outcomes)
 
-    def _anchor(self, loss: Family, share: Array, fitted: Array, predictions: Array) -> Array:
-        """The predictions of the first replicate not to fail, once there has been one."""
+    def _anchored(self, loss: Family, share: Array, fitted: Array, predictions: Array) -> "Tally":
+        """Anchor each learner at its first replicate not to fail, once there is one."""
 
-        def search() -> Array:
+        def search() -> tuple[Array, Array]:
             usable = fitted & _in_range(loss, share, predictions)
             is_new = (usable.any(axis=0) & ~anchored)[:, None] & (share > 0)
-            return jnp.where(is_new, _pick(predictions, usable.argmax(axis=0)), self.anchor)
+            found = _pick(predictions, usable.argmax(axis=0))
+            return select(is_new, (found, found), (self.anchor, self.farthest))
 
         anchored = self.count.any(axis=0)
-        return jax.lax.cond(anchored.all(), lambda: self.anchor, search)
+        anchor, farthest = jax.lax.cond(
+            anchored.all(), lambda: (self.anchor, self.farthest), search
+        )
+        return evolve(self, anchor=anchor, farthest=farthest)
+
+    def _sums(
+        self, loss: Family, share: Array, first: Array, fitted: Array, predictions: Array
+    ) -> tuple[Array, list[Array]]:
+        """Which replicates can be scored, and `natural` and `deviance` with those added."""
+        most = _points_per_block(predictions)
+        is_light = loss == Gaussian() and len(share) <= most
+
+        def added(ok: Array | None) -> list[Array]:
+            def add_block(sums: list[Array], block: Block) -> list[Array]:
+                values, anchor, weight = block.of((predictions, self.anchor, share))
+                if ok is not None:  # a failure adds 0
+                    values = jnp.where(ok[..., None] & (weight > 0), values, anchor)
+                parts = loss.natural_gap(values, anchor), loss.unit_deviance(anchor, values)
+                grouped = (self._by_group(first, part, fuse=is_light) for part in parts)
+                return list(map(block.add, sums, grouped))
+
+            return fold_blocks(add_block, [self.natural, self.deviance], len(share), most)
+
+        def checked() -> tuple[Array, list[Array]]:
+            ok = fitted & _in_range(loss, share, predictions)
+            return ok, added(ok)
+
+        if not is_light:
+            return checked()
+        # Here the check would cost as much as the sums, in which a fault shows anyway.
+        hopeful = added(None)
+        is_sound = fitted.all() & jnp.isfinite(hopeful[1].sum())
+        return jax.lax.cond(is_sound, lambda: (fitted, hopeful), checked)
 
     def _with_farthest(self, loss: Family, share: Array, suspects: Array) -> "Tally":
-        suspects = jnp.concatenate([self.farthest[None], suspects])
-        distances = jnp.where(share > 0, loss.unit_deviance(self.anchor, suspects) * share, 0)
-        return evolve(self, farthest=_pick(suspects, distances.sum(axis=-1).argmax(axis=0)))
+        suspects = jnp.concatenate([self.farthest[None], jax.lax.stop_gradient(suspects)])
+        distances = _weighted_sum(loss.unit_deviance(self.anchor, suspects), share)
+        return evolve(self, farthest=_pick(suspects, distances.argmax(axis=0)))
 
     def _by_group(self, first: Array, values: Array, *, fuse: bool = False) -> Array:
         """Each group's sum over a chunk of replicates. `first` is a multiple of their number."""
@@ -178,7 +185,7 @@ class Tally(Pytree):
         members = (first + jnp.arange(size)) % groups == jnp.arange(groups)[:, None]
         return jnp.tensordot(members.astype(values.dtype), values, 1, precision="highest")
 
-    def _anchored_at(self, loss: Family, anchor: Array) -> "Tally":
+    def _moved_to(self, loss: Family, anchor: Array) -> "Tally":
         """d(b, g) = d(b, a) + d(a, g) + 2(a − b)(θ(g) − θ(a)) moves the anchor from a to b."""
         count = self.count[..., None]
         cross = 2 * (self.anchor - anchor) * self.natural
@@ -209,6 +216,10 @@ def _in_range(loss: Family, share: Array, predictions: Array) -> Array:
         return jnp.where(loss.means.holds(values), 0, share).sum(axis=-1)
 
     return sum_blocks(count_outside, (share, predictions), _points_per_block(predictions), -1) == 0
+
+
+def _weighted_sum(values: Array, share: Array) -> Array:
+    return jnp.where(share > 0, values * share, 0).sum(axis=-1)
 
 
 def _points_per_block(predictions: Array) -> int:

@@ -92,7 +92,7 @@ def evolve(tree: T, **fields: Any) -> T:
 
 def stack(trees: Sequence[T]) -> T:
     """Stack like trees along a new leading axis, on the host where they are concrete."""
-    join = jnp.stack if is_traced(trees) else np.stack
+    join: Any = jnp.stack if is_traced(trees) else np.stack
     return jax.tree.map(lambda *leaves: join(leaves), *trees)
 
 

@@ -36,7 +36,8 @@ CAUSES: dict[int, tuple[str, str]] = {
     ),
     Status.ILL_CONDITIONED: (
         "ILL_CONDITIONED: this precision cannot give a trustworthy answer",
-        "Remove nearly collinear columns, lower the degree, add a penalty, or use float64.",
+        "Use float64, or centre and scale columns before taking their powers and products, or "
+        "remove nearly collinear ones.",
     ),
     Status.INVALID: (
         "INVALID: the data or settings hold NaN or a value outside its range, or no row has weight",

@@ -15,9 +15,9 @@ _DATES = {"date", "datetime", "datetime64", "time", "timedelta", "timedelta64", 
 
 def select(frame: Any, names: Iterable[str]) -> pd.DataFrame:
     """The named columns of a pandas or polars frame, as a pandas one."""
-    if not hasattr(frame, "columns"):
+    if not hasattr(frame, "__len__") or not hasattr(frame, "columns"):
         raise ValueError(f"`frame` must be a pandas or polars frame, not {type(frame).__name__}.")
-    names, known = list(dict.fromkeys(names)), list(frame.columns)
+    names, known = list(names), list(frame.columns)
     for name in names:
         if not isinstance(name, str):
             raise ValueError(f"Columns are given by name, not as {type(name).__name__}.")
@@ -25,6 +25,7 @@ def select(frame: Any, names: Iterable[str]) -> pd.DataFrame:
             raise ValueError(f"There is no column {name!r}. {suggestion(name, known)}")
         if known.count(name) > 1:
             raise ValueError(f"Several columns are called {name!r}. Rename all but one.")
+    names = list(dict.fromkeys(names))
     if len(frame) == 0:
         raise ValueError("The data has no rows. Pass at least one.")
     if isinstance(frame, pd.DataFrame):

@@ -53,8 +53,11 @@ def parse(formula: str) -> tuple[Formula, Formula]:
             raise ValueError(
                 f"A formula reads {base}{operator}2 as {base}. Write I({base}**2) for its square."
             )
-    if isinstance(parsed.rhs, tuple) or isinstance(parsed.lhs, tuple) or len(parsed.lhs) != 1:
-        raise ValueError(f"The formula {formula!r} must have one response and one set of terms.")
+    if isinstance(parsed.rhs, tuple) or isinstance(parsed.lhs, tuple) or tokens.index("~") != 1:
+        raise ValueError(
+            f"The formula {formula!r} must have one response and one set of terms. "
+            "Put any arithmetic on the response inside I()."
+        )
     terms = parsed.rhs
     if "1" not in map(str, terms):
         raise ValueError(

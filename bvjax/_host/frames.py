@@ -1,5 +1,6 @@
 """From a frame and a formula to arrays. No row is dropped, and no level is guessed."""
 
+import copy
 import functools
 import math
 import pickle
@@ -49,7 +50,7 @@ def read_table(
     lost = (exposures == 0) & (weights > 0) & (np.nan_to_num(y) != 0)
     refuse_rows(lost, problem, "Correct the exposure or remove those rows.", y, frame.index)
     x, spec = _evaluate(predictors, frame, used)
-    schema = _schema(spec, x, used)
+    schema = _schema(spec, x, used, _is_rowwise(spec, frame, x, used))
     for column in np.flatnonzero(schema.origin):
         x[:, column] -= schema.origin[column]
 
@@ -99,6 +100,9 @@ def _evaluate(
             )
     if isinstance(side, ModelSpec):
         _refuse_unseen(side, inputs)
+        side = side.update(
+            encoder_state=copy.deepcopy(side.encoder_state)
+        )  # formulaic writes to it
     _refuse_too_wide(formula, inputs, len(frame))
     table = pd.DataFrame(inputs, frame.index).reset_index(drop=True)
     options = {} if isinstance(side, ModelSpec) else {"output": "numpy", "na_action": "ignore"}
@@ -117,6 +121,10 @@ def _complete(column: pd.Series, used: np.ndarray) -> pd.Series:
     """A normalized column, in which a used row's value fills the gaps of unused rows."""
     column = columns.normalize(column)
     _refuse_missing(column, used)
+    if hasattr(column, "cat") and not used.all():  # a level of unused rows must not be the base
+        column = column.cat.set_categories(
+            column[used].cat.remove_unused_categories().cat.categories
+        )
     return column.fillna(column.iloc[used.argmax()]) if column.hasnans else column
 
 
@@ -148,6 +156,8 @@ def _refuse_unseen(spec: ModelSpec, inputs: dict[str, pd.Series]) -> None:
     levels = _levels(spec)
     for name, column in inputs.items():
         known = levels.get(name, levels.get(f"C({name})"))
+        if known is None and name in spec.encoder_state and column.dtype != np.float64:
+            raise ValueError(f"Column {name!r} held numbers in the training data. Convert it.")
         if known is not None:
             problem = f"Column {name!r} has a level that the training data lacked"
             remedy = "Map it to a known level, or refit with it."
@@ -161,14 +171,16 @@ def _levels(spec: ModelSpec) -> dict[str, list[Any]]:
     }
 
 
-def _schema(spec: ModelSpec, x: np.ndarray, used: np.ndarray) -> Schema:
+def _schema(spec: ModelSpec, x: np.ndarray, used: np.ndarray, is_rowwise: bool) -> Schema:
     # C() of whole numbers sees them as floats.
     names = tuple(
         re.sub(r"(?<=\))(\[(?:T\.)?-?\d+)\.0\]", r"\1]", name) for name in spec.column_names[1:]
     )
     terms = tuple(str(term) for term, own in spec.term_indices.items() for _ in own)[1:]
     state = repr(sorted(_levels(spec).items())).encode() + pickle.dumps(spec.transform_state)
-    return Schema(names, terms, _origin(x, used), state, functools.partial(_encode, spec))
+    return Schema(
+        names, terms, _origin(x, used), state, functools.partial(_encode, spec, is_rowwise)
+    )
 
 
 def _origin(x: np.ndarray, used: np.ndarray) -> np.ndarray:
@@ -182,6 +194,23 @@ def _origin(x: np.ndarray, used: np.ndarray) -> np.ndarray:
     return np.round(low / unit) * unit + 0.0
 
 
-def _encode(spec: ModelSpec, frame: Any) -> np.ndarray:
+def _is_rowwise(spec: ModelSpec, frame: pd.DataFrame, x: np.ndarray, used: np.ndarray) -> bool:
+    """Whether a row on its own is encoded as it is among the others."""
+
+    def agrees(row: int) -> bool:
+        try:
+            return np.allclose(_evaluate(spec, frame.iloc[[row]], used[[row]])[0], x[row])
+        except ValueError:
+            return False
+
+    return all(map(agrees, np.flatnonzero(used)[[0, -1]]))
+
+
+def _encode(spec: ModelSpec, is_rowwise: bool, frame: Any) -> np.ndarray:
+    if not is_rowwise:
+        raise ValueError(
+            f"The terms {str(spec.formula)!r} use other rows, as x - x.mean() does, and would mean "
+            "something else in a new frame. Use center(x) or scale(x), or make the column first."
+        )
     frame = columns.select(frame, variables(spec.formula))
     return _evaluate(spec, frame, np.ones(len(frame), bool))[0]

@@ -66,6 +66,7 @@ class Features(Pytree):
 
     def per_column(self, setting: Array | Mapping[str, Array], name: str) -> Array:
         """Spread a scalar, an array or a dict by term over the columns. Other terms get 0."""
+        setting = jax.tree.map(lambda leaf: as_floats(leaf, name), setting)  # x64 may have changed
         if isinstance(setting, Mapping):
             _require_terms(list(setting), self.terms, name)
             values = jnp.stack([*setting.values(), jnp.zeros(())])

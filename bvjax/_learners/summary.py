@@ -44,7 +44,9 @@ class Summary(Tabular, Pytree):
         return Table(f"{self._family}, {self._link} link", ["", *columns], rows, [note])
 
 
-def goodness_of_fit(family: Family, data: Data, mu: Array, rank: Array) -> tuple[Array, ...]:
+def goodness_of_fit(
+    family: Family, data: Data, mu: Array, rank: Array
+) -> tuple[Array, Array, Array]:
     """The deviance, the dispersion and the residual degrees of freedom."""
     live = data.weight > 0
     y, mu = jnp.where(live, data.y, SAFE), jnp.where(live, mu, SAFE)

@@ -82,7 +82,7 @@ class Result(Tabular, Terms):
         weight = np.asarray(self._evidence.scoring.weight)
         distinct, codes = encode_labels(labels, "labels", weight.shape[-1])
 
-        def segment(code: int) -> Self:
+        def segment(code: int) -> Any:
             evidence = self._evidence.within(jnp.asarray(weight * (codes == code)))
             return evolve(self, **vars(conclude(evidence, conditional=self._conditional)))
 

@@ -84,6 +84,8 @@ def _title(result: Any) -> str:
 
 
 def _failure_note(result: Any) -> str:
+    if np.all(result.failed == result.replicates):
+        return f"Every replicate failed. {_causes(result)}"
     return (
         f"{np.sum(result.failed):,} of {np.sum(result.replicates):,} replicates failed. The "
         f"figures are conditional on success, which flatters a learner. {_causes(result)}"

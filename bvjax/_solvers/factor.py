@@ -4,6 +4,8 @@ It is plain JAX because LAPACK has no such rule, and because several batched LAP
 program can deadlock XLA's CPU back end.
 """
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
@@ -54,3 +56,26 @@ def exceeds_rounding(gradient: Array, diagonal: Array, size: Array) -> Array:
     """
     eps = jnp.finfo(gradient.dtype).eps
     return ~(jnp.abs(gradient) <= eps**0.7 * size * jnp.sqrt(jnp.abs(diagonal)))
+
+
+def hides_curvature(
+    curvature: Callable[[Array], Array],
+    solve: Callable[[Array], Array],
+    diagonal: Array,
+    ask: Array,
+) -> Array:
+    """Whether the directions that `solve` leaves out are not truly flat, if we `ask`.
+
+    XᵀX cannot tell a dependent column from one within √eps of it, such as the square of a
+    calendar year. `curvature(v)`, which computes Xᵀ(Xv) from the data, can.
+    """
+    uneven = jnp.sqrt(jnp.arange(2, len(diagonal) + 2))  # so that columns do not cancel
+    probe = jnp.where(diagonal > 0, uneven * lax.rsqrt(diagonal), 0)
+
+    def project(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        vector = state[0]
+        image = curvature(vector)
+        limit = jnp.finfo(image.dtype).eps ** 1.4 * dot(vector**2, diagonal)
+        return vector - solve(image), dot(vector, image) > limit
+
+    return lax.fori_loop(0, jnp.where(ask, 5, 0), project, (probe, jnp.array(False)))[1]

@@ -10,7 +10,7 @@ from bvjax._core.blocks import dot, inner, sum_blocks
 from bvjax._core.links import Likelihood
 from bvjax._core.pytree import Pytree, static
 from bvjax._core.status import Status
-from bvjax._solvers.factor import Factor, exceeds_rounding, factorize
+from bvjax._solvers.factor import NOISE_ULPS, Factor, exceeds_rounding, factorize, hides_curvature
 from bvjax._solvers.problem import ROWS_PER_BLOCK, Problem, Solution, Standardized, gram
 
 _MAX_ITERATIONS = 100
@@ -111,7 +111,7 @@ def _iterate(objective: _Objective, origin: Array, state: _State) -> _State:
     factor = factorize(hessian, state.kept)
     # Aliasing is settled at the start, where the curvature is even. A later loss of rank is not it.
     kept = jnp.where(state.iterations == 0, factor.kept, state.kept)
-    lost = kept & ~factor.kept
+    lost = (kept & ~factor.kept) | _falsely_aliased(objective, curvature, hessian, factor, state)
     step = -factor.solve(gradient)
     move = objective.move(step)
 
@@ -144,11 +144,27 @@ def _iterate(objective: _Objective, origin: Array, state: _State) -> _State:
     return _State(coef, eta, value, retry, kept, blamed, factor, state.iterations + 1, status)
 
 
+def _falsely_aliased(
+    objective: _Objective, curvature: Array, hessian: Array, factor: Factor, state: _State
+) -> Array:
+    """The columns dropped at the start, if the data shows that they were not dependent."""
+    diagonal = jnp.diagonal(hessian)
+    dropped = ~factor.kept & (diagonal > 0)
+    felt = objective.penalty > 16 * NOISE_ULPS * jnp.finfo(diagonal.dtype).eps * diagonal
+
+    def times_hessian(vector: Array) -> Array:
+        from_data = inner(objective.weight * curvature * objective.move(vector), objective.z)
+        return from_data + felt * objective.penalty * vector
+
+    ask = dropped.any() & (state.iterations == 0)
+    return dropped & hides_curvature(times_hessian, factor.solve, diagonal, ask)
+
+
 def _tolerance(objective: _Objective, origin: Array, eta: Array) -> Array:
     """A move in η so small that the error after it, about its square, is rounding."""
     eps = jnp.finfo(eta.dtype).eps
     if objective.likelihood.is_unitless:
-        unit = 1.0
+        unit = jnp.ones(())
     elif objective.likelihood.is_least_squares:
         unit = jnp.sqrt(objective.mean((objective.y - origin) ** 2))
     else:
@@ -193,11 +209,11 @@ def _is_separated(objective: _Objective, step: Array, move: Array) -> Array:
         return jnp.array(False)
     pull = objective.likelihood.pull(objective.y)
     gain = jnp.max(pull * move)
-    resistance = jnp.maximum(
-        jnp.max(jnp.where(pull == 0, jnp.abs(move), -pull * move)),
-        jnp.max(jnp.where(objective.penalty > 0, jnp.abs(step), 0)),
-    )
-    return (gain > 0.01) & (resistance <= 4 * jnp.sqrt(jnp.finfo(move.dtype).eps) * gain)
+    resistance = jnp.max(jnp.where(pull == 0, jnp.abs(move), -pull * move))
+    penalized = jnp.max(jnp.where(objective.penalty > 0, jnp.abs(step), 0))
+    slack = 4 * jnp.sqrt(jnp.finfo(move.dtype).eps)
+    is_free = penalized <= slack * jnp.minimum(gain, jnp.abs(step).max())
+    return (gain > 0.01) & (resistance <= slack * gain) & is_free
 
 
 def _running_away(step: Array, hessian: Array) -> Array:

@@ -114,7 +114,8 @@ def _fit_batch(degree: int, size: int, batched: list[bool], *arrays: Array) -> t
 
     def fit_block(block: list[Array]) -> PolynomialFit:
         # With replicates last, every sum over points runs down whole vectors of them.
-        fit = functools.partial(_fit, degree, *(jnp.atleast_2d(array).T for array in block))
+        x, y, weight = (jnp.atleast_2d(array).T for array in block)
+        fit = functools.partial(_fit, degree, x, y, weight)
         if shares_points:
             fits = fit()
         else:

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Int
 from bvjax._core.arrays import NON_NEGATIVE, SAFE, finite_or_zero
 from bvjax._core.blocks import dot, inner, sum_blocks
 from bvjax._core.data import Data
+from bvjax._core.design import Points, values_of
 from bvjax._core.links import Likelihood
 from bvjax._core.pytree import Pytree, static
 
@@ -26,9 +27,9 @@ class Scaling(Pytree):
     spread: Float[Array, " p"]
     intercept: bool = static()
 
-    def columns(self, x: Float[Array, "n p"]) -> Float[Array, "p+1 n"]:
+    def columns(self, x: Points) -> Float[Array, "p+1 n"]:
         """One row for each column, so that sums over the data run along memory."""
-        scaled = finite_or_zero((finite_or_zero(x) - self.centre) * (1 / self.spread))
+        scaled = finite_or_zero((finite_or_zero(values_of(x)) - self.centre) * (1 / self.spread))
         return jnp.pad(scaled.T, ((1, 0), (0, 0)), constant_values=float(self.intercept))
 
     def penalties(self, penalty: Float[Array, " p"]) -> Float[Array, " p+1"]:

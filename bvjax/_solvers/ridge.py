@@ -3,6 +3,7 @@
 So under `jax.vmap` one decomposition serves every penalty, and on a fixed design every outcome.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from bvjax._core.arrays import finite_or_zero
 from bvjax._core.blocks import dot
 from bvjax._core.pytree import Pytree, evolve
 from bvjax._core.status import Status
-from bvjax._solvers.factor import NOISE_ULPS, exceeds_rounding, factorize
+from bvjax._solvers.factor import NOISE_ULPS, exceeds_rounding, factorize, hides_curvature
 from bvjax._solvers.implicit import with_implicit_gradient
 from bvjax._solvers.problem import Problem, Scaling, Solution
 
@@ -33,6 +34,7 @@ class _Spectrum(Pytree):
     values: Float[Array, " r"]
     vt: Float[Array, "r p"]
     noise: Float[Array, " r"]  # the rounding error in each squared value
+    hides_curvature: Array  # whether a value that is lost in the noise is not truly 0
 
     def gains(self, penalty: Array) -> Array:
         curvature = self.values**2 + penalty
@@ -59,23 +61,29 @@ def _decompose(problem: Problem) -> _Spectrum:
     scaling = problem.scaling(data.prior_weight, rescale=False)
     weight = jnp.maximum(finite_or_zero(data.weight), 0)
     total, eps = jnp.where(weight.any(), weight.sum(), 1), jnp.finfo(weight.dtype).eps
+    plain = evolve(_without_outcomes(problem), penalty=jnp.zeros(columns))
     if rows * columns <= _MOST_CELLS_TO_DECOMPOSE or rows <= 4 * columns:
         z = scaling.columns(data.x).T
         mean = dot(weight, z[:, 1:]) / total * problem.intercept
         root = jnp.sqrt(weight)[:, None]
-        diagonal, noise = jnp.sum((root * z) ** 2, axis=0), 0.0
+        diagonal = jnp.sum((root * z) ** 2, axis=0)
         u, values, vt = jnp.linalg.svd(root * (z[:, 1:] - mean), full_matrices=False)
-        u *= root
+        u, noise = u * root, jnp.zeros_like(values)
     else:
-        plain = evolve(data, y=jnp.zeros(rows), offset=None)
-        plain = evolve(problem, data=plain, penalty=jnp.zeros(columns))
         gram = finite_or_zero(plain.hessian(scaling, jnp.zeros(columns + 1)))
         mean, diagonal, u = gram[0, 1:] / total, jnp.diagonal(gram), None
         # Unlike eigenvectors of the Gram matrix, this stands columns of very different sizes.
         _, values, vt = jnp.linalg.svd(factorize(gram).root[1:, 1:].T)
         noise = NOISE_ULPS * eps * dot(vt**2, diagonal[1:])
-    noise += jnp.full_like(values, 16 * max(rows, columns) ** 0.5 * eps**2 * diagonal[1:].sum())
-    return _Spectrum(scaling, total, mean, diagonal, u, values, vt, noise)
+    noise += 16 * max(rows, columns) ** 0.5 * eps**2 * diagonal[1:].sum()
+    spectrum = _Spectrum(scaling, total, mean, diagonal, u, values, vt, noise, jnp.array(False))
+    hidden = hides_curvature(
+        functools.partial(plain.gradient, scaling),
+        functools.partial(spectrum.solve, jnp.zeros(())),
+        diagonal,
+        ask=(values**2 <= noise).any(),
+    )
+    return evolve(spectrum, hides_curvature=hidden)
 
 
 def _solver(problem: Problem, spectrum: _Spectrum) -> Solution:
@@ -98,7 +106,8 @@ def _solver(problem: Problem, spectrum: _Spectrum) -> Solution:
     size = jnp.sqrt(dot(weight, target**2) + dot(coef**2, spectrum.diagonal))
     curvature = spectrum.diagonal + penalty
     blamed = exceeds_rounding(problem.gradient(scaling, coef), curvature, size)
-    status = jnp.where(blamed.any(), Status.ILL_CONDITIONED, Status.OK)
+    hidden = spectrum.hides_curvature & (spectrum.gains(penalty) == 0).any()
+    status = jnp.where(blamed.any() | hidden, Status.ILL_CONDITIONED, Status.OK)
     status = jnp.where(problem.is_valid(), status, Status.INVALID).astype(jnp.int32)
     coef = jnp.where(status == Status.OK, coef, 0)
     return Solution(coef, scaling, jnp.zeros_like(blamed), blamed, jnp.int32(1), status)
@@ -114,8 +123,7 @@ def _response(
     beyond = jnp.where(is_limit, 0, 1 / penalty) if is_wide else 0
 
     def curvature(problem: Problem, vector: Array) -> Array:
-        plain = evolve(problem.data, y=jnp.zeros(len(problem.data)), offset=None)
-        return evolve(problem, data=plain).gradient(scaling, vector)
+        return _without_outcomes(problem).gradient(scaling, vector)
 
     moved = -lax.custom_linear_solve(
         lambda vector: curvature(problem, vector),
@@ -129,6 +137,11 @@ def _response(
     turn = turn[1:] - spectrum.mean * turn[0]
     turn -= dot((spectrum.gains(penalty) > 0) * dot(spectrum.vt, turn), spectrum.vt)
     return moved + spectrum.with_level(jnp.zeros(()), jnp.where(is_limit, turn, 0))
+
+
+def _without_outcomes(problem: Problem) -> Problem:
+    """The quadratic part of a problem, whose gradient at a vector is H·vector."""
+    return evolve(problem, data=evolve(problem.data, y=jnp.zeros(len(problem.data)), offset=None))
 
 
 def _penalty(problem: Problem) -> Array:

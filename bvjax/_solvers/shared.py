@@ -13,6 +13,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Int
 
 from bvjax._core.arrays import finite_or_zero
@@ -89,8 +90,10 @@ def pool(problem: Problem, varies: Data, size: int) -> Problem:
 
     each = jax.vmap(parts, [vmap_axes(varies)])(data)
     weight, y, offset = (total(values) / len(values) for values in each)
-    y, offset = y / weight, None if data.offset is None else offset / weight
-    return evolve(problem, data=evolve(data, y=y, prior_weight=weight, offset=offset, count=None))
+    data = evolve(data, y=y / weight, prior_weight=weight, count=None)
+    return evolve(
+        problem, data=data if data.offset is None else evolve(data, offset=offset / weight)
+    )
 
 
 def solve_batch(problem: Problem, varies: Data, design: Standardized, pilot: Pilot) -> Solution:
@@ -135,12 +138,13 @@ def _search(problem: Problem, pilot: Pilot, eligible: Array) -> tuple[Array, Arr
     start, whitening, root = pilot.solution.coef, pilot.factor.whitening, pilot.factor.root
     zeros = jnp.zeros((len(start), len(eligible)))
     identity = jnp.eye(len(start))[:, :, None] + zeros
-    search = _Search(zeros, zeros, zeros, identity, jnp.where(eligible, jnp.inf, jnp.nan), 0)
+    unknown = jnp.where(eligible, jnp.inf, jnp.nan)
+    search = _Search(zeros, zeros, zeros, identity, unknown, jnp.int32(0))
 
     def coef(search: _Search) -> Array:
         return start[:, None] + dot(whitening, search.position)
 
-    def advance(search: _Search, dtype: type, accuracy: float) -> _Search:
+    def advance(search: _Search, dtype: DTypeLike, accuracy: float) -> _Search:
         gradient = dot(whitening.T, _gradient(problem, pilot, coef(search), dtype))
         inverse, step = _quasi_newton(search, gradient)
 
@@ -155,24 +159,22 @@ def _search(problem: Problem, pilot: Pilot, eligible: Array) -> tuple[Array, Arr
         step, error = jnp.where(sound, step, 0), jnp.where(sound, error, jnp.nan)
         return _Search(search.position + step, step, gradient, inverse, error, search.passes + 1)
 
-    def converge(search: _Search, dtype: type, accuracy: float) -> _Search:
+    def converge(search: _Search, dtype: DTypeLike, accuracy: float) -> _Search:
         return lax.while_loop(
             lambda search: (search.error > 1).any() & (search.passes < _MAX_PASSES),
             lambda search: advance(search, dtype, accuracy),
             search,
         )
 
+    # Even where more is wanted, float32 is twice as fast and good enough to get close.
+    search = converge(search, jnp.float32, 2e-6)
     if start.dtype == jnp.float64:
-        # Single precision is twice as fast, and good enough to get close. No secant may span the
-        # two precisions, and whatever overflowed in single precision gets a second chance.
-        rough = converge(search, jnp.float32, 2e-6)
-        search = converge(rough._replace(step=zeros, error=search.error), jnp.float64, 1e-8)
-    else:
-        search = converge(search, jnp.float32, 2e-6)
-    return coef(search).T, search.error <= 1, jnp.int32(search.passes)
+        # No secant may span two precisions, and what overflowed in float32 gets a second chance.
+        search = converge(search._replace(step=zeros, error=unknown), jnp.float64, 1e-8)
+    return coef(search).T, search.error <= 1, search.passes
 
 
-def _gradient(problem: Problem, pilot: Pilot, coef: Float[Array, "k r"], dtype: type) -> Array:
+def _gradient(problem: Problem, pilot: Pilot, coef: Float[Array, "k r"], dtype: DTypeLike) -> Array:
     narrow = coef.T.astype(dtype)
 
     def summand(rows: Data) -> Array:

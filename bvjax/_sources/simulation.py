@@ -19,7 +19,7 @@ from bvjax._core.arrays import (
 )
 from bvjax._core.blocks import once
 from bvjax._core.data import Data
-from bvjax._core.design import Points, as_design_or_points
+from bvjax._core.design import Points, as_design_or_points, values_of
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family, as_family
 from bvjax._core.model import Model
@@ -145,7 +145,7 @@ class Simulation(Source):
         return x, once(self._means(x, "x"))
 
     def _means(self, x: Points, name: str) -> Array:
-        return as_column(self.truth(x), f"truth({name})", len(x))
+        return as_column(self.truth(values_of(x)), f"truth({name})", len(x))
 
     def _rows(self, x: Points, weight: Numbers, offset: Numbers, name: str) -> Data:
         means = self._means(x, name)

@@ -90,16 +90,15 @@ def _side_by_side(work: Callable[..., Any], tasks: list[Any], stop: threading.Ev
             stop.set()
 
 
-def _step(job: Job, replicates: Any, chunk: int, state: Any, start: Any, number: Array) -> Any:
-    indices = (start + number) * chunk + jnp.arange(chunk)
-    return job.step(state, indices, indices < replicates, number * chunk)
-
-
 def _advance(
     job: Job, replicates: int, chunk: int, state: Any, start: int, done: int, until: int
 ) -> Any:
+    """Take a lane, whose first chunk is number `start`, from `done` chunks to `until`."""
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(number: Array, state: Any) -> Any:
-        return _step(job, replicates, chunk, state, start, number)
+        indices = (start + number) * chunk + jnp.arange(chunk)
+        return job.step(state, indices, indices < replicates, number * chunk)
 
     return lax.fori_loop(done, until, step, state)
 
@@ -113,12 +112,8 @@ _ADVANCE = {
 
 @functools.partial(jax.jit, static_argnames=["replicates", "chunk"])
 def _run_traced(job: Job, replicates: int, chunk: int) -> Any:
-    @jax.checkpoint
-    def step(state: Any, number: Array) -> tuple[Any, None]:
-        return _step(job, replicates, chunk, state, 0, number), None
-
     chunks = -(-replicates // chunk)
-    return lax.scan(step, job.start(chunks * chunk), jnp.arange(chunks))[0]
+    return _advance(job, replicates, chunk, job.start(chunks * chunk), 0, 0, chunks)
 
 
 @functools.partial(jax.jit, static_argnames="size")

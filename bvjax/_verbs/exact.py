@@ -50,18 +50,19 @@ def _evidence(learner: Learner, study: Study) -> Evidence:
     covariance = dot(response * outcome_variance, response.T)
 
     def moments(rows: Data) -> tuple[Array, Array, Array]:
-        x, offset = jax.tree.map(finite_or_zero, (model.accept(rows.x, "test"), rows.offset))
+        x, offset = rows.x, rows.offset
         columns = jax.jacfwd(lambda coef: model.with_parameters(coef).mean(x, offset))(coef)
         variance = jnp.sum(dot(columns, covariance) * columns, axis=1)
         return model.unless_failed(model.mean(x, offset)), model.unless_failed(variance), columns
 
-    fitted, variance, columns = moments(design)
+    fitted, variance, columns = moments(jax.tree.map(finite_or_zero, design))
     leverage = jnp.sum(columns * response.T, axis=1)
     residual = jnp.where(live, fitted - design.y, 0)
     squares = residual**2 + variance + (1 - 2 * leverage) * outcome_variance
     train_error = jnp.sum(design.weight * squares) / design.weight.sum()
 
-    estimates = (_certain(value) for value in (*moments(study.test)[:2], train_error))
+    centroid, variance, _ = moments(study.test)
+    estimates = _certain(centroid), _certain(variance), _certain(train_error)
     spread = Spread(*estimates, jnp.array(False), jnp.zeros(OUT_OF_RANGE + 1, int))
     return Evidence(evolve(scoring_of(study, Gaussian()), ddof=0), spread)
 

@@ -16,7 +16,7 @@ from bvjax._learners.learner import Learner
 from bvjax._sources.source import Study
 from bvjax._verbs import engine
 
-MOST_REPLICATES = 10**9
+MOST_REPLICATES = 10**8  # beyond it, float32 sums would stop growing
 _CELLS_IN_CACHE = 2**17
 _CELLS_IN_MEMORY = 2**26
 _WIDE_ENOUGH = 128  # replicates, for a product with a shared design to run at full speed

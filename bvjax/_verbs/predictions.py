@@ -4,7 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._core.arrays import NON_NEGATIVE, Numbers, as_column, as_count, as_floats, as_scalar
+from bvjax._core.arrays import (
+    NON_NEGATIVE,
+    Numbers,
+    as_column,
+    as_count,
+    as_resolved,
+    as_scalar,
+)
 from bvjax._core.data import Data
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family, as_family
@@ -43,7 +50,7 @@ def decompose_predictions(
     A replicate with NaN, or with a prediction outside the range of `loss`, counts as failed.
     """
     loss, ddof = as_family(loss, "loss"), as_count(ddof, "ddof", least=0)
-    predictions = as_floats(predictions, "predictions")
+    predictions = as_resolved(predictions, "predictions")
     if predictions.ndim not in (1, 2) or len(predictions) <= ddof or predictions.size == 0:
         raise ValueError(
             f"`predictions` must have shape (replicates, points), with more than ddof={ddof} "
