@@ -43,6 +43,18 @@ def test_memory_does_not_grow_with_replicates(key):
     assert scratch(10**8) < 1.1 * scratch(10**5)
 
 
+def solve_something(model, data):
+    z = data.x[:, :12]
+    return jnp.linalg.svd(z.T @ z)[1].sum() + jnp.linalg.solve(z.T @ z, z.T @ data.y).sum()
+
+
+@pytest.mark.parametrize("keep", [None, solve_something], ids=["ours", "the user's"])
+def test_linear_algebra_in_lanes_does_not_deadlock(keep, key):
+    world = bv.Simulation(lambda x: x[:, 0], lambda key, n: jax.random.normal(key, (n, 20)), n=200)
+    kept = bv.replicate(bv.Ridge(), world, keep, key=key, replicates=3000, chunk=500)
+    assert np.isfinite(kept if keep else kept.coef).all()
+
+
 def test_the_bar_counts_every_replicate(key, monkeypatch):
     counts = []
     monkeypatch.setattr("tqdm.tqdm.update", lambda self, count: counts.append(count))

@@ -175,6 +175,16 @@ def test_a_batch_of_unlike_replicates_equals_single_fits(precision):
     close(batch.coef, np.tile(POISSON.fit(bv.Data(x, y)).coef, (17, 1)), atol=10 * precision)
 
 
+def test_large_batches_go_in_blocks():
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(301, 400, 3)), rng.poisson(2, (301, 400))
+    own = jax.vmap(lambda x, y: POISSON.fit(bv.Data(x, y)))(x, y)
+    shared = jax.vmap(lambda y: POISSON.fit(bv.Data(x[0], y)))(y)
+    for i in (0, 150, 300):
+        close(own.coef[i], POISSON.fit(bv.Data(x[i], y[i])).coef)
+        close(shared.coef[i], POISSON.fit(bv.Data(x[0], y[i])).coef, atol=1e-9)
+
+
 def test_the_callers_vmap_shares_the_design():
     x, _, y, _ = regression(bv.Poisson(), rows=2000, columns=30)
 

@@ -15,9 +15,7 @@ def is_transformed(arguments: Any) -> bool:
     return is_traced((arguments, lax.neg(0)))
 
 
-def wide_jit(
-    function: Callable[..., Any], *, serial: bool = False, **jit_options: Any
-) -> Callable[..., Any]:
+def wide_jit(function: Callable[..., Any], *, serial: bool = False, **jit_options: Any) -> Any:
     """`jax.jit` with the CPU's widest vectors, which only an outermost call may ask for.
 
     `serial` keeps each loop on one core, for callers that have other work for the rest.
@@ -32,4 +30,5 @@ def wide_jit(
     def call(*arguments: Any) -> Any:
         return (nested if is_transformed(arguments) else outermost)(*arguments)
 
+    call.trace = outermost.trace  # type: ignore[attr-defined]
     return call

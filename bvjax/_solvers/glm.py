@@ -40,7 +40,7 @@ def _solve_batch(
     varies = batched[0]
     if varies.data.x or any(jax.tree.leaves((varies.penalty, batched[1]))):
         most = _CELLS_PER_BLOCK // (problem.data.y.shape[-1] * (problem.penalty.shape[-1] + 1))
-        solve_each = jax.vmap(_solve_alone, [vmap_axes(varies)], axis_size=size)
+        solve_each = jax.vmap(_solve_alone, [vmap_axes(varies)])
         solution = map_batched(solve_each, problem, varies, most)
         return solution, flags(solution, True)
 

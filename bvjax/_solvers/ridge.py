@@ -6,8 +6,10 @@ So under `jax.vmap` one decomposition serves every penalty, and on a fixed desig
 import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Float
 
 from bvjax._core.arrays import finite_or_zero
@@ -67,13 +69,13 @@ def _decompose(problem: Problem) -> _Spectrum:
         mean = dot(weight, z[:, 1:]) / total * problem.intercept
         root = jnp.sqrt(weight)[:, None]
         diagonal = jnp.sum((root * z) ** 2, axis=0)
-        u, values, vt = jnp.linalg.svd(root * (z[:, 1:] - mean), full_matrices=False)
+        u, values, vt = _svd(root * (z[:, 1:] - mean))
         u, noise = u * root, jnp.zeros_like(values)
     else:
         gram = finite_or_zero(plain.hessian(scaling, jnp.zeros(columns + 1)))
         mean, diagonal, u = gram[0, 1:] / total, jnp.diagonal(gram), None
         # Unlike eigenvectors of the Gram matrix, this stands columns of very different sizes.
-        _, values, vt = jnp.linalg.svd(factorize(gram).root[1:, 1:].T)
+        _, values, vt = _svd(factorize(gram).root[1:, 1:].T)
         noise = NOISE_ULPS * eps * dot(vt**2, diagonal[1:])
     noise += 16 * max(rows, columns) ** 0.5 * eps**2 * diagonal[1:].sum()
     spectrum = _Spectrum(scaling, total, mean, diagonal, u, values, vt, noise, jnp.array(False))
@@ -84,6 +86,15 @@ def _decompose(problem: Problem) -> _Spectrum:
         ask=(values**2 <= noise).any(),
     )
     return evolve(spectrum, hides_curvature=hidden)
+
+
+def _svd(matrix: Array) -> tuple[Array, Array, Array]:
+    def svd(matrix: Array) -> tuple[Array, Array, Array]:
+        u, values, vt = jnp.linalg.svd(matrix, full_matrices=False)
+        return u, values, vt
+
+    # One at a time on a CPU, where batched LAPACK calls that overlap can deadlock.
+    return (sequential_vmap(svd) if jax.default_backend() == "cpu" else svd)(matrix)
 
 
 def _solver(problem: Problem, spectrum: _Spectrum) -> Solution:

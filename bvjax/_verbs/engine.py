@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend import core
 
 from bvjax._core.compiling import is_transformed, wide_jit
 from bvjax._core.pytree import Pytree
@@ -18,6 +19,18 @@ from bvjax._host.progress import progress_bar
 
 _SECONDS_PER_DISPATCH = 0.2  # how long progress and Ctrl-C may wait
 _MOST_LANES = 8
+_LAPACK = {
+    "cholesky",
+    "eig",
+    "eigh",
+    "geqrf",
+    "geqp3",
+    "lu",
+    "qr",
+    "schur",
+    "svd",
+    "triangular_solve",
+}
 
 
 class Job(Pytree):
@@ -63,24 +76,35 @@ def run(job: Job, replicates: int, chunk: int) -> Any:
                 done, stride = until, max(int(_SECONDS_PER_DISPATCH / pace), 1)
             return state
 
-        advance = functools.partial(
-            _ADVANCE[len(starts) == machine.cores()], job, replicates, chunk
-        )
+        program = _ADVANCE[len(starts) == machine.cores()]
+        advance = functools.partial(program, job, replicates, chunk)
         states = [_start(job, span * chunk) for _ in starts]
         # A run of no chunks compiles here, once, rather than in every lane.
         states[0] = advance(states[0], 0, 0, 0)
-        states = _side_by_side(run_lane, list(zip(starts, states, strict=True)), stop)
+        jaxpr = program.trace(job, replicates, chunk, states[0], 0, 0, 0).jaxpr.jaxpr
+        threads = 1 if _has_batched_lapack(jaxpr) else len(starts)
+        states = _in_threads(run_lane, list(zip(starts, states, strict=True)), threads, stop)
     return states[0] if len(states) == 1 else _merge(job, states)
 
 
-def _side_by_side(work: Callable[..., Any], tasks: list[Any], stop: threading.Event) -> list[Any]:
+@functools.lru_cache(maxsize=1024)
+def _has_batched_lapack(jaxpr: Any) -> bool:
+    """Such a call, from a user's function, waits for XLA's threads: two at once can deadlock."""
+    calls = (equation for equation in jaxpr.eqns if equation.primitive.name in _LAPACK)
+    found = any(equation.invars[0].aval.ndim > 2 for equation in calls)
+    return found or any(map(_has_batched_lapack, core.subjaxprs(jaxpr)))
+
+
+def _in_threads(
+    work: Callable[..., Any], tasks: list[Any], threads: int, stop: threading.Event
+) -> list[Any]:
     x64 = jax.config.read("jax_enable_x64")
 
     def in_thread(task: Any) -> Any:
         with jax.enable_x64(x64):  # a context that the caller set does not reach new threads
             return work(*task)
 
-    with concurrent.futures.ThreadPoolExecutor(len(tasks)) as pool:
+    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
         try:
             futures = [pool.submit(in_thread, task) for task in tasks]
             while concurrent.futures.wait(futures, _SECONDS_PER_DISPATCH).not_done:
