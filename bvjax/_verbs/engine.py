@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.extend import core
 
 from bvjax._core.compiling import is_transformed, wide_jit
-from bvjax._core.pytree import Pytree
+from bvjax._core.pytree import Pytree, signature
 from bvjax._host import machine
 from bvjax._host.progress import progress_bar
 
@@ -31,6 +31,7 @@ _LAPACK = {
     "svd",
     "triangular_solve",
 }
+_MUST_TAKE_TURNS: dict[Any, bool] = {}  # for each kind of job that has been compiled
 
 
 class Job(Pytree):
@@ -79,15 +80,16 @@ def run(job: Job, replicates: int, chunk: int) -> Any:
         program = _ADVANCE[len(starts) == machine.cores()]
         advance = functools.partial(program, job, replicates, chunk)
         states = [_start(job, span * chunk) for _ in starts]
-        # A run of no chunks compiles here, once, rather than in every lane.
-        states[0] = advance(states[0], 0, 0, 0)
-        jaxpr = program.trace(job, replicates, chunk, states[0], 0, 0, 0).jaxpr.jaxpr
-        threads = 1 if _has_batched_lapack(jaxpr) else len(starts)
+        if (kind := (signature(job), chunk, span)) not in _MUST_TAKE_TURNS:
+            # A run of no chunks compiles here, once, rather than in every lane.
+            states[0] = advance(states[0], 0, 0, 0)
+            traced = program.trace(job, replicates, chunk, states[0], 0, 0, 0)
+            _MUST_TAKE_TURNS[kind] = _has_batched_lapack(traced.jaxpr.jaxpr)
+        threads = 1 if _MUST_TAKE_TURNS[kind] else len(starts)
         states = _in_threads(run_lane, list(zip(starts, states, strict=True)), threads, stop)
     return states[0] if len(states) == 1 else _merge(job, states)
 
 
-@functools.lru_cache(maxsize=1024)
 def _has_batched_lapack(jaxpr: Any) -> bool:
     """Such a call, from a user's function, waits for XLA's threads: two at once can deadlock."""
     calls = (equation for equation in jaxpr.eqns if equation.primitive.name in _LAPACK)

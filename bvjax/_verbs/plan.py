@@ -66,8 +66,10 @@ def chunk_size(chunk: Any, replicates: int, study: Study, predictions: int) -> i
     lanes = engine.lanes()
     most = _CELLS_IN_MEMORY // (cells * lanes)
     if jax.default_backend() == "cpu":
-        most = min(most, max(_CELLS_IN_CACHE // cells, _WIDE_ENOUGH))
+        # Width pays for reading a design from memory. One that stays in cache needs less.
+        wide = _WIDE_ENOUGH if study.drawn_cells * width > 4 * _CELLS_IN_CACHE else GROUPS
+        most = min(most, max(_CELLS_IN_CACHE // cells, wide))
     per_lane = -(-replicates // lanes)
     return even_size(
-        per_lane, most, multiple=GROUPS if most >= 2 * GROUPS and per_lane > 4 * most else 1
+        per_lane, most, multiple=GROUPS if most >= GROUPS and per_lane > 4 * most else 1
     )
