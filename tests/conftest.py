@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -55,3 +56,12 @@ def data_folder():
     if not os.environ.get("BVJAX_DATA"):
         pytest.skip("set BVJAX_DATA to the folder of reference data, which is not distributed")
     return Path(os.environ["BVJAX_DATA"])
+
+
+@pytest.fixture(autouse=True)
+def _spare_memory_maps():
+    """Each compiled kernel holds memory maps, and XLA aborts when Linux's 65,530 run out."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+        gc.collect()
