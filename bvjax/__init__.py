@@ -17,6 +17,7 @@ from bvjax._core.families import (
 from bvjax._core.family import Family
 from bvjax._core.model import Model
 from bvjax._core.status import FitError, Status
+from bvjax._learners.basis import legendre
 from bvjax._learners.glm import GLM
 from bvjax._learners.learner import Learner
 from bvjax._learners.polynomial import Polynomial
@@ -57,6 +58,7 @@ __all__ = [
     "decompose",
     "decompose_predictions",
     "exact",
+    "legendre",
     "replicate",
     "sweep",
 ]

@@ -19,7 +19,7 @@ def cubic(x):
 LEARNERS = {
     "polynomial": lambda: bv.Polynomial(3),
     "ridge": lambda: bv.Ridge(2, basis=cubic),
-    "poisson": lambda: bv.GLM(bv.Poisson(), penalty=2, basis=cubic),
+    "poisson": lambda: bv.GLM(bv.Poisson(), penalty=2, l1=0.3, basis=cubic),
     "gamma": lambda: bv.GLM(bv.Gamma(), penalty=[1, 2, 3], basis=cubic),
 }
 POINTS = np.linspace(-1, 1, 5)
@@ -58,7 +58,9 @@ def test_vmap_equals_a_loop(learner, varied):
 
 def test_gradients_equal_finite_differences(learner):
     inputs, rng = (learner, arrays()), np.random.default_rng(1)
-    direction = jax.tree.map(lambda leaf: rng.normal(size=np.shape(leaf)), inputs)
+    direction = jax.tree.map(
+        lambda leaf: rng.normal(size=np.shape(leaf)) * (np.asarray(leaf) != 0), inputs
+    )
 
     def along(step):
         return jnp.sum(predict(*jax.tree.map(lambda a, d: a + step * d, inputs, direction)) ** 2)

@@ -55,6 +55,22 @@ def test_linear_algebra_in_lanes_does_not_deadlock(keep, key):
     assert np.isfinite(kept if keep else kept.coef).all()
 
 
+def test_several_large_batched_fits_in_one_program_do_not_deadlock(key):
+    """The shape that hangs LAPACK: 8,000 systems of 12 unknowns, several times over."""
+    world = bv.Simulation(lambda x: x[:, 0], lambda key, n: jax.random.normal(key, (n, 12)), n=20)
+    many = {"key": key, "replicates": 8000, "chunk": 8000}
+
+    def totals(penalty):
+        learners = {"ridge": bv.Ridge(penalty), "glm": bv.GLM(bv.Gaussian(), penalty=penalty)}
+        swept = bv.sweep(bv.Ridge(penalty), world, {"intercept": [False, True]}, **many)
+        return jnp.append(bv.compare(learners, world, **many).total, swept.total[1])
+
+    world = world.replace(test=np.eye(12))
+    values, slopes = jax.jit(lambda p: jax.jvp(totals, (p,), (1.0,)))(2.0)
+    close(values, values[0])
+    close(slopes, jax.jit(jax.grad(lambda p: totals(p).mean()))(2.0), 1e-7)
+
+
 def test_the_bar_counts_every_replicate(key, monkeypatch):
     counts = []
     monkeypatch.setattr("tqdm.tqdm.update", lambda self, count: counts.append(count))

@@ -129,6 +129,8 @@ def test_rows_of_no_exposure_count_for_nothing():
         ("claims ~ day", {}, "dates"),
         ("claims ~ mixed", {}, "mixes"),
         ("claims ~ C(years):C(age):C(band)", {}, "limits are"),
+        ("claims ~ .", {}, "Name each term"),
+        ("claims ~ factor(band)", {}, r"Write C\(column\)"),
         ("age + zone", {}, "must read like"),
         ("claims ~ age +* (", {}, "Cannot use the formula"),
         ("claims ~ nosuch(age)", {}, "nosuch"),

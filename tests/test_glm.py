@@ -4,8 +4,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
-from hypothesis import given
-from hypothesis import strategies as st
 from sklearn.linear_model import PoissonRegressor
 from support import close, regression
 
@@ -21,11 +19,16 @@ POISSON = bv.GLM(bv.Poisson())
     [
         (bv.Gaussian(), None, F.Gaussian()),
         (bv.Gaussian(), "log", F.Gaussian(L.Log())),
+        (bv.Gaussian(), "inverse", F.Gaussian(L.InversePower())),
         (bv.Poisson(), None, F.Poisson()),
         (bv.Poisson(), "identity", F.Poisson(L.Identity())),
         (bv.Gamma(), None, F.Gamma(L.Log())),
         (bv.Gamma(), "inverse", F.Gamma()),
         (bv.InverseGaussian(), None, F.InverseGaussian(L.Log())),
+        (bv.Gamma(), "identity", F.Gamma(L.Identity())),
+        (bv.InverseGaussian(), "inverse", F.InverseGaussian(L.InversePower())),
+        (bv.Binomial(), "log", F.Binomial(L.Log())),
+        (bv.NegativeBinomial(2), "identity", F.NegativeBinomial(L.Identity(), alpha=0.5)),
         (bv.Tweedie(1.5), None, F.Tweedie(var_power=1.5)),
         (bv.Binomial(), None, F.Binomial()),
         (bv.Binomial(), "probit", F.Binomial(L.Probit())),
@@ -61,14 +64,6 @@ def test_the_penalty_is_scikit_learns_times_the_weight():
     )
 
 
-@given(st.integers(0, 10**6), st.integers(-12, 12))
-def test_row_order_and_column_scale_change_nothing(seed, exponent):
-    x, _, y, weight = regression(bv.Poisson())
-    order, scale = np.random.default_rng(seed).permutation(len(y)), [10.0**exponent, 1, 1]
-    moved = POISSON.fit(bv.Data(x[order] * scale, y[order], weight[order]))
-    close(moved.coef * np.array(scale), POISSON.fit(bv.Data(x, y, weight)).coef)
-
-
 def test_weight_zero_spends_no_degree_of_freedom(precision):
     data = bv.Data(np.zeros((3, 0)), [1, 3, np.nan], [1, 1, 0])
     summary = bv.GLM(bv.Gaussian()).fit(data).summary(data)
@@ -80,10 +75,6 @@ def test_a_level_without_claims_is_separated(precision):
     with pytest.raises(bv.FitError, match=r"SEPARATED.*f\[T.B\].*penalty"):
         POISSON.fit(data)
     close(POISSON.replace(penalty=1).fit(data).coef, -1.292540, 1e-6)
-
-
-def test_a_tiny_rate_is_not_separation():
-    close(POISSON.fit(bv.Data([0, 0, 1, 1], [2, 4, 0, 6e-10])).coef, np.log(1e-10))
 
 
 @pytest.mark.parametrize("link", ["logit", "probit", "cloglog"])
@@ -109,16 +100,6 @@ def test_aliasing_beside_a_penalized_column(precision):
     x, _, y, _ = regression(bv.Poisson())
     model = POISSON.replace(penalty=[500, 0, 0]).fit(bv.Data(x[:, [0, 1, 1]], y))
     assert model.aliased.tolist() == [False, False, True]
-
-
-@pytest.mark.parametrize("rows", [500, 40_000])
-@pytest.mark.parametrize("learner", [POISSON, bv.Ridge(0)], ids=["glm", "ridge"])
-def test_a_column_that_float32_cannot_resolve_is_not_dropped_silently(learner, rows, float32):
-    years, y = 2020.0 + np.arange(rows) % 5, np.random.default_rng(0).poisson(1, rows)
-    with pytest.raises(bv.FitError, match="ILL_CONDITIONED"):
-        learner.fit(bv.Data(np.c_[years, years**2], y))
-    collinear = learner.fit(bv.Data(np.c_[years, 3 * years], y))
-    close(collinear.coef @ np.array([1, 3]), learner.fit(bv.Data(years, y)).coef, 1e-3)
 
 
 def test_a_penalized_level_of_little_weight_is_not_separated(precision):

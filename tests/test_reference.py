@@ -1,28 +1,34 @@
-"""Real data, and R's answers on it."""
+"""Real data, and R's and NIST's answers on it."""
 
 import json
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.linalg
 from support import close
 
 import bvjax as bv
 
 FAMILIES = {
-    "poisson_offset_Insurance": bv.Poisson(),
-    "poisson_rate_dataCar": bv.Poisson(),
-    "gamma_log_freMTPL2sev": bv.Gamma(),
-    "invgauss_log_dataCar": bv.InverseGaussian(),
-    "tweedie_log_WorkersComp": bv.Tweedie(1.5),
-    "negbin_log_quine": bv.NegativeBinomial(1.25),
-    "aliased_logit_birthwt": bv.Binomial(),
+    "gaussian": lambda _: bv.Gaussian(),
+    "poisson": lambda _: bv.Poisson(),
+    "gamma": lambda _: bv.Gamma(),
+    "inverse_gaussian": lambda _: bv.InverseGaussian(),
+    "binomial": lambda _: bv.Binomial(),
+    "tweedie": lambda entry: bv.Tweedie(entry["power"]),
+    "negative_binomial": lambda entry: bv.NegativeBinomial(entry["theta"]),
 }
+NIST = ["Norris", "Pontius", "Filip", "Longley", *(f"Wampler{i}" for i in range(1, 6))]
 
 
-def load(folder, name):
-    entries = json.loads((folder / "reference.json").read_text())["entries"]
-    entry = next(entry for entry in entries if entry["id"] == name)
+def entries(folder, kind):
+    every = json.loads((folder / "reference.json").read_text())["entries"]
+    return [entry for entry in every if entry["kind"] == kind]
+
+
+def load(folder, entry):
     path = folder / entry["data_file"]
     frame = pd.read_parquet(path) if path.suffix == ".parquet" else pd.read_csv(path)
     frame = frame.query(entry["subset"]) if entry["subset"] else frame
@@ -31,21 +37,70 @@ def load(folder, name):
     for column, levels in (entry["levels"] or {}).items():
         frame = frame.assign(**{column: pd.Categorical(frame[column], levels)})
     options = {"weight": entry["weights"], "offset": entry["offset"]}
-    return bv.Data.from_frame(frame, entry["formula"], **options), entry
+    return bv.Data.from_frame(frame, entry["formula"], **options)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_fits_equal_rs(data_folder, name):
-    data, entry = load(data_folder, name)
-    summary = bv.GLM(FAMILIES[name], link=entry["link"]).fit(data).summary(data)
-    expected = entry["polished"]
+def first_fitted(model, data):
+    first = data.take(np.arange(20))
+    return model.predict(first.x, first.offset)
+
+
+@pytest.mark.parametrize("number", range(20))
+def test_fits_equal_rs(data_folder, number):
+    entry = entries(data_folder, "glm")[number]
+    learner = bv.GLM(FAMILIES[entry["family"]](entry), link=entry["link"])
+    model = learner.fit(data := load(data_folder, entry))
+    summary, expected = model.summary(data), entry["polished"]
     close(summary.coef, np.nan_to_num(np.array(expected["coefficients"], float)), 1e-6)
     close(summary.std_error, np.array(expected["std_errors"], float), 1e-6)
     close([summary.deviance, summary.df_residual], [expected["deviance"], entry["df_residual"]])
+    close(first_fitted(model, data), expected["fitted_first20"], 1e-6)
+    with jax.enable_x64(False):
+        narrow = learner.replace().fit(data := load(data_folder, entry))
+        close(first_fitted(narrow, data), expected["fitted_first20"], 1e-4)
+    close(narrow.aliased, model.aliased)
+
+
+@pytest.mark.parametrize("number", range(12))
+def test_penalized_fits_equal_glmnets(data_folder, number, precision):
+    entry = entries(data_folder, "glmnet")[number]
+    data, family = load(data_folder, entry), FAMILIES[entry["family"]](entry)
+    total = np.asarray(data.weight, float).sum()
+    for point in entry["path"]:
+        model = bv.GLM(family, penalty=point["l2"] * total, l1=point["l1"] * total).fit(data)
+        expected = np.array(point["polished"]["coefficients"])
+        eta = expected[0] + np.asarray(data.x[:20]) @ expected[1:]
+        eta += 0 if data.offset is None else np.asarray(data.offset)[:20]
+        close(first_fitted(model, data), np.exp(eta) if entry["link"] == "log" else eta, 1e-4)
+        close(model.coef == 0, expected[1:] == 0)
+        if precision < 1e-6:
+            close(np.r_[model.intercept, model.coef], expected, 1e-6)
+            close(model.summary(data).deviance, point["deviance"], 1e-6)
+
+
+def digits(found, certified):
+    return -np.log10(np.max(np.abs(np.asarray(found) / certified - 1)) + 1e-16)
+
+
+@pytest.mark.parametrize("name", NIST)
+def test_nist_to_seven_digits_or_as_many_as_lapacks_qr(data_folder, name):
+    certified = json.loads((data_folder / "nist/certified.json").read_text())[name]
+    table = pd.read_csv(data_folder / certified["data_file"], float_precision="round_trip")
+    y, x = table.y.to_numpy(float), table.drop(columns="y").to_numpy(float)
+    columns = x if name == "Longley" else x ** np.arange(1, certified["degree"] + 1)
+    q, r = scipy.linalg.qr(np.c_[np.ones(len(y)), columns], mode="economic")
+    wanted = min(7, digits(scipy.linalg.solve_triangular(r, q.T @ y), certified["coefficients"]))
+    fits = [(bv.GLM(bv.Gaussian()), columns), (bv.Ridge(0), columns)]
+    fits += [] if name == "Longley" else [(bv.Polynomial(certified["degree"]), x)]
+    for learner, predictors in fits:
+        summary = learner.fit(data := bv.Data(predictors, y)).summary(data)
+        assert digits(summary.coef, certified["coefficients"]) >= wanted, learner
+        close(summary.std_error, certified["std_errors"], 1e-6, 1e-8)
 
 
 def test_a_replicate_fails_exactly_when_a_level_has_no_claims(data_folder, key):
-    data, _ = load(data_folder, "poisson_rate_dataCar")
+    entry = next(e for e in entries(data_folder, "glm") if e["id"] == "poisson_rate_dataCar")
+    data = load(data_folder, entry)
     body = pd.get_dummies(pd.read_parquet(data_folder / "dataCar.parquet").veh_body).to_numpy(float)
 
     def keep(model, data):

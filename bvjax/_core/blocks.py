@@ -81,6 +81,15 @@ def sum_blocks(summand: Callable[[Any, Array], T], rows: Any, most: int, axis: i
     return fold_blocks(lambda s, b: jax.tree.map(jnp.add, s, block_sum(b)), zeros, length, most)
 
 
+def sum_by_level(values: Array, codes: Array, levels: int) -> Array:
+    """`segment_sum`, in blocks: one long run of float32 additions can be off by a percent."""
+
+    def summand(block: tuple[Array, Array], fresh: Array) -> Array:
+        return jax.ops.segment_sum(jnp.where(fresh, block[0], 0), block[1], levels)
+
+    return sum_blocks(summand, (values, codes), max(1024, levels))
+
+
 def map_blocks(function: Callable[[Any], T], batch: Any, most: int) -> T:
     """Apply `function`, which keeps the leading axis, to blocks of the tree `batch`.
 
@@ -92,8 +101,7 @@ def map_blocks(function: Callable[[Any], T], batch: Any, most: int) -> T:
         return function(batch)
 
     def on_block(start: Array) -> T:
-        block = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size), batch)
-        return function(block)
+        return function(Block(start, jnp.ones(size, bool)).of(batch, axis=0))
 
     def joined(leaf: Array) -> Array:
         flat = leaf.reshape(len(leaf) * size, *leaf.shape[2:])

@@ -14,10 +14,10 @@ from bvjax._core.arrays import (
     REAL,
     Numbers,
     as_column,
-    as_floats,
     as_key,
     as_resolved,
     finite_or_zero,
+    float_type,
     is_traced,
     require,
 )
@@ -89,8 +89,9 @@ class Data(Pytree):
 
         With `exposure`, the response is a total: it becomes `y / exposure`, of weight `exposure`.
         """
-        table = extras.load(".frames").read_table(frame, formula, weight, exposure, offset, groups)
-        design = Design(as_floats(table.x, "x"), table.schema)
+        roles, is_narrowed = (weight, exposure, offset, groups), float_type() == np.float32
+        table = extras.load(".frames").read_table(frame, formula, *roles, is_narrowed)
+        design = Design.of(table.x, table.codes, table.schema)
         return cls(design, table.y, table.weight, table.offset, table.groups)
 
     @property
@@ -157,7 +158,8 @@ class Data(Pytree):
         if self.offset is not None:
             sound &= jnp.isfinite(self.offset)
         if with_x:
-            sound &= jnp.isfinite(stored_values(self.x)).all(axis=range(1, len(self.x.shape)))
+            x = stored_values(self.x)
+            sound &= jnp.isfinite(x).all(axis=range(1, x.ndim))
         return (sound | (weight == 0)).all() & sound.any()
 
     def _check(self) -> None:

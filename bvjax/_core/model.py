@@ -34,6 +34,10 @@ class Layout(Pytree):
         x = as_design_or_points(x, name)
         if self.schema is not None and isinstance(x, Design):
             self.schema.require_same_coding(x.schema, name)
+        elif self.schema is not None and self.schema.factors:
+            raise ValueError(
+                f"The formula has cred() terms, so `{name}` must be a frame or a design."
+            )
         if x.shape[1:] != self.row_shape and {x.shape[1:], self.row_shape} != {(), (1,)}:
             raise ValueError(
                 f"`{name}` has shape {x.shape}, but the training rows have shape "
@@ -103,7 +107,7 @@ def _predict(model: Model, x: Points, offset: Array | None) -> Array:
     if model.status.ndim == 0:
         return model.unless_failed(model.mean(x, offset))
     predict_each = jax.vmap(lambda one: _predict(one, x, offset))
-    return map_blocks(predict_each, model, 2**22 // max(stored_values(x).size, 1))
+    return map_blocks(predict_each, model, 2**22 // max(stored_values(x).size, len(x), 1))
 
 
 @jax.jit

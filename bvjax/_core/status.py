@@ -32,12 +32,12 @@ CAUSES: dict[int, tuple[str, str]] = {
     ),
     Status.SEPARATED: (
         "SEPARATED: no finite estimate exists, as for a level with no claims",
-        "Add a penalty, or merge rare levels.",
+        "Add a penalty, mark the factor with cred(), or merge rare levels.",
     ),
     Status.ILL_CONDITIONED: (
         "ILL_CONDITIONED: this precision cannot give a trustworthy answer",
         "Use float64, or centre and scale columns before taking their powers and products, or "
-        "remove nearly collinear ones.",
+        "remove nearly collinear ones, or raise a penalty or k that is nearly 0.",
     ),
     Status.INVALID: (
         "INVALID: the data or settings hold NaN or a value outside its range, or no row has weight",

@@ -56,6 +56,18 @@ def is_date(column: pd.Series) -> bool:
     return column.dtype.kind in "mM" or infer_dtype(column) in _DATES
 
 
+def refuse_dates(column: pd.Series) -> None:
+    if is_date(column):
+        raise ValueError(
+            f"Column {column.name!r} holds dates or times. Derive a number or a factor from it."
+        )
+
+
+def refuse_missing(column: pd.Series, used: np.ndarray) -> None:
+    problem = f"Column {column.name!r} has no value"
+    refuse_rows(column.isna() & used, problem, "Fill in or remove those rows.", None, column.index)
+
+
 def numbers(column: pd.Series, role: str) -> np.ndarray:
     """A column that must be numeric, to serve as `role`."""
     column = normalize(column)

@@ -16,16 +16,22 @@ from formulaic.parser.algos.tokenize import tokenize
 # Names in a formula's Python code that are not columns.
 _NAMESPACES = {"np", "contr", "int", "float", "str", "Treatment", "Sum", "Helmert", "Poly", "Diff"}
 
+_FROM_R = {
+    "offset": "Pass the offset, or the exposure, as a column outside the formula.",
+    "factor": "Write C(column).",
+    "as.factor": "Write C(column).",
+}
+
 
 def variables(side: Formula, *, skip_factors: bool = False) -> list[str]:
-    """The columns that one side of a formula reads, leaving out those in C() if asked."""
+    """The columns that one side of a formula reads, leaving out those in C() and cred() if asked."""
     # formulaic's own `required_variables` misses columns that share a name with a transform.
     names: list[str] = []
     for factor in (factor for term in side for factor in term.factors):
         if factor.eval_method.value == "lookup":
             names.append(factor.expr)
         elif factor.eval_method.value == "python" and not (
-            skip_factors and factor.expr.startswith("C(")
+            skip_factors and factor.expr.startswith(("C(", "cred("))
         ):
             names += _names_read(factor.expr)
     return list(dict.fromkeys(names))
@@ -47,6 +53,8 @@ def parse(formula: str) -> tuple[Formula, Formula]:
         raise ValueError(f"The formula must read like 'y ~ a + b', not {formula!r}.")
     with explained(formula):
         tokens = [token.token for token in tokenize(formula)]
+        if "." in tokens:
+            raise ValueError("A formula cannot use '.' for all other columns. Name each term.")
         parsed = Formula(formula)
     for base, operator in itertools.pairwise(tokens):
         if operator.startswith(("^", "**")) and base != ")":
@@ -64,9 +72,24 @@ def parse(formula: str) -> tuple[Formula, Formula]:
             "The learner owns the intercept. Remove '- 1' or '0 +' from the formula, "
             "and pass intercept=False to the learner."
         )
-    if any(factor.expr.startswith("offset(") for term in terms for factor in term.factors):
-        raise ValueError("Pass the offset, or the exposure, as a column outside the formula.")
+    for factor in (factor for term in terms for factor in term.factors):
+        if (function := factor.expr.partition("(")[0]) in _FROM_R and "(" in factor.expr:
+            raise ValueError(f"A formula has no {function}(). {_FROM_R[function]}")
     return parsed.lhs, terms
+
+
+def part_credibility(terms: Formula) -> tuple[Formula, list[list[str]]]:
+    """The ordinary terms, and the columns of each `cred` term."""
+    marked = [term for term in terms if re.search(r"(?<![\w.])cred\(", str(term))]
+    name = r"(?:`[^`]*`|[^\W\d]\w*)"
+    for term in marked:
+        if not re.fullmatch(rf"cred\({name}(?:, ?{name})*\)", str(term)):
+            raise ValueError(
+                f"Cannot use the term {str(term)!r}. cred() stands alone and takes column names, "
+                "as in cred(a), or cred(a, b) for the crossed factor."
+            )
+    crossed = [[found.strip("`") for found in re.findall(name, str(term))[1:]] for term in marked]
+    return Formula([term for term in terms if term not in marked]), crossed
 
 
 @contextlib.contextmanager

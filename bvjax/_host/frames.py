@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 from formulaic import Formula, ModelSpec
 
-from bvjax._host import columns
-from bvjax._host.formulas import explained, parse, variables
+from bvjax._host import columns, cred, narrowing
+from bvjax._host.formulas import explained, parse, part_credibility, variables
 from bvjax._host.messages import refuse_rows
-from bvjax._host.schema import Schema
+from bvjax._host.schema import CredTerm, Schema
 
 MOST_COLUMNS = 5_000
 MOST_CELLS = 2_000_000_000
@@ -22,6 +22,7 @@ MOST_CELLS = 2_000_000_000
 
 class Table(NamedTuple):
     x: np.ndarray
+    codes: np.ndarray | None
     schema: Schema
     y: np.ndarray
     weight: np.ndarray
@@ -36,9 +37,11 @@ def read_table(
     exposure: str | None,
     offset: str | None,
     groups: str | None,
+    is_narrowed: bool,
 ) -> Table:
     response, predictors = parse(formula)
     roles = [name for name in (weight, exposure, offset, groups) if name is not None]
+    ordinary, crossed = part_credibility(predictors)
     frame = columns.select(frame, [*variables(response), *variables(predictors), *roles])
     weights, exposures = _weights(frame, weight, "weight"), _weights(frame, exposure, "exposure")
     used = weights * exposures > 0
@@ -49,15 +52,20 @@ def read_table(
     problem = f"The response is not 0, though the exposure {exposure!r} is,"
     lost = (exposures == 0) & (weights > 0) & (np.nan_to_num(y) != 0)
     refuse_rows(lost, problem, "Correct the exposure or remove those rows.", y, frame.index)
-    x, spec = _evaluate(predictors, frame, used)
-    schema = _schema(spec, x, used, _is_rowwise(spec, frame, x, used))
+    x, spec = _evaluate(ordinary, frame, used)
+    factors = tuple(cred.learn(frame, names, used) for names in crossed)
+    sampled = narrowing.sample(x, used)
+    schema = _schema(spec, factors, sampled, _is_rowwise(spec, frame, x, used))
+    if is_narrowed:
+        narrowing.refuse_lost_columns(sampled, schema.names)
     for column in np.flatnonzero(schema.origin):
         x[:, column] -= schema.origin[column]
 
     for name in filter(None, (offset, groups)):
-        _refuse_missing(frame[name], used)
+        columns.refuse_missing(frame[name], used)
     return Table(
         x,
+        _codes(factors, frame, used),
         schema,
         y / np.where(used, exposures, 1),
         weights * exposures,
@@ -94,10 +102,8 @@ def _evaluate(
     formula = getattr(side, "formula", side)
     inputs = {name: _complete(frame[name], used) for name in variables(formula)}
     for factor in (factor for term in formula for factor in term.factors):
-        if factor.expr in inputs and columns.is_date(inputs[factor.expr]):
-            raise ValueError(
-                f"Column {factor.expr!r} holds dates or times. Derive a number or a factor from it."
-            )
+        if factor.expr in inputs:
+            columns.refuse_dates(inputs[factor.expr])
     if isinstance(side, ModelSpec):
         _refuse_unseen(side, inputs)
         side = side.update(
@@ -120,17 +126,12 @@ def _evaluate(
 def _complete(column: pd.Series, used: np.ndarray) -> pd.Series:
     """A normalized column, in which a used row's value fills the gaps of unused rows."""
     column = columns.normalize(column)
-    _refuse_missing(column, used)
+    columns.refuse_missing(column, used)
     if hasattr(column, "cat") and not used.all():  # a level of unused rows must not be the base
         column = column.cat.set_categories(
             column[used].cat.remove_unused_categories().cat.categories
         )
     return column.fillna(column.iloc[used.argmax()]) if column.hasnans else column
-
-
-def _refuse_missing(column: pd.Series, used: np.ndarray) -> None:
-    problem = f"Column {column.name!r} has no value"
-    refuse_rows(column.isna() & used, problem, "Fill in or remove those rows.", None, column.index)
 
 
 def _refuse_too_wide(formula: Formula, inputs: dict[str, pd.Series], rows: int) -> None:
@@ -148,7 +149,7 @@ def _refuse_too_wide(formula: Formula, inputs: dict[str, pd.Series], rows: int) 
         raise ValueError(
             f"The formula makes about {width:,} columns of {rows:,} rows, {widths[widest]:,} of "
             f"them for {widest!r}. The limits are {MOST_COLUMNS:,} columns and {MOST_CELLS:,} "
-            "cells. Group its levels, or leave it out."
+            "cells. Mark a factor of many levels with cred(), or group its levels."
         )
 
 
@@ -171,27 +172,22 @@ def _levels(spec: ModelSpec) -> dict[str, list[Any]]:
     }
 
 
-def _schema(spec: ModelSpec, x: np.ndarray, used: np.ndarray, is_rowwise: bool) -> Schema:
+def _schema(
+    spec: ModelSpec, factors: tuple[CredTerm, ...], sampled: np.ndarray, is_rowwise: bool
+) -> Schema:
     # C() of whole numbers sees them as floats.
     names = tuple(
         re.sub(r"(?<=\))(\[(?:T\.)?-?\d+)\.0\]", r"\1]", name) for name in spec.column_names[1:]
     )
     terms = tuple(str(term) for term, own in spec.term_indices.items() for _ in own)[1:]
     state = repr(sorted(_levels(spec).items())).encode() + pickle.dumps(spec.transform_state)
-    return Schema(
-        names, terms, _origin(x, used), state, functools.partial(_encode, spec, is_rowwise)
-    )
-
-
-def _origin(x: np.ndarray, used: np.ndarray) -> np.ndarray:
-    """A round number near each column, or 0 where that is near enough.
-
-    It is part of the design's static structure, so like frames should agree on it.
-    """
-    rows = np.flatnonzero(used)
-    low, high = np.quantile(x[rows[:: len(rows) // 2000 + 1]], [0.1, 0.9], axis=0)
-    unit = 2 ** np.ceil(np.log2(16 * np.where(high > low, high - low, 1)))
-    return np.round(low / unit) * unit + 0.0
+    bases = {
+        term: f"{term}[{levels[0]}]".replace(".0]", "]")
+        for term, levels in _levels(spec).items()
+        if not term.startswith("C(") or "," not in term
+    }
+    encode = functools.partial(_encode, spec, factors, is_rowwise)
+    return Schema(names, terms, *narrowing.origin_and_span(sampled), bases, factors, state, encode)
 
 
 def _is_rowwise(spec: ModelSpec, frame: pd.DataFrame, x: np.ndarray, used: np.ndarray) -> bool:
@@ -206,11 +202,19 @@ def _is_rowwise(spec: ModelSpec, frame: pd.DataFrame, x: np.ndarray, used: np.nd
     return all(map(agrees, np.flatnonzero(used)[[0, -1]]))
 
 
-def _encode(spec: ModelSpec, is_rowwise: bool, frame: Any) -> np.ndarray:
+def _encode(
+    spec: ModelSpec, factors: tuple[CredTerm, ...], is_rowwise: bool, frame: Any
+) -> tuple[np.ndarray, np.ndarray | None]:
     if not is_rowwise:
         raise ValueError(
             f"The terms {str(spec.formula)!r} use other rows, as x - x.mean() does, and would mean "
             "something else in a new frame. Use center(x) or scale(x), or make the column first."
         )
-    frame = columns.select(frame, variables(spec.formula))
-    return _evaluate(spec, frame, np.ones(len(frame), bool))[0]
+    crossed = [name for factor in factors for name in factor.columns]
+    frame = columns.select(frame, [*variables(spec.formula), *crossed])
+    used = np.ones(len(frame), bool)
+    return _evaluate(spec, frame, used)[0], _codes(factors, frame, used)
+
+
+def _codes(factors: tuple[CredTerm, ...], frame: pd.DataFrame, used: np.ndarray) -> Any:
+    return np.column_stack([factor.encode(frame, used) for factor in factors]) if factors else None

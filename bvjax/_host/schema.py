@@ -9,6 +9,27 @@ import numpy as np
 from bvjax._host.messages import listing
 
 
+@dataclasses.dataclass(frozen=True)
+class CredTerm:
+    """A factor marked for credibility. A crossed one has a tuple for each level."""
+
+    columns: tuple[str, ...]
+    levels: tuple[Any, ...] = dataclasses.field(hash=False, repr=False)
+    # From a frame, and which of its rows are used, to codes.
+    encode: Callable[[Any, np.ndarray], np.ndarray] = dataclasses.field(compare=False, repr=False)
+
+    @property
+    def name(self) -> str:
+        return ":".join(self.columns)
+
+    @property
+    def term(self) -> str:
+        return f"cred({', '.join(self.columns)})"
+
+    def __len__(self) -> int:
+        return len(self.levels)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Schema:
     """The columns of a design, and how to make the same ones from another frame."""
@@ -16,14 +37,14 @@ class Schema:
     names: tuple[str, ...]
     terms: tuple[str, ...]  # the term that each column belongs to
     origin: np.ndarray  # subtracted from the columns before they are narrowed
+    span: np.ndarray  # about how widely each varies
+    bases: dict[str, str]  # the base level of each term that is a plain factor
+    factors: tuple[CredTerm, ...]
     state: bytes  # levels, and what transforms such as splines learned from the frame
-    raw_encoder: Callable[[Any], np.ndarray]
-
-    def encode(self, frame: Any) -> np.ndarray:
-        return self.raw_encoder(frame) - self.origin
+    encode: Callable[[Any], tuple[np.ndarray, np.ndarray | None]]  # unshifted columns, and codes
 
     def require_same_coding(self, other: "Schema", name: str) -> None:
-        if (self.names, self.state) != (other.names, other.state):
+        if (self.names, self.state, self.factors) != (other.names, other.state, other.factors):
             odd = sorted(set(self.names) ^ set(other.names))
             difference = f"columns {listing(odd, 5)}" if odd else "levels or transforms"
             raise ValueError(
@@ -32,7 +53,7 @@ class Schema:
             )
 
     def _identity(self) -> tuple[Any, ...]:
-        return self.names, self.terms, self.state, self.origin.tobytes()
+        return self.names, self.terms, self.state, self.factors, self.origin.tobytes()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Schema) and self._identity() == other._identity()
@@ -41,4 +62,5 @@ class Schema:
         return hash(self.names)
 
     def __repr__(self) -> str:
-        return f"Schema({listing(dict.fromkeys(self.terms))})"
+        terms = [*dict.fromkeys(self.terms), *(factor.term for factor in self.factors)]
+        return f"Schema({listing(terms)})"

@@ -1,5 +1,6 @@
-"""From predictors to the matrix that a linear learner fits."""
+"""From predictors to the columns that a linear learner fits, and from settings to each column."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
@@ -8,19 +9,32 @@ import numpy as np
 from jax import Array
 
 from bvjax._core.arrays import as_floats, float_type
-from bvjax._core.design import Points, schema_of, values_of
-from bvjax._core.pytree import Pytree, static
-from bvjax._host.messages import suggestion
+from bvjax._core.design import Design, Points, schema_of, values_of
+from bvjax._core.pytree import Pytree, evolve, static
+from bvjax._host.messages import listing, suggestion
+from bvjax._host.schema import CredTerm, Schema
+from bvjax._solvers.columns import Inputs
+
+# So many levels of the smallest `cred` factors are quicker as dense columns than as codes.
+_MOST_LEVELS_TO_EXPAND = 64
+
+Setting = Array | Mapping[str, Array]
 
 
 class Features(Pytree):
-    """The columns of a linear model: those of `x`, some terms of a design, or a basis of `x`."""
+    """The columns of a linear model: those of `x`, some terms of a design, or a basis of `x`.
+
+    The levels of `cred` factors follow them: first the `expanded` ones, and then the `coded`.
+    """
 
     basis: Callable[[Array], Array] | None
-    picked: tuple[int, ...] | None = static()
-    origin: tuple[float, ...] = static()  # taken off the columns of `x`; the intercept absorbs it
-    names: tuple[str, ...] = static()
-    terms: tuple[str, ...] = static()
+    schema: Schema | None = static()
+    picked: tuple[int, ...] | None = static(default=None)
+    is_shifted: bool = static(default=False)  # by the schema's origin, which the intercept absorbs
+    names: tuple[str, ...] = static(default=())
+    terms: tuple[str, ...] = static(default=())
+    expanded: tuple[CredTerm, ...] = static(default=())
+    coded: tuple[CredTerm, ...] = static(default=())
 
     @classmethod
     def of(
@@ -30,24 +44,48 @@ class Features(Pytree):
         terms: Sequence[str] | None,
         intercept: bool,
     ) -> "Features":
-        schema, picked = schema_of(x), None
-        if terms is not None:
-            if schema is None:
-                raise ValueError("`terms` picks terms of a formula. Use Data.from_frame.")
-            _require_terms(terms, schema.terms, "terms")
-            picked = tuple(i for i, term in enumerate(schema.terms) if term in terms)
+        self = cls(basis, schema := schema_of(x))
+        if schema is not None:
+            self = self._picking(schema, terms, is_shifted=intercept and basis is None)
+        elif terms is not None:
+            raise ValueError("`terms` picks terms of a formula. Use Data.from_frame.")
         if schema is None or basis is not None:
-            width = jax.eval_shape(cls(basis, picked, (), (), ()).matrix, x).shape[1]
-            names = tuple(f"x{i}" for i in range(width))
-            return cls(basis, picked, (), names, names)
-        kept = range(len(schema.names)) if picked is None else picked
-        names, terms = (tuple(each[i] for i in kept) for each in (schema.names, schema.terms))
-        return cls(None, picked, tuple(schema.origin.tolist()) if intercept else (), names, terms)
+            names = tuple(f"x{i}" for i in range(jax.eval_shape(self._matrix, x).shape[1]))
+            return evolve(self, names=names, terms=names)
+        return self
 
-    def matrix(self, x: Points) -> Array:
-        values = values_of(x, np.array(self.origin or 0.0))
-        if self.picked is not None:
-            values = values[:, np.array(self.picked, int)]
+    def _picking(self, schema: Schema, terms: Sequence[str] | None, is_shifted: bool) -> "Features":
+        known = (*schema.terms, *(factor.term for factor in schema.factors))
+        _require_known(terms or (), known, "terms", "term")
+        wanted = known if terms is None else terms
+        picked = tuple(i for i, term in enumerate(schema.terms) if term in wanted)
+        factors = sorted((factor for factor in schema.factors if factor.term in wanted), key=len)
+        sizes = itertools.accumulate(map(len, factors))
+        small = sum(size <= _MOST_LEVELS_TO_EXPAND for size in sizes)
+        return evolve(
+            self,
+            picked=None if terms is None else picked,
+            is_shifted=is_shifted,
+            names=tuple(schema.names[i] for i in picked),
+            terms=tuple(schema.terms[i] for i in picked),
+            expanded=tuple(factors[:small]),
+            coded=tuple(reversed(factors[small:])),
+        )
+
+    @property
+    def factors(self) -> tuple[CredTerm, ...]:
+        return self.expanded + self.coded
+
+    def inputs(self, x: Points) -> Inputs:
+        if not self.factors:
+            return Inputs(self._matrix(x))
+        assert isinstance(x, Design)
+        dummies = [x.codes_of(f)[:, None] == jnp.arange(len(f)) for f in self.expanded]
+        dense = jnp.concatenate([self._matrix(x), *dummies], axis=1)
+        return Inputs(dense, tuple(map(x.codes_of, self.coded)), tuple(map(len, self.coded)))
+
+    def _matrix(self, x: Points) -> Array:
+        values = values_of(x, self._origin(), self.picked)
         if self.basis is not None:
             values = as_floats(self.basis(values), "basis(x)")
             if values.shape[:1] != (len(x),):
@@ -57,18 +95,31 @@ class Features(Pytree):
                 )
         return values.reshape(len(x), np.prod(values.shape[1:], dtype=int))
 
-    def column_origin(self) -> np.ndarray:
-        """What `matrix` takes off each of its columns."""
-        if not self.origin:
-            return np.zeros(len(self.names), float_type())
-        origin = np.array(self.origin, float_type())
-        return origin if self.picked is None else origin[list(self.picked)]
+    def _origin(self) -> np.ndarray | float:
+        return self.schema.origin if self.schema and self.is_shifted else 0.0
 
-    def per_column(self, setting: Array | Mapping[str, Array], name: str) -> Array:
+    def dense_origin(self) -> np.ndarray:
+        """What `inputs` takes off each of its dense columns."""
+        origin = np.zeros(len(self.names) + sum(map(len, self.expanded)), float_type())
+        if self.schema and self.is_shifted:
+            picked = slice(None) if self.picked is None else list(self.picked)
+            origin[: len(self.names)] = self.schema.origin[picked]
+        return origin
+
+    def by_factor(self, values: Array) -> dict[str, Array]:
+        """Part values for the columns and levels, along the last axis, among the factors."""
+        ends = np.cumsum([len(self.names), *map(len, self.factors)])
+        parts = dict(zip(self.factors, jnp.split(values, ends, axis=-1)[1:], strict=False))
+        return {
+            f.name: parts[f] for f in (self.schema.factors if self.schema else ()) if f in parts
+        }
+
+    def per_column(self, setting: Setting, name: str) -> Array:
         """Spread a scalar, an array or a dict by term over the columns. Other terms get 0."""
         setting = jax.tree.map(lambda leaf: as_floats(leaf, name), setting)  # x64 may have changed
         if isinstance(setting, Mapping):
-            _require_terms(list(setting), self.terms, name)
+            known = self.schema.terms if self.schema and self.basis is None else self.terms
+            _require_known(list(setting), known, name, "ordinary term")
             values = jnp.stack([*setting.values(), jnp.zeros(())])
             place = {term: i for i, term in enumerate(setting)}
             return values[np.array([place.get(term, -1) for term in self.terms], int)]
@@ -79,10 +130,22 @@ class Features(Pytree):
             )
         return jnp.broadcast_to(setting, len(self.names))
 
+    def per_level(self, k: Setting | None) -> list[Array]:
+        """Spread a scalar or a dict by factor over the levels of each factor."""
+        if not isinstance(k, Mapping):
+            k = {} if k is None else {factor.name: k for factor in self.factors}
+        known = [factor.name for factor in self.schema.factors] if self.schema else []
+        _require_known(list(k), known, "k", "cred() factor")
+        if missing := [factor.term for factor in self.factors if factor.name not in k]:
+            raise ValueError(
+                f"There is no `k` for {listing(missing)}. Pass one to bv.GLM, or let "
+                'bv.tune(learner, bv.KFold(data), over="k", key=key) find it.'
+            )
+        return [jnp.full(len(factor), as_floats(k[factor.name], "k")) for factor in self.factors]
 
-def _require_terms(wanted: Sequence[str], known: Sequence[str], name: str) -> None:
+
+def _require_known(wanted: Sequence[str], known: Sequence[str], name: str, kind: str) -> None:
     for term in wanted:
         if term not in known:
-            raise ValueError(
-                f"`{name}` names {term!r}, which is no term. {suggestion(term, known)}"
-            )
+            hint = suggestion(term, known) if known else "The data has none."
+            raise ValueError(f"`{name}` names {term!r}, which is no {kind}. {hint}")

@@ -4,29 +4,43 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from bvjax._core.arrays import NON_NEGATIVE, Numbers, as_scalar, as_setting
+from bvjax._core.arrays import (
+    NON_NEGATIVE,
+    POSITIVE,
+    Interval,
+    Numbers,
+    as_scalar,
+    as_setting,
+    is_traced,
+)
 from bvjax._core.data import Data
 from bvjax._core.family import Family, as_family
 from bvjax._core.links import LINKS, Likelihood
 from bvjax._core.pytree import as_pytree, evolve, stack, static
 from bvjax._host.messages import suggestion
-from bvjax._learners.features import Features
+from bvjax._learners.features import Features, Setting
 from bvjax._learners.learner import Cohort, Fits, Learner
-from bvjax._learners.linear import LinearModel, all_but_penalty, penalty_fits, pose
+from bvjax._learners.linear import LinearModel, all_but_penalty, penalty_fits, penalty_of, pose
 from bvjax._solvers import glm
-from bvjax._solvers.problem import Problem, Solution
+from bvjax._solvers.problem import Penalty, Problem, Solution
 
 
 class GLM(Learner):
-    """Minimizes ½ Σ w·d(y, μ) + ½ Σ penalty·β². The intercept is free.
+    """Minimizes ½ Σ w·d(y, μ) + ½ Σ penalty·β² + Σ l1·|β| + ½ Σ k·u².
+
+    β are the ordinary columns, unscaled, and u the levels of `cred` terms. The intercept is free.
 
     Args:
         family: the family whose deviance d is minimized.
         link: "identity", "log", "inverse", "logit", "probit" or "cloglog". By default identity
             for Gaussian, logit for Binomial and log for the rest.
         penalty: a scalar, one value for each column, or a dict by term.
+        l1: the same, for the lasso.
+        k: a positive scalar, or a dict by factor, such as `{"Region": 50.0, "a:b": 9.0}`.
         intercept: whether to fit one.
         basis: a function from `x` to the matrix of columns.
         terms: the terms of the formula to use; by default all.
@@ -34,7 +48,9 @@ class GLM(Learner):
 
     family: Family = static()
     link: str | None = static()
-    penalty: Array | dict[str, Array]
+    penalty: Setting
+    l1: Setting
+    k: Setting | None
     intercept: bool = static()
     basis: Callable[[Array], Array] | None
     terms: tuple[str, ...] | None = static()
@@ -45,20 +61,20 @@ class GLM(Learner):
         *,
         link: str | None = None,
         penalty: Numbers | Mapping[str, Numbers] = 0.0,
+        l1: Numbers | Mapping[str, Numbers] = 0.0,
+        k: Numbers | Mapping[str, Numbers] | None = None,
         intercept: bool = True,
         basis: Callable[[Array], Array] | None = None,
         terms: Sequence[str] | None = None,
     ) -> None:
         if link is not None and link not in LINKS:
             raise ValueError(f"There is no `link` {link!r}. {suggestion(link, LINKS)}")
-        if isinstance(penalty, Mapping):
-            penalty = {term: as_scalar(v, "penalty", NON_NEGATIVE) for term, v in penalty.items()}
-        else:
-            penalty = as_setting(penalty, "penalty", NON_NEGATIVE)
         self._set(
             family=as_family(family, "family"),
             link=link,
-            penalty=penalty,
+            penalty=_by_name(penalty, "penalty", NON_NEGATIVE, as_setting),
+            l1=_by_name(l1, "l1", NON_NEGATIVE, as_setting),
+            k=None if k is None else _by_name(k, "k", POSITIVE, as_scalar),
             intercept=bool(intercept),
             basis=None if basis is None else as_pytree(basis, "basis"),
             terms=None if terms is None else (terms,) if isinstance(terms, str) else tuple(terms),
@@ -69,8 +85,10 @@ class GLM(Learner):
         return self.family
 
     @property
-    def is_linear(self) -> bool:
-        return self._likelihood.is_least_squares
+    def is_linear(self) -> bool | Array:
+        leaves = jax.tree.leaves(self.l1)
+        xp: Any = jnp if is_traced(leaves) else np
+        return self._likelihood.is_least_squares and sum(map(xp.sum, leaves)) == 0
 
     @property
     def _likelihood(self) -> Likelihood:
@@ -83,14 +101,18 @@ class GLM(Learner):
         features, problem = self.pose(data)
         return LinearModel.of(data.x, features, problem, glm.solve(problem, head_start))
 
-    def rehearse(self, data: Data, key: Array | None) -> tuple[LinearModel, glm.HeadStart]:
+    def rehearse(
+        self, data: Data, key: Array | None, earlier: Any = None
+    ) -> tuple[LinearModel, glm.HeadStart]:
         features, problem = self.pose(data)
-        solution, pilot = glm.rehearse(problem, design := problem.standardize())
+        design, guess = earlier or (problem.standardize(), None)
+        solution, pilot = glm.rehearse(problem, design, guess)
         return LinearModel.of(data.x, features, problem, solution), (design, pilot)
 
     def pose(self, data: Data) -> tuple[Features, Problem]:
         features = Features.of(data.x, self.basis, self.terms, self.intercept)
-        return features, pose(data, features, self.penalty, self._likelihood, self.intercept)
+        penalty = penalty_of(features, self.penalty, self.l1, self.k)
+        return features, pose(data, features, penalty, self._likelihood, self.intercept)
 
     def cohort_key(self) -> Hashable:
         return all_but_penalty(self)
@@ -98,33 +120,39 @@ class GLM(Learner):
     def cohort(self, learners: Sequence["GLM"]) -> Cohort:
         if len(learners) == 1:
             return super().cohort(learners)
-        return _Penalties(self, len(learners), stack([learner.penalty for learner in learners]))
+        return _Penalties(self, len(learners), stack([(g.penalty, g.l1, g.k) for g in learners]))
 
 
 class _Penalties(Cohort):
     """They share the draws and the standardized design, and then take turns."""
 
-    penalties: Array | dict[str, Array]
+    settings: tuple[Setting, Setting, Setting | None]
 
     def fit(self, data: Data, key: Array, head_start: Any) -> Fits:
         features, problem = self.learner.pose(data)
         design, pilots = head_start or (None, None)
 
-        def solve(each: tuple[Array, Any]) -> Solution:
+        def solve(each: tuple[Penalty, Any]) -> Solution:
             penalty, pilot = each
             return glm.solve(evolve(problem, penalty=penalty), pilot and (design, pilot))
 
-        solutions = lax.map(solve, (self._per_column(features), pilots))
+        solutions = lax.map(solve, (self._penalties(features), pilots))
         return penalty_fits(data.x, features, problem, solutions)
 
     def rehearse(self, data: Data, key: Array) -> tuple[Fits, Any]:
         features, problem = self.learner.pose(data)
         design = problem.standardize()
         solutions, pilots = lax.map(
-            lambda penalty: glm.rehearse(evolve(problem, penalty=penalty), design),
-            self._per_column(features),
+            lambda penalty: glm.rehearse(evolve(problem, penalty=penalty), design, None),
+            self._penalties(features),
         )
         return penalty_fits(data.x, features, problem, solutions), (design, pilots)
 
-    def _per_column(self, features: Features) -> Array:
-        return jax.vmap(lambda penalty: features.per_column(penalty, "penalty"))(self.penalties)
+    def _penalties(self, features: Features) -> Penalty:
+        return jax.vmap(lambda settings: penalty_of(features, *settings))(self.settings)
+
+
+def _by_name(value: Any, name: str, allowed: Interval, convert: Callable[..., Array]) -> Setting:
+    if isinstance(value, Mapping):
+        return {term: as_scalar(each, name, allowed) for term, each in value.items()}
+    return convert(value, name, allowed)

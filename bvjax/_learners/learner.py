@@ -37,8 +37,11 @@ class Learner(Configurable):
         """Fit without raising on traced values. `head_start` is `None`, or from `rehearse`."""
         raise NotImplementedError
 
-    def rehearse(self, data: Data, key: Array | None) -> tuple[Model, Any]:
-        """Fit typical data, and keep whatever speeds up later fits to the same `x`."""
+    def rehearse(self, data: Data, key: Array | None, earlier: Any = None) -> tuple[Model, Any]:
+        """Fit typical data, and keep whatever speeds up later fits to the same `x`.
+
+        `earlier` is what this gave for the same data under other continuous settings.
+        """
         return self.solve(data, key), None
 
     def check(self, data: Data) -> None:
@@ -50,7 +53,7 @@ class Learner(Configurable):
         return None
 
     @property
-    def is_linear(self) -> bool:
+    def is_linear(self) -> bool | Array:
         """Whether predictions are an affine function of `y`."""
         return False
 
@@ -59,7 +62,7 @@ class Learner(Configurable):
         return id(self)
 
     def cohort(self, learners: Sequence[Any]) -> "Cohort":
-        return Cohort(self, len(learners))
+        return _Copies(self, len(learners))
 
 
 class Fits(NamedTuple):
@@ -71,10 +74,20 @@ class Fits(NamedTuple):
 
 
 class Cohort(Pytree):
-    """Learners that are fitted together. Here they are all one; subclasses share work."""
+    """Learners that are fitted together, so as to share work."""
 
     learner: Any
     size: int = static()
+
+    def fit(self, data: Data, key: Array, head_start: Any) -> Fits:
+        raise NotImplementedError
+
+    def rehearse(self, data: Data, key: Array) -> tuple[Fits, Any]:
+        return self.fit(data, key, None), None
+
+
+class _Copies(Cohort):
+    """Learners that are all one."""
 
     def fit(self, data: Data, key: Array, head_start: Any) -> Fits:
         return self._fits(self.learner.solve(data, key, head_start))

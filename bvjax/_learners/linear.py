@@ -5,10 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from bvjax._core.blocks import dot, inner
+from bvjax._core.blocks import dot, inner, sum_by_level
 from bvjax._core.data import Data
 from bvjax._core.design import Points
 from bvjax._core.family import Family
@@ -16,26 +15,35 @@ from bvjax._core.links import Likelihood
 from bvjax._core.model import Layout, Model
 from bvjax._core.pytree import evolve, signature, static
 from bvjax._core.status import Status
-from bvjax._learners.features import Features
+from bvjax._learners.features import Features, Setting
 from bvjax._learners.learner import Fits
 from bvjax._learners.summary import Summary, goodness_of_fit
-from bvjax._solvers.factor import factorize
-from bvjax._solvers.problem import Problem, Solution
+from bvjax._solvers import inference
+from bvjax._solvers.columns import Standardized, sum_of_effects
+from bvjax._solvers.problem import Penalty, Problem, Solution
+
+
+def penalty_of(features: Features, l2: Setting, l1: Setting, k: Setting | None) -> Penalty:
+    """A learner's settings, for each column and level."""
+    by_column = features.per_column(l2, "penalty")
+    levels = (jnp.where(part > 0, part, jnp.nan) for part in features.per_level(k))
+    every = jnp.concatenate([by_column, *levels])
+    return Penalty(every, jnp.pad(features.per_column(l1, "l1"), (0, len(every) - len(by_column))))
 
 
 def pose(
-    data: Data, features: Features, penalty: Any, likelihood: Likelihood, intercept: bool
+    data: Data, features: Features, penalty: Penalty, likelihood: Likelihood, intercept: bool
 ) -> Problem:
-    rows = evolve(data, x=features.matrix(data.x), groups=None)
-    return Problem(rows, features.per_column(penalty, "penalty"), likelihood, intercept)
+    rows = evolve(data, x=features.inputs(data.x), groups=None)
+    return Problem(rows, penalty, likelihood, intercept)
 
 
 class LinearModel(Model):
-    """link(mean) = intercept + columns·coef + offset."""
+    """link(mean) = intercept + columns·coef + the effects of the row's levels + offset."""
 
     _features: Features
     _solution: Solution
-    _penalty: Array
+    _penalty: Penalty
     _likelihood: Likelihood = static()
 
     @classmethod
@@ -49,7 +57,18 @@ class LinearModel(Model):
     @property
     def coef(self) -> Array:
         """One coefficient for each column, in the column's own units."""
-        return self.unless_failed(self._slopes)
+        return self.unless_failed(self._slopes[..., : len(self._features.names)])
+
+    @property
+    def effects(self) -> dict[str, Array]:
+        """For each `cred` factor, what each level adds on the link scale."""
+        every = jnp.concatenate([self._slopes, self._coded], axis=-1)
+        return self._features.by_factor(self.unless_failed(every))
+
+    @property
+    def levels(self) -> dict[str, tuple[Any, ...]]:
+        """For each `cred` factor, its levels in the order of `effects`."""
+        return {factor.name: factor.levels for factor in self._features.factors}
 
     @property
     def intercept(self) -> Array:
@@ -59,7 +78,7 @@ class LinearModel(Model):
     @property
     def aliased(self) -> Array:
         """Which columns depend on earlier ones, and so have coefficient 0."""
-        return self._solution.aliased[..., 1:]
+        return self._solution.aliased[..., 1 : len(self._names)]
 
     @property
     def iterations(self) -> Array:
@@ -67,11 +86,16 @@ class LinearModel(Model):
 
     @property
     def _slopes(self) -> Array:
-        return self._solution.coef[..., 1:] / self._solution.scaling.spread
+        spread = self._solution.scaling.spread
+        return self._solution.coef[..., 1 : 1 + spread.shape[-1]] / spread
+
+    @property
+    def _coded(self) -> Array:
+        return self._solution.coef[..., self._solution.aliased.shape[-1] :]
 
     @property
     def _centre(self) -> Array:
-        return self._solution.scaling.centre + self._features.column_origin()
+        return self._solution.scaling.centre + self._features.dense_origin()
 
     @property
     def _names(self) -> tuple[str, ...]:
@@ -85,40 +109,64 @@ class LinearModel(Model):
         return evolve(self, _solution=evolve(self._solution, coef=parameters))
 
     def mean(self, x: Points, offset: Array | None) -> Array:
-        matrix, level = self._features.matrix(x), self._solution.coef[..., 0]
-        centre = self._solution.scaling.centre
+        inputs, level = self._features.inputs(x), self._solution.coef[..., 0]
+        matrix, centre = inputs.dense, self._solution.scaling.centre
         if matrix.dtype == jnp.float64:  # precise enough to spare a centred copy of the matrix
             level -= dot(self._slopes, centre)
         else:
             matrix -= centre
         eta = level[..., None] + inner(self._slopes, matrix)
+        eta += sum_of_effects(self._coded, inputs.codes, inputs.levels)
         eta += 0 if offset is None else offset
         return self._likelihood.link.inverse(jnp.where(self.status[..., None] == Status.OK, eta, 1))
 
     def culprits(self) -> list[str]:
-        return [self._names[i] for i in np.flatnonzero(self._solution.blamed)]
+        features, (intercept, *blamed) = self._features, self._solution.blamed.tolist()
+        terms = [*features.terms, *(f.term for f in features.expanded for _ in f.levels)]
+        found = dict(zip([*features.names, *terms[len(features.names) :]], blamed, strict=True))
+        if intercept and self.status == Status.SEPARATED and features.schema:
+            # A base level has no column. It runs away as the intercept against all the others.
+            for term, base in features.schema.bases.items():
+                own = [name for name, of in zip(features.names, terms, strict=False) if of == term]
+                if own and all(map(found.get, own)):
+                    found |= dict.fromkeys(own, False) | {f"{base} (the base level)": True}
+        return [name for name in found if found[name]] or ["Intercept"] * intercept
 
     def summarize(self, data: Data) -> Summary:
-        scaling, likelihood = self._solution.scaling, self._likelihood
-        problem = pose(data, self._features, self._penalty, likelihood, scaling.intercept)
-        information = problem.hessian(scaling, self._solution.coef, expected=True)
-        factor = factorize(information, ~self._solution.aliased)
-        # A penalized column spends only part of a degree of freedom.
-        shrinkage = dot(scaling.penalties(self._penalty), factor.whitening**2).sum()
+        scaling, coef, count = self._solution.scaling, self._solution.coef, len(self._names)
+        problem = pose(data, self._features, self._penalty, self._likelihood, scaling.intercept)
+        design = Standardized(scaling, scaling.columns(problem.x))
+        hessian = problem.hessian(design, coef, expected=True)
+        active = self._penalty.scaled(scaling).is_smooth_at(coef)[: len(design.columns.z)]
+        inverse = hessian.invert(active & ~self._solution.aliased)
         mu = self.unless_failed(self.mean(data.x, data.offset))
-        fit = goodness_of_fit(self.family, data, mu, factor.kept.sum() - shrinkage)
+        fit = goodness_of_fit(self.family, data, mu, inference.effective_rank(hessian, inverse))
 
-        slopes = factor.whitening[1:] / scaling.spread[:, None]
-        roots = jnp.vstack([factor.whitening[0] - dot(self._centre, slopes), slopes])
-        error = jnp.where(factor.kept, jnp.sqrt(fit[1] * jnp.sum(roots**2, axis=1)), jnp.nan)
-        coef, shown = jnp.append(self.intercept, self.coef), slice(not scaling.intercept, None)
-        error = self.unless_failed(error[shown])
-        names = self._names[shown]
-        return Summary(names, coef[shown], error, *fit, self.family, likelihood.link_name)
+        slopes = jnp.pad(jnp.diag(1 / scaling.spread), ((0, 0), (1, 0)))
+        contrasts = jnp.vstack([(-dot(self._centre, slopes)).at[0].set(1), slopes])[:count]
+        error = jnp.sqrt(fit[1] * inference.variances(hessian, inverse, contrasts))
+        error = self.unless_failed(jnp.where(inverse.kept[:count], error, jnp.nan))
+        shown = slice(not scaling.intercept, None)
+        return Summary(
+            self._names[shown],
+            jnp.append(self.intercept, self.coef)[shown],
+            error[shown],
+            *fit,
+            self.family,
+            self._likelihood.link_name,
+            self._credibilities(data.x, hessian.weight),
+        )
+
+    def _credibilities(self, x: Any, fisher_weight: Array) -> dict[str, Array]:
+        k, z = self._features.by_factor(self._penalty.l2), {}
+        for factor in self._features.factors:
+            weight = sum_by_level(fisher_weight, x.codes_of(factor), len(factor))
+            z[factor.name] = self.unless_failed(weight / (weight + k[factor.name]))
+        return z
 
 
 def all_but_penalty(learner: Any) -> Hashable:
-    """A cohort key that is equal for linear learners which differ only in their penalty."""
+    """A cohort key that is equal for linear learners which differ only in their penalties."""
     return signature(learner), *map(id, jax.tree.leaves(learner.basis))
 
 

@@ -11,7 +11,7 @@ from jax import Array
 from bvjax._core.arrays import as_count, finite_or_zero
 from bvjax._core.blocks import dot
 from bvjax._core.data import Data
-from bvjax._core.design import Points, values_of
+from bvjax._core.design import Points, refuse_factors, values_of
 from bvjax._core.families import Gaussian
 from bvjax._core.model import Layout, Model
 from bvjax._core.pytree import evolve, static
@@ -116,9 +116,6 @@ class _Degrees(Cohort):
         status = _status(model.status != Status.INVALID, resolved)
         return Fits(status, mean, model._fit.squared_error[degrees])
 
-    def rehearse(self, data: Data, key: Array) -> tuple[Fits, None]:
-        return self.fit(data, key, None), None
-
 
 def _status(valid: Array, resolved: Array) -> Array:
     status = jnp.where(resolved, Status.OK, Status.ILL_CONDITIONED)
@@ -130,6 +127,7 @@ def _origin(layout: Layout) -> float:
 
 
 def _variable(x: Points, layout: Layout) -> Array:
+    refuse_factors(x, "Polynomial")
     if x.shape[1:] not in [(), (1,)]:
         raise ValueError(
             f"Polynomial takes one variable, but `x` has shape {x.shape}. "

@@ -4,16 +4,18 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from bvjax._core.arrays import NON_NEGATIVE, Numbers, as_scalar
 from bvjax._core.data import Data
+from bvjax._core.design import refuse_factors
 from bvjax._core.families import Gaussian
 from bvjax._core.links import Likelihood
 from bvjax._core.pytree import as_pytree, evolve, stack, static
 from bvjax._learners.features import Features
 from bvjax._learners.learner import Cohort, Fits, Learner
-from bvjax._learners.linear import LinearModel, all_but_penalty, penalty_fits, pose
+from bvjax._learners.linear import LinearModel, all_but_penalty, penalty_fits, penalty_of, pose
 from bvjax._solvers import ridge
 from bvjax._solvers.problem import Problem, Solution
 
@@ -52,8 +54,10 @@ class Ridge(Learner):
         return LinearModel.of(data.x, features, problem, ridge.solve(problem))
 
     def pose(self, data: Data) -> tuple[Features, Problem]:
+        refuse_factors(data.x, "Ridge")
         features = Features.of(data.x, self.basis, None, self.intercept)
-        return features, pose(data, features, self.penalty, _LEAST_SQUARES, self.intercept)
+        penalty = penalty_of(features, self.penalty, jnp.zeros(()), None)
+        return features, pose(data, features, penalty, _LEAST_SQUARES, self.intercept)
 
     def cohort_key(self) -> Hashable:
         return all_but_penalty(self)
@@ -71,9 +75,7 @@ class _Penalties(Cohort):
         features, problem = self.learner.pose(data)
 
         def solve(penalty: Array) -> Solution:
-            return ridge.solve(evolve(problem, penalty=features.per_column(penalty, "penalty")))
+            each = evolve(problem.penalty, l2=features.per_column(penalty, "penalty"))
+            return ridge.solve(evolve(problem, penalty=each))
 
         return penalty_fits(data.x, features, problem, jax.vmap(solve)(self.penalties))
-
-    def rehearse(self, data: Data, key: Array) -> tuple[Fits, None]:
-        return self.fit(data, key, None), None

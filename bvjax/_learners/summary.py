@@ -1,5 +1,7 @@
 """The table of a fitted model's coefficients."""
 
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,7 +16,8 @@ from bvjax._host.tables import Table, Tabular, number
 class Summary(Tabular, Pytree):
     """Coefficients, intercept first, with standard errors from the expected information.
 
-    An aliased column has coefficient 0 and standard error NaN.
+    An aliased column has coefficient 0 and standard error NaN, as has one that `l1` holds at 0.
+    `z` gives each `cred` factor the credibility of its levels, in the order of `model.levels`.
     """
 
     names: tuple[str, ...] = static()
@@ -25,6 +28,7 @@ class Summary(Tabular, Pytree):
     df_residual: Array
     _family: Family = static()
     _link: str = static()
+    z: dict[str, Array] = dataclasses.field(default_factory=dict)
 
     def table(self) -> Table | None:
         if is_traced(self) or self.deviance.ndim:
@@ -41,7 +45,11 @@ class Summary(Tabular, Pytree):
             f"Deviance {number(float(self.deviance))} on {float(self.df_residual):,.10g} "
             f"degrees of freedom. Dispersion {number(float(self.dispersion))}."
         )
-        return Table(f"{self._family}, {self._link} link", ["", *columns], rows, [note])
+        factors = [
+            f"cred {name}: {len(z):,} levels, with Z from {z.min():.3g} to {z.max():.3g}."
+            for name, z in self.z.items()
+        ]
+        return Table(f"{self._family}, {self._link} link", ["", *columns], rows, [*factors, note])
 
 
 def goodness_of_fit(

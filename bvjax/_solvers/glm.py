@@ -8,29 +8,32 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from bvjax._core.blocks import dot, flags, map_batched, vmap_axes
+from bvjax._core.blocks import flags, map_batched, vmap_axes
 from bvjax._core.pytree import evolve
+from bvjax._core.status import Status
 from bvjax._solvers import shared
-from bvjax._solvers.factor import factorize
+from bvjax._solvers.columns import Standardized
+from bvjax._solvers.hessian import conjugate_gradients
 from bvjax._solvers.implicit import with_implicit_gradient
 from bvjax._solvers.newton import newton
-from bvjax._solvers.problem import Problem, Solution, Standardized
+from bvjax._solvers.pilot import Pilot, pool
+from bvjax._solvers.problem import Problem, Solution
 
 _REPLICATES_PER_BLOCK = 128
 _CELLS_PER_BLOCK = 2**18
 
 
 # What fits to one design under one penalty can share.
-HeadStart = tuple[Standardized, shared.Pilot]
+HeadStart = tuple[Standardized, Pilot]
 
 
-def _solve_alone(problem: Problem) -> Solution:
-    return newton(problem, problem.standardize())[0]
+def _solve_alone(problem: Problem, head_start: HeadStart | None) -> Solution:
+    if head_start is None:
+        return newton(problem, problem.standardize())[0]
+    return newton(problem, head_start[0], head_start[1].solution)[0]
 
 
-@custom_vmap
-def _solve(problem: Problem, head_start: HeadStart | None) -> Solution:
-    return _solve_alone(problem)
+_solve = custom_vmap(_solve_alone)
 
 
 @_solve.def_vmap
@@ -38,15 +41,17 @@ def _solve_batch(
     size: int, batched: list[Any], problem: Problem, head_start: HeadStart | None
 ) -> tuple[Solution, Solution]:
     varies = batched[0]
-    if varies.data.x or any(jax.tree.leaves((varies.penalty, batched[1]))):
-        most = _CELLS_PER_BLOCK // (problem.data.y.shape[-1] * (problem.penalty.shape[-1] + 1))
-        solve_each = jax.vmap(_solve_alone, [vmap_axes(varies)])
-        solution = map_batched(solve_each, problem, varies, most)
+    if any(jax.tree.leaves((varies.x, varies.penalty, batched[1]))):
+        most = _CELLS_PER_BLOCK // (problem.data.y.shape[-1] * (problem.x.dense.shape[-1] + 1))
+        solve_each = jax.vmap(_solve_alone, vmap_axes(batched))
+        solution = map_batched(
+            lambda block: solve_each(*block), [problem, head_start], batched, most
+        )
         return solution, flags(solution, True)
 
     if head_start is None:
-        pooled = shared.pool(problem, varies.data, size)
-        head_start = (design := pooled.standardize()), shared.pilot(pooled, design)
+        pooled = pool(problem, varies.data, size)
+        head_start = (design := pooled.standardize()), Pilot.of(pooled, design)
 
     def solve_block(block: Problem) -> Solution:
         return shared.solve_batch(block, varies.data, *head_start)
@@ -58,27 +63,48 @@ def _solve_batch(
     return evolve(solution, scaling=scaling), each
 
 
-def _response(problem: Problem, solution: Solution, _: Any, change: Callable[..., Array]) -> Array:
-    """−H⁻¹·dg, with the observed Hessian: Fisher's is right only for canonical links."""
-    scaling, coef, kept = solution.scaling, solution.coef, ~solution.aliased
-    hessian = problem.hessian(scaling, coef)
-    factor = factorize(lax.stop_gradient(hessian), kept)
+def _response(
+    problem: Problem, solution: Solution, head_start: HeadStart | None, change: Callable[..., Array]
+) -> Array:
+    """−H⁻¹·dg on the active set. H is observed: Fisher's is right only for canonical links."""
+    scaling, coef, size = solution.scaling, solution.coef, len(solution.aliased)
+    active = problem.penalty.scaled(scaling).is_smooth_at(coef) & (solution.status == Status.OK)
+    active = active.at[:size].min(~solution.aliased)
+    design = Standardized(scaling, scaling.columns(problem.x))
+    hessian = lax.stop_gradient(problem.hessian(head_start[0] if head_start else design, coef))
+
+    def by_own_hessian(vector: Array) -> Array:
+        return hessian.solve(hessian.invert(active[:size]), vector)
+
+    def solve(_: Any, vector: Array) -> Array:
+        vector = jnp.where(active, vector, 0)
+        if head_start is None or (guide := head_start[1].guide) is None:
+            return by_own_hessian(vector)
+
+        # As in the fit, the pooled Hessian spares each replicate its own.
+        def by_pooled_hessian(vector: Array) -> Array:
+            return conjugate_gradients(
+                hessian.times, lambda v: active * guide.factor.solve(active * v), vector
+            )
+
+        return lax.cond(guide.is_clear, by_pooled_hessian, by_own_hessian, vector)
+
+    def times_hessian(vector: Array) -> Array:
+        return problem.hessian(design, coef).times(vector)
+
     push = change(lambda problem: problem.gradient(scaling, coef))
-    return -lax.custom_linear_solve(
-        lambda vector: dot(hessian, vector),
-        jnp.where(kept, push, 0),
-        lambda _, vector: factor.solve(vector),
-        symmetric=True,
-    )
+    return -lax.custom_linear_solve(times_hessian, push, solve, symmetric=True)
 
 
 solve = with_implicit_gradient(_solve, _response)
 
 
-def rehearse(problem: Problem, design: Standardized) -> tuple[Solution, shared.Pilot]:
-    """Solve a problem, and keep what its replicates can borrow."""
-    pilot = shared.pilot(*lax.stop_gradient((problem, design)))
-    return _adopt(problem, pilot.solution), pilot
+def rehearse(
+    problem: Problem, design: Standardized, earlier: Pilot | None
+) -> tuple[Solution, Pilot]:
+    """Solve a problem, and keep what its replicates can borrow. `earlier` is a warm start."""
+    pilot = Pilot.of(*lax.stop_gradient((problem, design, earlier and earlier.solution)))
+    return _adopt(problem, (design, pilot)), pilot
 
 
-_adopt = with_implicit_gradient(lambda _, solution: solution, _response)
+_adopt = with_implicit_gradient(lambda _, head_start: head_start[1].solution, _response)

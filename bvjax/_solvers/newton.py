@@ -1,4 +1,4 @@
-"""Newton's method for one GLM, with a line search and a diagnosis of each way it can fail."""
+"""Newton's method for one GLM, with a diagnosis of each way it can fail."""
 
 from typing import NamedTuple
 
@@ -6,47 +6,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from bvjax._core.blocks import dot, inner, sum_blocks
-from bvjax._core.links import Likelihood
-from bvjax._core.pytree import Pytree, static
+from bvjax._core.blocks import dot
+from bvjax._core.pytree import select
 from bvjax._core.status import Status
-from bvjax._solvers.factor import NOISE_ULPS, Factor, exceeds_rounding, factorize, hides_curvature
-from bvjax._solvers.problem import ROWS_PER_BLOCK, Problem, Solution, Standardized, gram
+from bvjax._solvers import lasso
+from bvjax._solvers.columns import Scaling, Standardized
+from bvjax._solvers.hessian import Hessian, Inverse, Quadratic
+from bvjax._solvers.objective import Objective
+from bvjax._solvers.problem import Problem, Solution
+from bvjax._solvers.trust import MOST_ROUNDING, is_cancelling, is_grainy
 
 _MAX_ITERATIONS = 100
-_MAX_HALVINGS = 50
-_LONGEST_STEP = 8.0  # in η: beyond it a quadratic model of an exponential says nothing
 _RUNNING = -1
-
-
-class _Objective(Pytree):
-    """A problem in the solver's coordinates, with its rows of weight 0 made harmless."""
-
-    z: Array
-    y: Array
-    weight: Array
-    penalty: Array
-    likelihood: Likelihood = static()
-
-    def value(self, coef: Array, eta: Array) -> Array:
-        deviance = self.likelihood.family.unit_deviance(self.y, self.likelihood.mean(eta))
-        return (jnp.sum(self.weight * deviance) + jnp.sum(self.penalty * coef**2)) / 2
-
-    def derivatives(self, coef: Array, score: Array, curvature: Array) -> tuple[Array, Array]:
-        def summand(block: tuple[Array, Array, Array], fresh: Array) -> tuple[Array, Array]:
-            z, score, curvature = block
-            return inner(score * fresh, z), gram(z, curvature * fresh)
-
-        rows = (self.z, self.weight * score, self.weight * curvature)
-        gradient, hessian = sum_blocks(summand, rows, ROWS_PER_BLOCK, axis=-1)
-        return gradient + self.penalty * coef, hessian + jnp.diag(self.penalty)
-
-    def move(self, step: Array) -> Array:
-        """The change in η that a step in the coefficients makes."""
-        return jnp.where(self.weight > 0, dot(step, self.z), 0)
-
-    def mean(self, values: Array) -> Array:
-        return jnp.sum(self.weight * values) / jnp.sum(self.weight)
 
 
 class _State(NamedTuple):
@@ -56,168 +27,221 @@ class _State(NamedTuple):
     fisher: Array  # use the expected curvature, since the observed one is not to be trusted here
     kept: Array
     blamed: Array
-    factor: Factor
+    matrix: Array  # the last Hessian of the dense columns
+    streak: Array  # how many steps in a row have looked separating
     iterations: Array
     status: Array
 
 
+class _Step(NamedTuple):
+    """The step to the minimum of the local model, and that model."""
+
+    change: Array
+    is_partial: Array  # so that its being short does not show convergence
+    dependent: Array  # the columns that the model cannot place
+    quadratic: Quadratic
+    inverse: Inverse
+
+
 @jax.jit
-def newton(problem: Problem, design: Standardized) -> tuple[Solution, Factor]:
-    """Solve one problem. The factor is that of the Hessian at the solution."""
-    zeros = jnp.zeros(len(problem.penalty) + 1)
-    scaling, z = design.scaling, design.z
-    y, weight, offset = problem.at(problem.data, jnp.zeros(len(problem.data)))
-    objective = _Objective(z, y, weight, scaling.penalties(problem.penalty), problem.likelihood)
-    coef = _start(objective, offset, problem.intercept)
-    origin = objective.move(coef) + offset
+def newton(
+    problem: Problem, design: Standardized, guess: Solution | None = None
+) -> tuple[Solution, Array]:
+    """Solve one problem, and give its Hessian too. A `guess` changes only the time it takes."""
+    objective, size = Objective.of(problem, design), len(design.columns.z)
+    status = jnp.where(problem.is_valid(), _RUNNING, Status.INVALID).astype(jnp.int32)
+    cold, everything = _start(objective, problem.intercept), jnp.ones(size, bool)
 
-    nothing, blank = jnp.zeros_like(zeros, bool), jnp.diag(zeros)
-    start = _State(
-        coef,
-        origin,
-        objective.value(coef, origin),
-        fisher=jnp.array(True),
-        kept=~nothing,
-        blamed=nothing,
-        factor=Factor(blank, blank, nothing),
-        iterations=jnp.int32(0),
-        status=jnp.where(problem.is_valid(), _RUNNING, Status.INVALID).astype(jnp.int32),
-    )
-    end = lax.while_loop(
-        lambda state: state.status == _RUNNING,
-        lambda state: _iterate(objective, origin, state),
-        start,
-    )
-    coef = jnp.where(end.status == Status.OK, end.coef, 0)
-    return Solution(coef, scaling, ~end.kept, end.blamed, end.iterations, end.status), end.factor
+    def run(coef: Array) -> _State:
+        eta = objective.move(coef) + objective.offset
+        value, blank, zero = objective.value(coef, eta), jnp.zeros((size, size)), jnp.int32(0)
+        return lax.while_loop(
+            lambda state: state.status == _RUNNING,
+            lambda state: _iterate(objective, design.scaling, state),
+            _State(
+                coef,
+                eta,
+                value,
+                jnp.array(True),
+                everything,
+                ~everything,
+                blank,
+                zero,
+                zero,
+                status,
+            ),
+        )
+
+    def outcome(coef: Array) -> tuple[Solution, Array]:
+        end = run(coef)
+        coef = jnp.where(end.status == Status.OK, end.coef, 0)
+        found = Solution(coef, design.scaling, ~end.kept, end.blamed, end.iterations, end.status)
+        return found, end.matrix
+
+    if guess is None:
+        return outcome(cold)
+
+    # Only a cold start can diagnose a failure, or leave a newly aliased column at 0.
+    def attempt(state: tuple[Array, Array, tuple[Solution, Array]]) -> tuple:
+        is_warm = state[1]
+        found = outcome(jnp.where(is_warm, guess.coef, cold))
+        is_sound = (found[0].status == Status.OK) & (found[0].aliased == guess.aliased).all()
+        return is_warm & ~is_sound, jnp.array(False), found
+
+    start = jnp.array(True), guess.status == Status.OK, (guess, jnp.zeros((size, size)))
+    return lax.while_loop(lambda state: state[0], attempt, start)[2]
 
 
-def _start(objective: _Objective, offset: Array, intercept: bool) -> Array:
+def _start(objective: Objective, intercept: bool) -> Array:
     """The coefficients that come nearest to predicting the mean outcome in every row."""
-    target = objective.likelihood.start(objective.mean(objective.y)) - offset
-    zeros = jnp.zeros_like(objective.penalty)
+    target = objective.likelihood.start(objective.mean(objective.y)) - objective.offset
+    zeros = jnp.zeros_like(objective.penalty.l2)
     if intercept:
         return zeros.at[0].set(objective.mean(target))
-    gradient, hessian = objective.derivatives(zeros, -target, jnp.ones_like(target))
-    return -factorize(hessian).solve(gradient)
+    if objective.likelihood.is_least_squares:
+        return zeros
+    hessian = Hessian(objective.columns, objective.weight, objective.penalty.l2)
+    inverse = hessian.invert(jnp.ones(len(objective.columns.z), bool))
+    return hessian.solve(inverse, objective.columns.sums(objective.weight * target))
 
 
-def _iterate(objective: _Objective, origin: Array, state: _State) -> _State:
-    likelihood, y, eta = objective.likelihood, objective.y, state.eta
-    score, curvature = likelihood.score(y, eta), likelihood.expected_curvature(eta)
+def _iterate(objective: Objective, scaling: Scaling, state: _State) -> _State:
+    likelihood, y, eta, is_first = (
+        objective.likelihood,
+        objective.y,
+        state.eta,
+        state.iterations == 0,
+    )
+    curvature = likelihood.expected_curvature(eta)
     if not likelihood.is_canonical:
         curvature = jnp.where(state.fisher, curvature, likelihood.observed_curvature(y, eta))
-    gradient, hessian = objective.derivatives(state.coef, score, curvature)
-    factor = factorize(hessian, state.kept)
-    # Aliasing is settled at the start, where the curvature is even. A later loss of rank is not it.
-    kept = jnp.where(state.iterations == 0, factor.kept, state.kept)
-    lost = (kept & ~factor.kept) | _falsely_aliased(objective, curvature, hessian, factor, state)
-    step = -factor.solve(gradient)
+    hessian = Hessian(objective.columns, objective.weight * curvature, objective.penalty.l2)
+    step, is_partial, dependent, quadratic, inverse = _step(objective, hessian, state)
     move = objective.move(step)
 
-    converged = (jnp.abs(move) <= _tolerance(objective, origin, eta)).all()
-    length, value = _line_search(objective, origin, state, step, move, skip=converged | lost.any())
+    # Aliasing is settled at the start, where the curvature is even. A later loss of rank is not it.
+    kept = state.kept & ~(is_first & dependent & ~inverse.kept & _may_alias(objective))
+    lost = (kept & dependent) | (is_first & _is_rounding(hessian, inverse, scaling))
+    is_stuck = lost.any() | ~jnp.isfinite(step).all()
+    converged = (
+        (jnp.abs(move) <= _tolerance(objective, eta, inverse)).all() & ~is_stuck & ~is_partial
+    )
+    length, value = objective.search(state.coef, eta, state.value, step, move, converged | is_stuck)
     stalled = ~converged & (length == 0)
     length = jnp.where(converged, 1, length)
+    coef, eta = select(
+        length > 0, (state.coef + length * step, eta + length * move), (state.coef, eta)
+    )
 
-    separated = _is_separated(objective, step, move)
-    # A column that is truly aliased has no gradient left once the others have none.
-    residual = jnp.sqrt(2 * state.value + dot(state.coef**2, jnp.abs(jnp.diagonal(hessian))))
-    left = gradient + dot(hessian, step)
-    unresolved = ~kept & exceeds_rounding(left, jnp.diagonal(hessian), residual)
-    retry = (stalled | lost.any()) & ~state.fisher & (not likelihood.is_canonical)
+    # In float32 a proof of separation may drown in rounding. Then it takes a run of near ones.
+    resistance, eps = objective.resistance(step, move), jnp.finfo(eta.dtype).eps
+    streak = jnp.where(resistance <= 4 * jnp.sqrt(eps), state.streak + 1, 0)
+    separated = (resistance <= max(16 * eps, 6e-8)) | (streak >= 8)
+    cancelling = converged & _cancelling(objective, hessian, inverse, coef, eta)
+    retry = stalled & ~state.fisher & (not likelihood.is_canonical)
     ends = [
         (~jnp.isfinite(state.value), Status.NOT_CONVERGED),
         (separated, Status.SEPARATED),
         (state.iterations + 1 >= _MAX_ITERATIONS, Status.NOT_CONVERGED),
         (retry, _RUNNING),
-        (lost.any() | (converged & unresolved.any()), Status.ILL_CONDITIONED),
+        (lost.any() & ~is_first & likelihood.has_edge, Status.NOT_CONVERGED),
+        ((lost | cancelling).any(), Status.ILL_CONDITIONED),
         (converged, Status.OK),
         (stalled, Status.NOT_CONVERGED),
     ]
     status = jnp.int32(_RUNNING)
     for condition, outcome in reversed(ends):
         status = jnp.where(condition, jnp.int32(outcome), status)
+    blamed = jnp.where(separated, _running_away(step, inverse, scaling), lost | cancelling)
+    return _State(
+        coef,
+        eta,
+        value,
+        retry,
+        kept,
+        blamed,
+        quadratic.matrix,
+        streak,
+        state.iterations + 1,
+        status,
+    )
 
-    blamed = jnp.where(separated, _running_away(step, hessian), lost | unresolved)
-    coef, eta = state.coef + length * step, eta + length * move
-    return _State(coef, eta, value, retry, kept, blamed, factor, state.iterations + 1, status)
+
+def _step(objective: Objective, hessian: Hessian, state: _State) -> _Step:
+    size, coef = len(state.kept), state.coef
+    score = objective.weight * objective.likelihood.score(objective.y, state.eta)
+    pull, l1 = objective.penalty.gradient(coef), objective.penalty.l1[:size]
+    quadratic = hessian.quadratic(score, pull)
+    dense, active = coef[:size], state.kept & objective.penalty.is_smooth_at(coef)[:size]
+    inverse = hessian.resolve(quadratic, active, score, pull)
+
+    step = -dot(inverse.whitening, inverse.gradient) + quadratic.step(jnp.zeros(size))
+    if not hessian.inverts_exactly:
+        step -= hessian.solve(inverse, objective.columns.sums(score) + pull + hessian.times(step))
+    dependent = (active & ~inverse.kept) | inverse.doubtful
+
+    def with_lasso() -> tuple[Array, Array, Array]:
+        prices = jnp.where((l1 > 0) | inverse.kept, l1, jnp.inf)
+        gradient = quadratic.gradient - l1 * jnp.sign(dense)
+        best = lasso.minimize(quadratic.matrix, prices, dense, gradient)
+        is_settled = ((jnp.sign(best) == jnp.sign(dense)) | (l1 == 0)).all()
+        is_settled &= ~(dependent & (l1 > 0)).any()
+        # Once the signs settle, the exact step takes over, as far as the first zero.
+        room = lasso.room(l1, dense, step[:size])
+        length = jnp.minimum(room.min(), 1)
+        exact = (
+            (length * step).at[:size].set(jnp.where(room <= length, -dense, length * step[:size]))
+        )
+        eps, before, after = jnp.finfo(coef.dtype).eps, *dot(jnp.abs(jnp.stack([dense, best])), l1)
+        is_rough = eps**0.75 * inverse.cancellation().max() > 1
+        is_rough |= after < before * (1 - 8 * jnp.sqrt(eps))  # a gain that η does not show
+        chosen = jnp.where(is_settled, exact, quadratic.step(best - dense))
+        return chosen, is_settled, jnp.where(is_settled, length < 1, is_rough)
+
+    step, is_settled, is_partial = lax.cond(l1.any(), with_lasso, lambda: (step, True, False))
+    return _Step(
+        step,
+        is_partial,
+        dependent & (l1 == 0) & (is_settled | (state.iterations == 0)),
+        quadratic,
+        inverse,
+    )
 
 
-def _falsely_aliased(
-    objective: _Objective, curvature: Array, hessian: Array, factor: Factor, state: _State
+def _may_alias(objective: Objective) -> Array:
+    """Levels can stand in for the intercept only where `k` is lost in rounding."""
+    columns = objective.columns.z
+    return jnp.ones(len(columns), bool).at[0].set(columns[0, 0] == 0)
+
+
+def _is_rounding(hessian: Hessian, inverse: Inverse, scaling: Scaling) -> Array:
+    """The columns whose own part is hardly more than the rounding of their stored values."""
+    whitening = inverse.whitening[1 : len(inverse.kept)]
+    return is_grainy(dot(scaling.grain**2, whitening**2), hessian.weight.sum())
+
+
+def _cancelling(
+    objective: Objective, hessian: Hessian, inverse: Inverse, coef: Array, eta: Array
 ) -> Array:
-    """The columns dropped at the start, if the data shows that they were not dependent."""
-    diagonal = jnp.diagonal(hessian)
-    dropped = ~factor.kept & (diagonal > 0)
-    felt = objective.penalty > 16 * NOISE_ULPS * jnp.finfo(diagonal.dtype).eps * diagonal
-
-    def times_hessian(vector: Array) -> Array:
-        from_data = inner(objective.weight * curvature * objective.move(vector), objective.z)
-        return from_data + felt * objective.penalty * vector
-
-    ask = dropped.any() & (state.iterations == 0)
-    return dropped & hides_curvature(times_hessian, factor.solve, diagonal, ask)
+    """The columns whose terms cancel so far in η that its rounding would show."""
+    terms = (coef**2 * (inverse.diagonal - hessian.l2))[: len(inverse.kept)].at[0].set(0)
+    return is_cancelling(terms, jnp.abs(jnp.sum(hessian.weight * objective.unit(eta) ** 2)))
 
 
-def _tolerance(objective: _Objective, origin: Array, eta: Array) -> Array:
+def _tolerance(objective: Objective, eta: Array, inverse: Inverse) -> Array:
     """A move in η so small that the error after it, about its square, is rounding."""
     eps = jnp.finfo(eta.dtype).eps
-    if objective.likelihood.is_unitless:
-        unit = jnp.ones(())
-    elif objective.likelihood.is_least_squares:
-        unit = jnp.sqrt(objective.mean((objective.y - origin) ** 2))
-    else:
-        unit = jnp.abs(eta)
-    return jnp.sqrt(eps) * unit + 16 * eps * jnp.abs(eta)
+    noise = jnp.minimum(eps * jnp.sqrt(inverse.cancellation().max()), MOST_ROUNDING)
+    return (jnp.sqrt(eps) + noise) * objective.unit(eta) + 16 * eps * jnp.abs(eta)
 
 
-def _line_search(
-    objective: _Objective, origin: Array, state: _State, step: Array, move: Array, skip: Array
-) -> tuple[Array, Array]:
-    """A length of step that does not raise the objective, or 0 if there is none, and its value."""
-    longest = jnp.ones(())
-    if objective.likelihood.is_unitless:
-        # Outlying rows, which have come far, may go far, and any row may run toward its bound.
-        room = _LONGEST_STEP + jnp.abs(state.eta - origin)
-        harmless = objective.likelihood.pull(objective.y) * move > 0
-        longest /= jnp.max(jnp.where(harmless, 0, jnp.abs(move) / room), initial=1)
-    # Near the optimum the objective is flat to within its rounding.
-    ceiling = state.value + jnp.sqrt(jnp.finfo(move.dtype).eps) * 0.1 * state.value
-
-    def halve(search: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        tries, length, _ = search
-        length /= 2
-        value = objective.value(state.coef + length * step, state.eta + length * move)
-        return tries + 1, length, value
-
-    _, length, value = lax.while_loop(
-        lambda search: ~skip & ~(search[2] <= ceiling) & (search[0] < _MAX_HALVINGS),
-        halve,
-        (jnp.int32(0), 2 * longest, jnp.full_like(state.value, jnp.nan)),
+def _running_away(step: Array, inverse: Inverse, scaling: Scaling) -> Array:
+    """The columns that carry a separating step, with the intercept as the user knows it."""
+    step = step[: len(inverse.kept)]
+    shifts = step[1:] * scaling.centre / scaling.spread
+    reach = jnp.abs(step[1:]) * jnp.sqrt(inverse.diagonal[1 : len(step)])
+    level = jnp.abs(step[0] - shifts.sum()) > 0.01 * jnp.maximum(jnp.abs(shifts).sum(), 1)
+    columns = reach > 0.01 * jnp.maximum(
+        reach.max(initial=0), jnp.abs(step[0]) * jnp.sqrt(inverse.diagonal[0])
     )
-    found = value <= ceiling
-    return jnp.where(found, length, 0), jnp.where(found, value, state.value)
-
-
-def _is_separated(objective: _Objective, step: Array, move: Array) -> Array:
-    """Whether the step proves that no optimum exists: going on along it only ever gains.
-
-    A tiny rate is never mistaken for this, because a row with any claim resists.
-    """
-    if not objective.likelihood.is_unitless:
-        return jnp.array(False)
-    pull = objective.likelihood.pull(objective.y)
-    gain = jnp.max(pull * move)
-    resistance = jnp.max(jnp.where(pull == 0, jnp.abs(move), -pull * move))
-    penalized = jnp.max(jnp.where(objective.penalty > 0, jnp.abs(step), 0))
-    slack = 4 * jnp.sqrt(jnp.finfo(move.dtype).eps)
-    is_free = penalized <= slack * jnp.minimum(gain, jnp.abs(step).max())
-    return (gain > 0.01) & (resistance <= slack * gain) & is_free
-
-
-def _running_away(step: Array, hessian: Array) -> Array:
-    """The columns that carry a separating step; the intercept only if no other does."""
-    reach = jnp.abs(step) * jnp.sqrt(jnp.diagonal(hessian))
-    columns = (reach > 0.01 * reach.max()).at[0].set(False)
-    return columns.at[0].set(~columns.any())
+    return jnp.append(level, columns)

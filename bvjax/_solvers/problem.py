@@ -1,109 +1,90 @@
-"""The penalized deviance that linear learners minimize, and its derivatives."""
+"""The penalized deviance that linear learners minimize, and its gradient."""
 
-from collections.abc import Callable
+from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from bvjax._core.arrays import NON_NEGATIVE, SAFE, finite_or_zero
-from bvjax._core.blocks import dot, inner, sum_blocks
+from bvjax._core.arrays import NON_NEGATIVE, SAFE
 from bvjax._core.data import Data
-from bvjax._core.design import Points, values_of
 from bvjax._core.links import Likelihood
 from bvjax._core.pytree import Pytree, static
-
-ROWS_PER_BLOCK = 2048
-
-
-class Scaling(Pytree):
-    """The coordinates that solvers work in: a constant, then centred and scaled columns.
-
-    Without an intercept the constant is 0, so that its coefficient is aliased like any other.
-    """
-
-    centre: Float[Array, " p"]
-    spread: Float[Array, " p"]
-    intercept: bool = static()
-
-    def columns(self, x: Points) -> Float[Array, "p+1 n"]:
-        """One row for each column, so that sums over the data run along memory."""
-        scaled = finite_or_zero((finite_or_zero(values_of(x)) - self.centre) * (1 / self.spread))
-        return jnp.pad(scaled.T, ((1, 0), (0, 0)), constant_values=float(self.intercept))
-
-    def penalties(self, penalty: Float[Array, " p"]) -> Float[Array, " p+1"]:
-        return jnp.pad(penalty / self.spread / self.spread, (1, 0))
+from bvjax._solvers.columns import Columns, Inputs, Scaling, Standardized
+from bvjax._solvers.hessian import Hessian
 
 
-class Standardized(Pytree):
-    """A whole design in a solver's coordinates, which all its fits can share."""
+class Penalty(Pytree):
+    """½ Σ l2·β² + Σ l1·|β|, with an entry for each coefficient."""
 
-    scaling: Scaling
-    z: Float[Array, "p+1 n"]
+    l2: Array
+    l1: Array
+
+    def scaled(self, scaling: Scaling) -> "Penalty":
+        """In a solver's coordinates, where the free intercept comes first."""
+        l2, l1 = scaling.per_unit(scaling.per_unit(self.l2)), scaling.per_unit(self.l1)
+        return Penalty(jnp.pad(l2, (1, 0)), jnp.pad(l1, (1, 0)))
+
+    def value(self, coef: Array) -> Array:
+        return jnp.sum(self.l2 * coef**2 / 2 + self.l1 * jnp.abs(coef))
+
+    def gradient(self, coef: Array) -> Array:
+        return self.l2 * coef + self.l1 * jnp.sign(lax.stop_gradient(coef))
+
+    def is_smooth_at(self, coef: Array) -> Array:
+        """The active set: coefficients that `l1` does not hold at 0."""
+        return (self.l1 == 0) | (coef != 0)
 
 
 class Solution(Pytree):
     """Coefficients of `scaling.columns`. They are 0 where the fit failed."""
 
-    coef: Float[Array, " p+1"]
+    coef: Float[Array, " k+levels"]
     scaling: Scaling
-    aliased: Bool[Array, " p+1"]
-    blamed: Bool[Array, " p+1"]
+    aliased: Bool[Array, " k"]
+    blamed: Bool[Array, " k"]
     iterations: Int[Array, ""]
     status: Int[Array, ""]
 
 
 class Problem(Pytree):
-    """Minimize ½ Σ w·d(y, μ) + ½ Σ penalty·β², where `data.x` is a plain matrix."""
+    """Minimize ½ Σ w·d(y, μ) plus the penalty, where `data.x` is an `Inputs`."""
 
     data: Data
-    penalty: Float[Array, " p"]
+    penalty: Penalty
     likelihood: Likelihood = static()
     intercept: bool = static()
 
+    @property
+    def x(self) -> Inputs:
+        inputs: Any = self.data.x
+        return inputs
+
     def is_valid(self) -> Array:
-        return self.data.is_valid(self.likelihood.family) & NON_NEGATIVE.holds(self.penalty).all()
-
-    def scaling(self, weight: Array, *, rescale: bool = True) -> Scaling:
-        """Coordinates in which the rows that have `weight` are of size about 1."""
-        x, weight = jax.lax.stop_gradient((self.data.x, weight))
-        weight = jnp.where(NON_NEGATIVE.holds(weight), weight, 0)
-        rows = (x, weight / jnp.where(weight.any(), weight.sum(), 1))
-
-        def mean(of: Callable[[Array], Array]) -> Array:
-            def summand(block: tuple[Array, Array], fresh: Array) -> Array:
-                return dot(block[1] * fresh, of(finite_or_zero(block[0])))
-
-            return sum_blocks(summand, rows, ROWS_PER_BLOCK)
-
-        centre = mean(lambda x: x) if self.intercept else jnp.zeros_like(self.penalty)
-        spread = mean(lambda x: jnp.abs(x - centre)) if rescale else jnp.ones_like(centre)
-        # A column that rounding alone keeps off its centre is left unscaled.
-        varies = spread > 8 * jnp.finfo(centre.dtype).eps * jnp.abs(centre)
-        return Scaling(centre, jnp.where(varies, spread, 1), self.intercept)
+        allowed = NON_NEGATIVE.holds(self.penalty.l2) & NON_NEGATIVE.holds(self.penalty.l1)
+        return self.data.is_valid(self.likelihood.family) & allowed.all()
 
     def standardize(self) -> Standardized:
-        scaling = self.scaling(self.data.weight)
-        return Standardized(scaling, scaling.columns(self.data.x))
+        scaling = Scaling.of(self.x.dense, self.data.weight, self.intercept)
+        return Standardized(scaling, scaling.columns(self.x))
 
     def gradient(self, scaling: Scaling, coef: Array) -> Array:
-        def summand(rows: Data) -> Array:
-            y, weight, eta = self.at(rows, dot(coef, z := scaling.columns(rows.x)))
-            return inner(weight * self.likelihood.score(y, eta), z)
+        def summand(rows: Any) -> Array:
+            columns = scaling.columns(rows.x)
+            y, weight, eta = self.at(rows, columns.times(coef))
+            return columns.sums(weight * self.likelihood.score(y, eta))
 
-        sums = self.data.sum_blocks(summand, ROWS_PER_BLOCK)
-        return sums + scaling.penalties(self.penalty) * coef
+        sums = self.data.sum_blocks(summand, self.x.rows_per_block)
+        return sums + self.penalty.scaled(scaling).gradient(coef)
 
-    def hessian(self, scaling: Scaling, coef: Array, *, expected: bool = False) -> Array:
-        def summand(rows: Data) -> Array:
-            y, weight, eta = self.at(rows, dot(coef, z := scaling.columns(rows.x)))
-            if expected:
-                return gram(z, weight * self.likelihood.expected_curvature(eta))
-            return gram(z, weight * self.likelihood.observed_curvature(y, eta))
-
-        sums = self.data.sum_blocks(summand, ROWS_PER_BLOCK)
-        return sums + jnp.diag(scaling.penalties(self.penalty))
+    def hessian(self, design: Standardized, coef: Array, *, expected: bool = False) -> Hessian:
+        columns: Columns = design.columns
+        y, weight, eta = self.at(self.data, columns.times(coef))
+        if expected:
+            curvature = self.likelihood.expected_curvature(eta)
+        else:
+            curvature = self.likelihood.observed_curvature(y, eta)
+        return Hessian(columns, weight * curvature, self.penalty.scaled(design.scaling).l2)
 
     def at(self, rows: Data, product: Array) -> tuple[Array, Array, Array]:
         """The outcomes, weights and η of some rows, made harmless where the weight is 0."""
@@ -111,8 +92,3 @@ class Problem(Pytree):
         harmless = self.likelihood.start(jnp.asarray(SAFE, eta.dtype))
         weight = jnp.where(live, rows.weight, 0)
         return jnp.where(live, rows.y, SAFE), weight, jnp.where(live, eta, harmless)
-
-
-def gram(z: Float[Array, "k n"], weight: Float[Array, " n"]) -> Float[Array, "k k"]:
-    """Z·diag(weight)·Zᵀ. Under a `vmap` of the weights it is still one matrix product."""
-    return inner(z * weight, z)

@@ -3,10 +3,9 @@
 So under `jax.vmap` one decomposition serves every penalty, and on a fixed design every outcome.
 """
 
-import functools
 from collections.abc import Callable
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
@@ -16,9 +15,11 @@ from bvjax._core.arrays import finite_or_zero
 from bvjax._core.blocks import dot
 from bvjax._core.pytree import Pytree, evolve
 from bvjax._core.status import Status
-from bvjax._solvers.factor import NOISE_ULPS, exceeds_rounding, factorize, hides_curvature
+from bvjax._solvers.columns import Scaling
+from bvjax._solvers.hessian import Hessian
 from bvjax._solvers.implicit import with_implicit_gradient
-from bvjax._solvers.problem import Problem, Scaling, Solution
+from bvjax._solvers.problem import Penalty, Problem, Solution
+from bvjax._solvers.trust import flatness, is_cancelling, is_grainy
 
 # Larger designs go through XᵀWX, which replicates with their own weights can compute together.
 _MOST_CELLS_TO_DECOMPOSE = 2**16
@@ -35,8 +36,7 @@ class _Spectrum(Pytree):
     u: Float[Array, "n r"] | None
     values: Float[Array, " r"]
     vt: Float[Array, "r p"]
-    noise: Float[Array, " r"]  # the rounding error in each squared value
-    hides_curvature: Array  # whether a value that is lost in the noise is not truly 0
+    noise: Float[Array, " r"]  # a squared value below this is 0
 
     def gains(self, penalty: Array) -> Array:
         curvature = self.values**2 + penalty
@@ -59,42 +59,47 @@ def solve(problem: Problem) -> Solution:
 
 
 def _decompose(problem: Problem) -> _Spectrum:
-    data, (rows, columns) = problem.data, problem.data.x.shape
-    scaling = problem.scaling(data.prior_weight, rescale=False)
-    weight = jnp.maximum(finite_or_zero(data.weight), 0)
-    total, eps = jnp.where(weight.any(), weight.sum(), 1), jnp.finfo(weight.dtype).eps
-    plain = evolve(_without_outcomes(problem), penalty=jnp.zeros(columns))
-    if rows * columns <= _MOST_CELLS_TO_DECOMPOSE or rows <= 4 * columns:
-        z = scaling.columns(data.x).T
+    data, (rows, width) = problem.data, problem.x.dense.shape
+    scaling = Scaling.of(problem.x.dense, data.prior_weight, problem.intercept, rescale=False)
+    weight, columns = jnp.maximum(finite_or_zero(data.weight), 0), scaling.columns(problem.x)
+    total = jnp.where(weight.any(), weight.sum(), 1)
+    if rows * width <= _MOST_CELLS_TO_DECOMPOSE or rows <= 4 * width:
+        z, root = columns.z.T, jnp.sqrt(weight)[:, None]
         mean = dot(weight, z[:, 1:]) / total * problem.intercept
-        root = jnp.sqrt(weight)[:, None]
         diagonal = jnp.sum((root * z) ** 2, axis=0)
-        u, values, vt = _svd(root * (z[:, 1:] - mean))
-        u, noise = u * root, jnp.zeros_like(values)
+        u, values, vt, noise = _svd(root * (z[:, 1:] - mean), diagonal[1:])
+        u *= root
     else:
-        gram = finite_or_zero(plain.hessian(scaling, jnp.zeros(columns + 1)))
-        mean, diagonal, u = gram[0, 1:] / total, jnp.diagonal(gram), None
-        # Unlike eigenvectors of the Gram matrix, this stands columns of very different sizes.
-        _, values, vt = _svd(factorize(gram).root[1:, 1:].T)
-        noise = NOISE_ULPS * eps * dot(vt**2, diagonal[1:])
-    noise += 16 * max(rows, columns) ** 0.5 * eps**2 * diagonal[1:].sum()
-    spectrum = _Spectrum(scaling, total, mean, diagonal, u, values, vt, noise, jnp.array(False))
-    hidden = hides_curvature(
-        functools.partial(plain.gradient, scaling),
-        functools.partial(spectrum.solve, jnp.zeros(())),
-        diagonal,
-        ask=(values**2 <= noise).any(),
+        inverse = Hessian(columns, weight, jnp.zeros(width + 1)).invert(jnp.ones(width + 1, bool))
+        mean, diagonal, u = inverse.root[1:, 0] / jnp.sqrt(total), inverse.diagonal, None
+        _, values, vt, noise = _svd(inverse.root[1:, 1:].T, diagonal[1:])
+    return _Spectrum(scaling, total, mean, diagonal, u, values, vt, noise)
+
+
+def _svd(matrix: Array, sizes: Array) -> tuple[Array, Array, Array, Array]:
+    """U, the values, Vᵀ and the noise in each squared value.
+
+    With the largest columns first, it stays accurate however their squared `sizes` differ.
+    """
+
+    def svd(matrix: Array, algorithm: Any = None) -> Any:
+        return tuple(lax.linalg.svd(matrix, full_matrices=False, algorithm=algorithm))
+
+    # One at a time, since batched LAPACK calls that overlap can deadlock.
+    @sequential_vmap
+    def on_cpu(matrix: Array, is_even: Array) -> Any:
+        # The faster method loses small values beside large ones.
+        return lax.cond(is_even, svd, lambda m: svd(m, lax.linalg.SvdAlgorithm.QR), matrix)
+
+    order = jnp.argsort(-sizes)
+    is_even = sizes.max(initial=0) < 1e3 * jnp.where(sizes > 0, sizes, jnp.inf).min(initial=jnp.inf)
+    u, values, vt = lax.platform_dependent(
+        matrix[:, order], is_even, cpu=on_cpu, default=lambda matrix, _: svd(matrix)
     )
-    return evolve(spectrum, hides_curvature=hidden)
-
-
-def _svd(matrix: Array) -> tuple[Array, Array, Array]:
-    def svd(matrix: Array) -> tuple[Array, Array, Array]:
-        u, values, vt = jnp.linalg.svd(matrix, full_matrices=False)
-        return u, values, vt
-
-    # One at a time on a CPU, where batched LAPACK calls that overlap can deadlock.
-    return (sequential_vmap(svd) if jax.default_backend() == "cpu" else svd)(matrix)
+    vt, eps = vt[:, jnp.argsort(order)], jnp.finfo(sizes.dtype).eps
+    own = dot(vt**2, sizes)
+    noise = flatness() ** 2 * own + 16 * eps**2 * jnp.where(is_even, sizes.sum(), len(sizes) * own)
+    return u, jnp.where(values**2 > noise, values, 0), vt, noise
 
 
 def _solver(problem: Problem, spectrum: _Spectrum) -> Solution:
@@ -114,14 +119,22 @@ def _solver(problem: Problem, spectrum: _Spectrum) -> Solution:
         along = spectrum.gains(penalty) * spectrum.values * dot(target - level, spectrum.u)
         coef = spectrum.with_level(total, dot(along, spectrum.vt))
 
-    size = jnp.sqrt(dot(weight, target**2) + dot(coef**2, spectrum.diagonal))
-    curvature = spectrum.diagonal + penalty
-    blamed = exceeds_rounding(problem.gradient(scaling, coef), curvature, size)
-    hidden = spectrum.hides_curvature & (spectrum.gains(penalty) == 0).any()
-    status = jnp.where(blamed.any() | hidden, Status.ILL_CONDITIONED, Status.OK)
+    blamed = _untrusted(problem, spectrum, coef, dot(weight, (target - level) ** 2))
+    status = jnp.where(blamed.any(), Status.ILL_CONDITIONED, Status.OK)
     status = jnp.where(problem.is_valid(), status, Status.INVALID).astype(jnp.int32)
     coef = jnp.where(status == Status.OK, coef, 0)
     return Solution(coef, scaling, jnp.zeros_like(blamed), blamed, jnp.int32(1), status)
+
+
+def _untrusted(problem: Problem, spectrum: _Spectrum, coef: Array, variation: Array) -> Array:
+    """The columns that are off their optimum, or that rounding decides."""
+    scaling, penalty, eps = spectrum.scaling, _penalty(problem), jnp.finfo(coef.dtype).eps
+    terms = coef**2 * spectrum.diagonal
+    rounding = eps**0.7 * jnp.sqrt((variation + terms.sum()) * (spectrum.diagonal + penalty))
+    off = ~(jnp.abs(problem.gradient(scaling, coef)) <= rounding)
+    variances = dot(spectrum.gains(penalty), spectrum.vt**2)
+    grainy = is_grainy(scaling.grain**2 * variances, spectrum.total_weight)
+    return off | jnp.append(False, grainy | is_cancelling(terms[1:], variation))
 
 
 def _response(
@@ -130,7 +143,7 @@ def _response(
     scaling, coef = solution.scaling, solution.coef
     penalty = lax.stop_gradient(_penalty(problem))
     is_limit = penalty <= jnp.finfo(coef.dtype).eps * spectrum.noise.max(initial=0) ** 0.5
-    is_wide = len(spectrum.values) < len(problem.penalty)
+    is_wide = len(spectrum.values) < len(spectrum.mean)
     beyond = jnp.where(is_limit, 0, 1 / penalty) if is_wide else 0
 
     def curvature(problem: Problem, vector: Array) -> Array:
@@ -144,7 +157,8 @@ def _response(
     )
     # The minimum-norm solution stays in the row space, so it turns as that space does.
     source = spectrum.solve(penalty, coef.at[0].set(0))
-    turn = change(lambda problem: curvature(evolve(problem, penalty=0 * coef[1:]), source))
+    unpenalized = Penalty(0 * coef[1:], 0 * coef[1:])
+    turn = change(lambda problem: curvature(evolve(problem, penalty=unpenalized), source))
     turn = turn[1:] - spectrum.mean * turn[0]
     turn -= dot((spectrum.gains(penalty) > 0) * dot(spectrum.vt, turn), spectrum.vt)
     return moved + spectrum.with_level(jnp.zeros(()), jnp.where(is_limit, turn, 0))
@@ -156,7 +170,7 @@ def _without_outcomes(problem: Problem) -> Problem:
 
 
 def _penalty(problem: Problem) -> Array:
-    return problem.penalty.max(initial=0)
+    return problem.penalty.l2.max(initial=0)
 
 
 _solve = with_implicit_gradient(_solver, _response)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._core.arrays import finite_or_zero
+from bvjax._core.arrays import finite_or_zero, is_traced
 from bvjax._core.blocks import dot
 from bvjax._core.data import Data
 from bvjax._core.families import Gaussian
@@ -18,17 +18,24 @@ from bvjax._results.terms import Evidence
 from bvjax._sources.source import Source, Study, as_source
 from bvjax._verbs.score import scoring_of
 
+_MOST_CELLS = 200_000_000
+
 
 def exact(learner: Learner, source: Source) -> Decomposition:
     """Split the squared error of a learner that is linear in `y`, on a fixed design."""
-    if not as_learner(learner, "learner").is_linear:
+    if not (is_traced(is_linear := as_learner(learner, "learner").is_linear) or is_linear):
         raise ValueError(
             f"`exact` needs a learner that is linear in y, unlike {learner}. Use decompose."
         )
     study = as_source(source, "source").study(jax.random.key(0))  # only a redrawn design uses it
     if study.pooled is None or not study.knows_truth:
         raise ValueError("`exact` needs a Simulation on a fixed design. Use decompose.")
-    learner.fit(study.pooled)  # raises if the design defeats the learner
+    size = learner.fit(study.pooled).parameters.size  # raises if the design defeats the learner
+    if size * (rows := max(size, len(study.pooled), len(study.test))) > _MOST_CELLS:
+        raise ValueError(
+            f"`exact` takes at most {_MOST_CELLS:,} coefficients × rows, not {size:,} × {rows:,}. "
+            "Use decompose."
+        )
     return conclude(_evidence(learner, study))
 
 
@@ -37,7 +44,9 @@ def _evidence(learner: Learner, study: Study) -> Evidence:
     design, outcome_variance = study.pooled, study.outcome_variance()
     assert design is not None and outcome_variance is not None
     live = design.weight > 0
-    outcome_variance = jnp.where(live, outcome_variance, 0)
+    outcome_variance = jnp.where(live, outcome_variance, 0) * jnp.where(
+        learner.is_linear, 1, jnp.nan
+    )
 
     def fit(y: Array) -> Model:
         return learner.solve(evolve(design, y=y), None)

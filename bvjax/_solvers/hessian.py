@@ -1,0 +1,195 @@
+"""Solving with a linear model's Hessian, as accurately as a QR factorization would.
+
+A Gram matrix squares the condition number. Where that shows in a pivot, the data is read again
+along the directions found so far, in which it is well conditioned. The usual fit never pays.
+
+The levels of the largest factor have a diagonal Hessian and are eliminated exactly. Those of other
+coded factors are left to conjugate gradients.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float
+
+from bvjax._core.blocks import dot, inner, sum_blocks
+from bvjax._core.pytree import Pytree, evolve
+from bvjax._solvers.columns import Columns, gram
+from bvjax._solvers.factor import factorize
+from bvjax._solvers.trust import flatness
+
+_MOST_READINGS = 4
+_MOST_CONJUGATE_STEPS = 5000
+
+
+class Quadratic(Pytree):
+    """The objective near a point, along one direction for each dense column.
+
+    The largest factor's levels move with each direction, so as to stay at their best.
+    """
+
+    directions: Float[Array, "k+levels k"] | None  # by default the columns themselves
+    matrix: Float[Array, "k k"]
+    gradient: Float[Array, " k"]
+    diagonal: Float[Array, " k+levels"]  # before those levels moved
+    level_gradient: Float[Array, " levels"]
+
+    def along(self, amounts: Array) -> Array:
+        return amounts if self.directions is None else dot(self.directions, amounts)
+
+    def step(self, amounts: Array) -> Array:
+        """A move along the directions, beside each level's own Newton step."""
+        return self.along(amounts) - _level_steps(self.level_gradient, self.diagonal)
+
+
+class Inverse(Pytree):
+    """H⁻¹ over the `kept` columns and the levels: exact, unless several factors are coded."""
+
+    whitening: Float[Array, "k+levels k"]
+    root: Float[Array, "k k"]  # of the Hessian, if no factor is coded
+    diagonal: Float[Array, " k+levels"]  # of the Hessian
+    kept: Bool[Array, " k"]  # neither left out nor dependent on earlier columns
+    doubtful: Bool[Array, " k"]  # kept, though no reading made its pivot clear
+    gradient: Float[Array, " k"]  # along `whitening`
+
+    def times(self, vector: Array) -> Array:
+        levels = _level_steps(vector[len(self.kept) :], self.diagonal)
+        return dot(self.whitening, dot(vector, self.whitening)) + levels
+
+    def cancellation(self) -> Float[Array, " k"]:
+        """For each column, the squared size of the terms that cancel in its direction."""
+        return dot(jnp.abs(self.diagonal), self.whitening**2)
+
+
+class Hessian(Pytree):
+    """Zᵀ·diag(weight)·Z + diag(l2)."""
+
+    columns: Columns
+    weight: Float[Array, " n"]
+    l2: Float[Array, " k+levels"]
+
+    @property
+    def inverts_exactly(self) -> bool:
+        return len(self.columns.levels) < 2
+
+    def times(self, vector: Array) -> Array:
+        def summand(block: tuple[Columns, Array], fresh: Array) -> Array:
+            columns, weight = block
+            return columns.sums(weight * fresh * columns.times(vector))
+
+        rows = (self.columns, self.weight)
+        return sum_blocks(summand, rows, self.columns.rows_per_block, axis=-1) + self.l2 * vector
+
+    def solve(self, inverse: Inverse, vector: Array) -> Array:
+        if self.inverts_exactly:
+            return inverse.times(vector)
+        return conjugate_gradients(self.times, inverse.times, vector)
+
+    def invert(self, allowed: Array) -> Inverse:
+        zeros = jnp.zeros_like(self.weight), jnp.zeros_like(self.l2)
+        return self.resolve(self.quadratic(*zeros), allowed, *zeros)
+
+    def quadratic(self, score: Array, pull: Array, directions: Array | None = None) -> Quadratic:
+        """The model whose gradient is Zᵀ·score + pull, from one reading of the data."""
+        size, levels = len(self.columns.z), self.columns.levels
+
+        def summand(block: tuple[Columns, Array, Array], fresh: Array) -> list[Array]:
+            columns, score, weight = block[0], block[1] * fresh, block[2] * fresh
+            z = columns.z if directions is None else columns.times(directions.T)
+            sums = [gram(z, weight), inner(score, z), *map(columns.level_sums, (score, weight))]
+            if levels:
+                sums.append(jax.ops.segment_sum((z * weight).T, columns.codes[0], levels[0]))
+            return sums
+
+        rows = (self.columns, score, self.weight)
+        matrix, gradient, level_gradient, level_weight, *coupling = sum_blocks(
+            summand, rows, self.columns.rows_per_block, axis=-1
+        )
+        if directions is None:
+            matrix, gradient = matrix + jnp.diag(self.l2[:size]), gradient + pull[:size]
+        else:
+            matrix, gradient = (
+                matrix + gram(directions.T, self.l2),
+                gradient + dot(pull, directions),
+            )
+        diagonal = jnp.concatenate([jnp.diagonal(matrix), level_weight + self.l2[size:]])
+        quadratic = Quadratic(directions, matrix, gradient, diagonal, level_gradient + pull[size:])
+        return self._with_levels_following(quadratic, *coupling) if levels else quadratic
+
+    def _with_levels_following(self, quadratic: Quadratic, coupling: Array) -> Quadratic:
+        count, size = coupling.shape
+        own, directions = slice(size, size + count), quadratic.directions
+        if directions is None:
+            directions = jnp.eye(len(self.l2), size)
+        coupling += self.l2[own, None] * directions[own]
+        following = coupling / quadratic.diagonal[own, None]
+        return evolve(
+            quadratic,
+            directions=directions.at[own].add(-following),
+            matrix=quadratic.matrix - dot(following.T, coupling),
+            gradient=quadratic.gradient - dot(quadratic.level_gradient[:count], following),
+        )
+
+    def resolve(self, first: Quadratic, allowed: Array, score: Array, pull: Array) -> Inverse:
+        """Invert over the `allowed` columns, given the first reading."""
+        size, eps = len(allowed), jnp.finfo(score.dtype).eps
+
+        def factor(quadratic: Quadratic, allowed: Array, flat: Array | float) -> Inverse:
+            gross = quadratic.diagonal[:size]
+            kept = allowed & (gross > flat)
+            # A clear pivot keeps half its digits, and stands well apart from the flat ones.
+            found = factorize(quadratic.matrix, kept, jnp.sqrt(eps) * gross + 64 * flat)
+            doubtful = kept & ~found.clear
+            gradient = dot(quadratic.gradient, found.whitening)
+            whitening = quadratic.along(found.whitening)
+            return Inverse(whitening, found.root, first.diagonal, kept, doubtful, gradient)
+
+        def read_again(state: tuple[Array, Inverse]) -> tuple[Array, Inverse]:
+            readings, last = state
+            quadratic = self.quadratic(score, pull, last.whitening)
+            inverse = factor(quadratic, last.kept, flatness() ** 2 * last.cancellation())
+            return readings + 1, evolve(inverse, root=dot(last.root, inverse.root))
+
+        return lax.while_loop(
+            lambda state: state[1].doubtful.any() & (state[0] <= _MOST_READINGS),
+            read_again,
+            (jnp.int32(1), factor(first, allowed, 0)),
+        )[1]
+
+
+def conjugate_gradients(
+    times: Callable[[Array], Array], precondition: Callable[[Array], Array], vector: Array
+) -> Array:
+    """Solve times(x) = vector, or give NaN. The stopping rule ignores the scale of columns."""
+
+    def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        steps, size, solution, residual, direction = state
+        image = times(direction)
+        length = size / dot(direction, image)
+        residual -= length * image
+        eased = precondition(residual)
+        left = dot(residual, eased)
+        return (
+            steps + 1,
+            left,
+            solution + length * direction,
+            residual,
+            eased + left / size * direction,
+        )
+
+    direction = precondition(vector)
+    size = dot(vector, direction)
+    goal = max(1e-16, 1e3 * float(jnp.finfo(size.dtype).eps) ** 2) * size
+    _, left, solution, *_ = lax.while_loop(
+        lambda state: (state[1] > goal) & (state[0] < _MOST_CONJUGATE_STEPS),
+        advance,
+        (jnp.int32(0), size, jnp.zeros_like(vector), vector, direction),
+    )
+    return jnp.where(left <= goal, solution, jnp.nan)
+
+
+def _level_steps(gradient: Array, diagonal: Array) -> Array:
+    size = len(diagonal) - len(gradient)
+    return jnp.pad(gradient / diagonal[size:], (size, 0))

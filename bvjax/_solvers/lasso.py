@@ -1,0 +1,69 @@
+"""The minimum of a quadratic plus Σ l1·|β|."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from bvjax._core.blocks import dot
+from bvjax._solvers.factor import factorize
+
+_SWEEPS_PER_ROUND = 5
+
+
+def sweep(matrix: Array, l1: Array, point: Array, gradient: Array, count: Array | int) -> Array:
+    """`count` sweeps of coordinate descent, from a point where the quadratic has this gradient.
+
+    A coordinate whose `l1` is infinite stays at 0.
+    """
+    diagonal = jnp.diagonal(matrix)
+    reach = jnp.where(diagonal > 0, 1 / diagonal, 0)
+    threshold = jnp.where(jnp.isinf(l1), l1, l1 * reach)
+
+    def update(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        (point, gradient), j = state, lax.rem(i, jnp.int32(len(l1)))
+        target = point[j] - gradient[j] * reach[j]
+        best = target - jnp.clip(target, -threshold[j], threshold[j])
+        return point.at[j].set(best), gradient + matrix[j] * (best - point[j])
+
+    return lax.fori_loop(jnp.int32(0), jnp.int32(count * len(l1)), update, (point, gradient))[0]
+
+
+def room(l1: Array, point: Array, direction: Array) -> Array:
+    """How far along `direction` each priced coordinate reaches 0."""
+    return jnp.where((l1 > 0) & (direction * jnp.sign(point) < 0), -point / direction, jnp.inf)
+
+
+def minimize(matrix: Array, l1: Array, start: Array, gradient: Array) -> Array:
+    """The minimum, or the best point that a limit on rounds allows.
+
+    Coordinate descent guesses the signs, and Newton's method solves for those signs or drops
+    coordinates. Slight damping gives a flat direction a long step, which ends at the next zero.
+    """
+    eps = jnp.finfo(start.dtype).eps
+    damping = 16 * eps * jnp.abs(jnp.diagonal(matrix))
+    matrix += jnp.diag(damping)
+    price = jnp.where(jnp.isinf(l1), 0, l1)
+
+    def gradient_at(point: Array) -> Array:
+        return gradient + dot(point - start, matrix)
+
+    def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        rounds, point, is_stationary, _ = state
+        point = sweep(matrix, l1, point, gradient_at(point), is_stationary * _SWEEPS_PER_ROUND)
+        active, signs = (l1 == 0) | (point != 0), jnp.sign(point)
+        slope = gradient_at(point) + price * signs
+        direction = -factorize(matrix, active, damping / 2).solve(slope)
+
+        zeros_at = room(l1, point, direction)
+        lengths = jnp.append(jnp.minimum(zeros_at.min(), 1), 0.25 ** jnp.arange(4))[:, None]
+        moves = jnp.where(zeros_at <= lengths, -point, lengths * direction)
+        changes = jnp.sum(moves * (slope + dot(moves, matrix) / 2), axis=1)
+        is_stationary = zeros_at.min() > 1
+        point += moves[jnp.where(is_stationary, 0, changes.argmin())]
+        content = active | (jnp.abs(gradient_at(point)) <= l1 * (1 + eps**0.7))
+        return rounds + 1, point, is_stationary, is_stationary & content.all()
+
+    return lax.while_loop(
+        lambda state: ~state[3] & (state[0] < 20 + 2 * len(l1)),
+        improve,
+        (jnp.int32(0), start, jnp.array(True), ~l1.any()),
+    )[1]

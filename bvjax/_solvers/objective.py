@@ -1,0 +1,92 @@
+"""One GLM problem in a solver's coordinates, and the search along a step."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from bvjax._core.links import Likelihood
+from bvjax._core.pytree import Pytree, static
+from bvjax._solvers.columns import Columns, Standardized
+from bvjax._solvers.problem import Penalty, Problem
+
+_MAX_HALVINGS = 50
+_LONGEST_STEP = 8.0  # in η: beyond it a quadratic model of an exponential says nothing
+
+
+class Objective(Pytree):
+    """A problem whose rows of weight 0 have been made harmless."""
+
+    columns: Columns
+    y: Array
+    weight: Array
+    offset: Array
+    penalty: Penalty
+    likelihood: Likelihood = static()
+
+    @classmethod
+    def of(cls, problem: Problem, design: Standardized) -> "Objective":
+        rows = problem.at(problem.data, jnp.zeros(len(problem.data)))
+        penalty = problem.penalty.scaled(design.scaling)
+        return cls(design.columns, *rows, penalty, problem.likelihood)
+
+    def value(self, coef: Array, eta: Array) -> Array:
+        return jnp.sum(self.weight * self.likelihood.loss(self.y, eta)) + self.penalty.value(coef)
+
+    def move(self, step: Array) -> Array:
+        """The change in η that a step in the coefficients makes."""
+        return jnp.where(self.weight > 0, self.columns.times(step), 0)
+
+    def mean(self, values: Array) -> Array:
+        return jnp.sum(self.weight * values) / jnp.sum(self.weight)
+
+    def unit(self, eta: Array) -> Array:
+        """A change in η that is as large as anything that the fit explains."""
+        if self.likelihood.is_unitless:
+            return jnp.ones(())
+        if self.likelihood.is_least_squares:
+            target = self.y - self.offset
+            spread = jnp.sqrt(self.mean((target - self.mean(target)) ** 2))
+            return jnp.where(spread > 0, spread, jnp.abs(self.mean(target)))
+        return jnp.abs(eta)
+
+    def search(
+        self, coef: Array, eta: Array, value: Array, step: Array, move: Array, skip: Array
+    ) -> tuple[Array, Array]:
+        """A length of step that does not raise the objective, or else 0, and the value there."""
+        longest = jnp.ones(())
+        if self.likelihood.is_unitless:
+            # Outlying rows, which have come far, may go far, and any row may run toward its bound.
+            fitted = eta - self.offset
+            room = _LONGEST_STEP + jnp.abs(fitted - self.mean(fitted))
+            harmless = self.likelihood.pull(self.y) * move > 0
+            longest /= jnp.max(jnp.where(harmless, 0, jnp.abs(move) / room), initial=1)
+        # Near the optimum the objective is flat to within its rounding.
+        ceiling = value + jnp.sqrt(jnp.finfo(move.dtype).eps) * 0.1 * value
+
+        def halve(search: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            tries, length, _ = search
+            length /= 2
+            return tries + 1, length, self.value(coef + length * step, eta + length * move)
+
+        _, length, reached = lax.while_loop(
+            lambda search: ~skip & ~(search[2] <= ceiling) & (search[0] < _MAX_HALVINGS),
+            halve,
+            (jnp.int32(0), 2 * longest, jnp.full_like(value, jnp.nan)),
+        )
+        found = reached <= ceiling
+        return jnp.where(found, length, 0), jnp.where(found, reached, value)
+
+    def resistance(self, step: Array, move: Array) -> Array:
+        """How much of a step anything resists. At 0 it gains forever, so no optimum exists.
+
+        A tiny rate is never mistaken for this, because a row with any claim resists.
+        """
+        if not self.likelihood.is_unitless:
+            return jnp.array(jnp.inf)
+        pull = self.likelihood.pull(self.y)
+        gain = jnp.minimum(jnp.max(pull * move), 1)
+        from_rows = jnp.max(jnp.where(pull == 0, jnp.abs(move), -pull * move)) / gain
+        is_penalized = (self.penalty.l2 > 0) | (self.penalty.l1 > 0)
+        penalized = jnp.max(jnp.where(is_penalized, jnp.abs(step), 0))
+        from_penalty = penalized / jnp.minimum(gain, jnp.abs(step).max())
+        is_long = (gain > 0.01) & jnp.isfinite(step).all()
+        return jnp.where(is_long, jnp.maximum(from_rows, from_penalty), jnp.inf)

@@ -1,0 +1,24 @@
+"""Where rounding ends and data begins. Every linear solver draws the line here."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from bvjax._core.arrays import float_type
+
+MOST_ROUNDING = 1e-3  # of η, as a share of what a fit can explain
+_MOST_GRAIN = 0.03  # as a share of the part of a column that others do not explain
+
+
+def flatness() -> float:
+    """A column depends on others if they explain all but this share of its length."""
+    return max(16 * float(jnp.finfo(float_type()).eps), 1e-12)
+
+
+def is_grainy(whitened_grain: Array, total_weight: Array) -> Array:
+    """Whether a direction is hardly more than the rounding of stored values, given its square."""
+    return whitened_grain * total_weight > _MOST_GRAIN**2
+
+
+def is_cancelling(terms: Array, variation: Array) -> Array:
+    """Whether columns' terms in η are so large that their rounding shows. Both are squared."""
+    return jnp.finfo(terms.dtype).eps ** 2 * terms > MOST_ROUNDING**2 * variation
