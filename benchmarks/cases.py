@@ -118,14 +118,34 @@ def poisson_study(rows, columns, replicates):
     )
 
 
-def portfolio_bootstrap(replicates):
-    """All 678,013 rows are resampled, and a fifth of them are scored."""
+def _frame(name):
     import pandas as pd
 
     if not os.environ.get("BVJAX_DATA"):
-        raise LookupError("set BVJAX_DATA to the folder that holds freMTPL2freq.parquet")
-    path = Path(os.environ["BVJAX_DATA"]) / "freMTPL2freq.parquet"
-    data = bv.Data.from_frame(pd.read_parquet(path), FORMULA, exposure="Exposure")
+        raise LookupError(f"set BVJAX_DATA to the folder that holds {name}")
+    return pd.read_parquet(Path(os.environ["BVJAX_DATA"]) / name)
+
+
+def portfolio_fit():
+    """Both sides start from the frame and the formula."""
+    frame = _frame("freMTPL2freq.parquet")
+
+    def ours():
+        return bv.GLM(bv.Poisson()).fit(bv.Data.from_frame(frame, FORMULA, exposure="Exposure"))
+
+    def others():
+        def glum():
+            return peers.glum_fit(frame, FORMULA.split("~")[1], "ClaimNb", "Exposure").coef_
+
+        agree(np.sort(ours().coef), np.sort(glum()))
+        return {"glum": (glum, 1)}
+
+    return Case(ours, 1, others)
+
+
+def portfolio_bootstrap(replicates):
+    """All 678,013 rows are resampled, and a fifth of them are scored."""
+    data = bv.Data.from_frame(_frame("freMTPL2freq.parquet"), FORMULA, exposure="Exposure")
     learner, source = bv.GLM(bv.Poisson()), bv.Bootstrap(data, data.split(KEY)[1])
 
     def others():
@@ -166,4 +186,5 @@ ROWS = {
     "B5": ("freMTPL2, 200 bootstraps", lambda: portfolio_bootstrap(200), 15, 40),
     "B5 short": ("freMTPL2, 64 bootstraps", lambda: portfolio_bootstrap(64), 15, 40),
     "B5 long": ("freMTPL2, 1,000 bootstraps", lambda: portfolio_bootstrap(1000), 15, 40),
+    "B6": ("freMTPL2, one fit from the frame", portfolio_fit, 1, 2),
 }

@@ -105,3 +105,14 @@ def warm_refits(library, x, y, weight):
         return model.fit(x, y, sample_weight=weight)
 
     return refit
+
+
+def glum_fit(frame, terms, claims, exposure):
+    """glum's own formulas keep factors as codes. This is the loosest tolerance that agrees."""
+    from glum import GeneralizedLinearRegressor
+
+    model = GeneralizedLinearRegressor(
+        family="poisson", alpha=0, formula=terms, drop_first=True, gradient_tol=1e-6
+    )
+    rate = frame[claims] / frame[exposure]
+    return model.fit(frame, rate, sample_weight=frame[exposure], context={"np": np})

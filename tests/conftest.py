@@ -7,6 +7,11 @@ import hypothesis
 import jax
 import pytest
 
+# Most of a test's time is compilation, and this halves it. Set XLA_FLAGS to run optimized code.
+_QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+if jax.__version_info__ < (0, 11):
+    _QUICK += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _QUICK)
 jax.config.update("jax_enable_x64", True)
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None

@@ -203,3 +203,21 @@ def test_a_level_without_weight_is_not_the_base(frame):
 def test_a_design_serves_a_simulation(frame):
     x = bv.Data.from_frame(frame, "claims ~ age").x
     close(bv.exact(bv.Ridge(0), bv.Simulation(lambda x: 2 * x[:, 0], x)).variance, 2 / 80)
+
+
+def test_a_large_frame_fits_by_the_cell_as_its_dense_columns_do(frame, precision, key):
+    rng = np.random.default_rng(0)
+    big = frame.sample(40_000, replace=True, random_state=0)
+    big = big.assign(
+        make=rng.integers(9, size=len(big)), twin=big.zone, wide=rng.integers(3, size=len(big))
+    )
+    formula = "claims ~ zone + np.log(age) + C(band) + twin + C(band):zone + C(wide) + cred(make)"
+    data = bv.Data.from_frame(big, formula, exposure="years")
+    x = np.c_[np.asarray(data.x), np.eye(9)[big.make]]
+    dense = bv.Data(x, data.y, data.weight)
+    peer = bv.GLM(bv.Poisson(), penalty=np.r_[np.zeros(len(data.x.names)), np.full(9, 50)])
+    model, expected = bv.GLM(bv.Poisson(), k=50).fit(data), peer.fit(dense)
+    assert model.aliased.sum() >= 2
+    close(model.aliased, expected.aliased[:-9])
+    close(model.predict(big), expected.predict(x), precision)
+    close(model.summary(data).std_error, expected.summary(dense).std_error[:-9], 100 * precision)

@@ -140,7 +140,9 @@ def require(
     if is_traced((values, weight)):
         return
     values = np.asarray(values)
-    if values.size == 0 or (allowed.holds(values.min()) and allowed.holds(values.max())):
+    if values.size == 0 or (values.ndim > 1 and allowed == REAL and _is_finite(values)):
+        return
+    if allowed.holds(values.min()) and allowed.holds(values.max()):
         return
     rule = f"`{name}` must be {allowed}{why}"
     if values.ndim == 0:
@@ -150,6 +152,12 @@ def require(
     bad = outside.any(axis=1) & (True if weight is None else np.asarray(weight) != 0)
     shown = table[np.arange(len(table)), outside.argmax(axis=1)]
     refuse_rows(bad, f"{rule}, but is not", fix or "Correct or remove those rows.", shown)
+
+
+def _is_finite(matrix: np.ndarray) -> bool:
+    """A quick look at a whole design. Huge values can fail it too."""
+    with np.errstate(all="ignore"):
+        return bool(np.isfinite(np.einsum("i->", matrix.ravel(order="K"))))
 
 
 def _host_floats(values: Numbers, name: str) -> np.ndarray:

@@ -21,7 +21,7 @@ from bvjax._core.arrays import (
     is_traced,
     require,
 )
-from bvjax._core.blocks import sum_blocks
+from bvjax._core.blocks import dot, sum_blocks
 from bvjax._core.design import Design, Points, as_design_or_points, stored_values
 from bvjax._core.family import Family
 from bvjax._core.pytree import Pytree, evolve
@@ -89,8 +89,8 @@ class Data(Pytree):
 
         With `exposure`, the response is a total: it becomes `y / exposure`, of weight `exposure`.
         """
-        roles, is_narrowed = (weight, exposure, offset, groups), float_type() == np.float32
-        table = extras.load(".frames").read_table(frame, formula, *roles, is_narrowed)
+        roles = weight, exposure, offset, groups
+        table = extras.load(".frames").read_table(frame, formula, *roles, float_type())
         design = Design.of(table.x, table.codes, table.schema)
         return cls(design, table.y, table.weight, table.offset, table.groups)
 
@@ -158,8 +158,8 @@ class Data(Pytree):
         if self.offset is not None:
             sound &= jnp.isfinite(self.offset)
         if with_x:
-            x = stored_values(self.x)
-            sound &= jnp.isfinite(x).all(axis=range(1, x.ndim))
+            x = stored_values(self.x).reshape(len(self), -1)
+            sound &= jnp.isfinite(dot(x, jnp.full(x.shape[1], 0.5 / max(x.shape[1], 1))))
         return (sound | (weight == 0)).all() & sound.any()
 
     def _check(self) -> None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import Numbers, as_floats, as_points, float_type
+from bvjax._core.arrays import Numbers, as_points, float_type
 from bvjax._core.pytree import Pytree, static
 from bvjax._host.schema import CredTerm, Schema
 
@@ -16,29 +16,43 @@ from bvjax._host.schema import CredTerm, Schema
 class Design(Pytree):
     """A formula's columns. `np.asarray(design)` gives their values, and `names` their names.
 
-    They are stored less `schema.origin`, so that narrowing to float32 keeps their spread. Each
-    `cred` factor is not among them, but is one column of `codes`.
+    Numbers are stored less `schema.origin`, so that narrowing to float32 keeps their spread. A
+    factor is one column of `codes`, which are floats so that `jax.grad` accepts a `Data`. The
+    `cred` factors come last there, and are not among the columns.
     """
 
     shifted: Array
-    codes: Array | None
+    codes: Array
     schema: Schema = static()
 
     @classmethod
     def from_frame(cls, frame: Any, schema: Schema) -> "Design":
         """Encode a new frame as the frame behind `schema` was."""
-        values, codes = schema.encode(frame)
-        return cls.of(values - schema.origin, codes, schema)
+        return cls.of(*schema.encode(frame, float_type()), schema)
 
     @classmethod
-    def of(cls, shifted: np.ndarray, codes: np.ndarray | None, schema: Schema) -> "Design":
+    def of(cls, shifted: np.ndarray, codes: np.ndarray, schema: Schema) -> "Design":
         with jax.ensure_compile_time_eval():
-            return cls(as_floats(shifted, "x"), jax.tree.map(jnp.asarray, codes), schema)
+            return cls(jnp.asarray(shifted), jnp.asarray(codes), schema)
 
     def codes_of(self, factor: CredTerm) -> Array:
         """Each row's level, or the number of levels where it is unseen."""
-        assert self.codes is not None
-        return self.codes[:, self.schema.factors.index(factor)]
+        return self.codes[:, len(self.schema.runs) + self.schema.factors.index(factor)].astype(int)
+
+    def pick(self, picked: np.ndarray, xp: Any = jnp) -> Array:
+        """Some of the columns, less the schema's origin."""
+        schema = self.schema
+        run, code, place = np.zeros((3, len(schema.names)), int)
+        place[schema.loose] = np.arange(len(schema.loose))
+        for number, own in enumerate(schema.runs):
+            run[own], code[own] = number, np.arange(1, len(own) + 1)
+        if not code[picked].any():
+            is_whole = np.array_equal(picked, schema.loose)
+            return self.shifted if is_whole else self.shifted[:, place[picked]]
+        dummies = self.codes[:, run[picked]] == code[picked].astype(np.float32)
+        if code[picked].all():
+            return dummies.astype(self.shifted.dtype)
+        return xp.where(code[picked] > 0, dummies, self.shifted[:, place[picked]])
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -46,7 +60,7 @@ class Design(Pytree):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.shifted.shape
+        return len(self), len(self.names)
 
     def __len__(self) -> int:
         return len(self.shifted)
@@ -57,7 +71,8 @@ class Design(Pytree):
         return jax.tree.map(lambda leaf: leaf[index], self) if is_rows else values_of(self)[index]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(np.asarray(self.shifted) + self.schema.origin, dtype)
+        stored = jax.tree.map(np.asarray, self).pick(np.arange(len(self.names)), np)
+        return np.asarray(stored + self.schema.origin, dtype)
 
 
 Points = Array | Design
@@ -75,16 +90,18 @@ def values_of(
     x: Points, origin: np.ndarray | float = 0.0, picked: Sequence[int] | None = None
 ) -> Array:
     """The `picked` columns of `x` less `origin`. Two origins cancel in float64, on the host."""
-    stored, shift = (x.shifted, x.schema.origin - origin) if isinstance(x, Design) else (x, -origin)
-    columns = np.arange(np.size(shift)) if picked is None else np.array(picked, int)
-    if isinstance(x, Design) and float_type() == np.float32:
-        for column in columns[(np.abs(shift) * 1e-7 > 1e-3 * x.schema.span)[columns]]:
-            raise ValueError(
-                f"{x.names[column]!r} varies too little around its size for float32 to resolve, "
-                "except beside an intercept. Use center(x), or turn on jax_enable_x64."
-            )
-    values = stored + np.asarray(shift, float_type()) if np.any(shift) else stored
-    return values if picked is None else values[:, columns]
+    columns = np.arange(x.shape[-1]) if picked is None else np.array(picked, int)
+    if not isinstance(x, Design):
+        values = x - np.asarray(origin, float_type()) if np.any(origin) else x
+        return values if picked is None else values[:, columns]
+    shift = (x.schema.origin - origin)[columns]
+    lost = columns[np.abs(shift) * 1e-7 > 1e-3 * x.schema.span[columns]]
+    if float_type() == np.float32 and len(lost):
+        raise ValueError(
+            f"{x.names[lost[0]]!r} varies too little around its size for float32 to resolve, "
+            "except beside an intercept. Use center(x), or turn on jax_enable_x64."
+        )
+    return values_of(x.pick(columns), -shift)
 
 
 def stored_values(x: Points) -> Array:
@@ -94,5 +111,6 @@ def stored_values(x: Points) -> Array:
 def refuse_factors(x: Points, learner: str) -> None:
     if isinstance(x, Design) and x.schema.factors:
         raise ValueError(
-            f"{learner} cannot fit {x.schema.factors[0].term}. Use bv.GLM with `k`, or a plain factor."
+            f"{learner} cannot fit {x.schema.factors[0].term}. "
+            "Use bv.GLM with `k`, or a plain factor."
         )

@@ -144,7 +144,7 @@ class Likelihood:
         if self._log_chances and self.is_canonical:
             return self.observed_curvature(jnp.zeros_like(eta), eta)
         if chances := self._log_chances:
-            return -math.prod(_slope(chances, eta))
+            return -jnp.multiply(*_slope(chances, eta))
         if self._power is not None:
             return _exp((2 - self._power) * eta)
         return self._natural_slope(eta) * _slope(self.link.inverse, eta)

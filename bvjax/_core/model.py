@@ -1,5 +1,6 @@
 """What every fitted model offers. Sources know learners only through this."""
 
+import math
 from typing import Any
 
 import jax
@@ -107,7 +108,7 @@ def _predict(model: Model, x: Points, offset: Array | None) -> Array:
     if model.status.ndim == 0:
         return model.unless_failed(model.mean(x, offset))
     predict_each = jax.vmap(lambda one: _predict(one, x, offset))
-    return map_blocks(predict_each, model, 2**22 // max(stored_values(x).size, len(x), 1))
+    return map_blocks(predict_each, model, 2**22 // max(math.prod(x.shape), len(x), 1))
 
 
 @jax.jit

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from formulaic import Formula
 from formulaic.errors import DataMismatchWarning, FormulaicError
+from formulaic.materializers import PandasMaterializer
 from formulaic.parser.algos.tokenize import tokenize
 
 # Names in a formula's Python code that are not columns.
@@ -23,8 +24,19 @@ _FROM_R = {
 }
 
 
+class Materializer(PandasMaterializer):
+    """formulaic's own, but a dummy stays one byte a row: times 1 it would take eight."""
+
+    REGISTER_NAME = "bvjax"
+    REGISTER_INPUTS = ()
+    INTERFACE_EXPLICIT_OVERRIDES = False
+
+    def _get_columns_for_term(self, factors: Any, spec: Any, scale: float = 1) -> Any:
+        return super()._get_columns_for_term(factors, spec, scale == 1 or scale)
+
+
 def variables(side: Formula, *, skip_factors: bool = False) -> list[str]:
-    """The columns that one side of a formula reads, leaving out those in C() and cred() if asked."""
+    """The columns that one side of a formula reads, but not those in C() and cred() if asked."""
     # formulaic's own `required_variables` misses columns that share a name with a transform.
     names: list[str] = []
     for factor in (factor for term in side for factor in term.factors):

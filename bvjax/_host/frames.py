@@ -12,17 +12,18 @@ import pandas as pd
 from formulaic import Formula, ModelSpec
 
 from bvjax._host import columns, cred, narrowing
-from bvjax._host.formulas import explained, parse, part_credibility, variables
+from bvjax._host.formulas import Materializer, explained, parse, part_credibility, variables
 from bvjax._host.messages import refuse_rows
-from bvjax._host.schema import CredTerm, Schema
+from bvjax._host.schema import CredTerm, Schema, loose_columns
 
 MOST_COLUMNS = 5_000
 MOST_CELLS = 2_000_000_000
+_OPTIONS = {"output": "pandas", "na_action": "ignore", "materializer": Materializer}
 
 
 class Table(NamedTuple):
     x: np.ndarray
-    codes: np.ndarray | None
+    codes: np.ndarray
     schema: Schema
     y: np.ndarray
     weight: np.ndarray
@@ -37,7 +38,7 @@ def read_table(
     exposure: str | None,
     offset: str | None,
     groups: str | None,
-    is_narrowed: bool,
+    dtype: np.dtype,
 ) -> Table:
     response, predictors = parse(formula)
     roles = [name for name in (weight, exposure, offset, groups) if name is not None]
@@ -55,17 +56,14 @@ def read_table(
     x, spec = _evaluate(ordinary, frame, used)
     factors = tuple(cred.learn(frame, names, used) for names in crossed)
     sampled = narrowing.sample(x, used)
-    schema = _schema(spec, factors, sampled, _is_rowwise(spec, frame, x, used))
-    if is_narrowed:
+    schema = _schema(spec, factors, _runs(spec, x), sampled, _is_rowwise(spec, frame, x, used))
+    if dtype == np.float32:
         narrowing.refuse_lost_columns(sampled, schema.names)
-    for column in np.flatnonzero(schema.origin):
-        x[:, column] -= schema.origin[column]
 
     for name in filter(None, (offset, groups)):
         columns.refuse_missing(frame[name], used)
     return Table(
-        x,
-        _codes(factors, frame, used),
+        *_stored(x, frame, used, schema.origin, schema.runs, factors, dtype),
         schema,
         y / np.where(used, exposures, 1),
         weights * exposures,
@@ -86,18 +84,18 @@ def _weights(frame: pd.DataFrame, name: str | None, role: str) -> np.ndarray:
 
 def _response(response: Formula, frame: pd.DataFrame, used: np.ndarray) -> np.ndarray:
     y, spec = _evaluate(response, frame, used)
-    if y.shape[1] != 1 or _levels(spec):
+    if len(y) != 1 or _levels(spec):
         raise ValueError(
             f"The response {str(response)!r} must be one column of numbers. "
             "Code a yes or no as 1 or 0."
         )
     # A placeholder must not pass for a claim on zero exposure.
-    return np.where(frame[variables(response)].isna().any(axis=1), np.nan, y[:, 0])
+    return np.where(frame[variables(response)].isna().any(axis=1), np.nan, y[0])
 
 
 def _evaluate(
     side: Formula | ModelSpec, frame: pd.DataFrame, used: np.ndarray
-) -> tuple[np.ndarray, ModelSpec]:
+) -> tuple[list[np.ndarray], ModelSpec]:
     """The columns of one side of a formula, without the intercept."""
     formula = getattr(side, "formula", side)
     inputs = {name: _complete(frame[name], used) for name in variables(formula)}
@@ -111,16 +109,16 @@ def _evaluate(
         )  # formulaic writes to it
     _refuse_too_wide(formula, inputs, len(frame))
     table = pd.DataFrame(inputs, frame.index).reset_index(drop=True)
-    options = {} if isinstance(side, ModelSpec) else {"output": "numpy", "na_action": "ignore"}
+    options = {} if isinstance(side, ModelSpec) else _OPTIONS
     with explained(formula):
         result = side.get_model_matrix(table, context={"np": np}, **options)
-    spec, has_intercept = result.model_spec, "1" in map(str, formula)
-    matrix = np.asarray(result, np.float64)[:, has_intercept:]
-    for column in np.flatnonzero(~np.isfinite(matrix.sum(axis=0))):
-        problem = f"{spec.column_names[column + has_intercept]!r} is not finite"
-        bad = used & ~np.isfinite(matrix[:, column])
-        refuse_rows(bad, problem, "Correct or remove those rows.", matrix[:, column], frame.index)
-    return matrix, spec
+    named = [(name, own.to_numpy()) for name, own in result.items()]["1" in map(str, formula) :]
+    found = [own if own.dtype.kind in "biuf" else own.astype(float) for _, own in named]
+    for (name, _), own in zip(named, found, strict=True):
+        if own.dtype.kind == "f" and not np.isfinite(own.sum()):
+            bad, remedy = used & ~np.isfinite(own), "Correct or remove those rows."
+            refuse_rows(bad, f"{name!r} is not finite", remedy, own, frame.index)
+    return found, result.model_spec
 
 
 def _complete(column: pd.Series, used: np.ndarray) -> pd.Series:
@@ -173,7 +171,11 @@ def _levels(spec: ModelSpec) -> dict[str, list[Any]]:
 
 
 def _schema(
-    spec: ModelSpec, factors: tuple[CredTerm, ...], sampled: np.ndarray, is_rowwise: bool
+    spec: ModelSpec,
+    factors: tuple[CredTerm, ...],
+    runs: tuple[range, ...],
+    sampled: np.ndarray,
+    is_rowwise: bool,
 ) -> Schema:
     # C() of whole numbers sees them as floats.
     names = tuple(
@@ -186,25 +188,38 @@ def _schema(
         for term, levels in _levels(spec).items()
         if not term.startswith("C(") or "," not in term
     }
-    encode = functools.partial(_encode, spec, factors, is_rowwise)
-    return Schema(names, terms, *narrowing.origin_and_span(sampled), bases, factors, state, encode)
+    origin, span = narrowing.origin_and_span(sampled)
+    encode = functools.partial(_encode, spec, factors, runs, origin, is_rowwise)
+    return Schema(names, terms, origin, span, runs, bases, factors, state, encode)
 
 
-def _is_rowwise(spec: ModelSpec, frame: pd.DataFrame, x: np.ndarray, used: np.ndarray) -> bool:
+def _is_rowwise(
+    spec: ModelSpec, frame: pd.DataFrame, x: list[np.ndarray], used: np.ndarray
+) -> bool:
     """Whether a row on its own is encoded as it is among the others."""
 
     def agrees(row: int) -> bool:
         try:
-            return np.allclose(_evaluate(spec, frame.iloc[[row]], used[[row]])[0], x[row])
+            alone = _evaluate(spec, frame.iloc[[row]], used[[row]])[0]
+            return np.allclose(alone, [own[[row]] for own in x])
         except ValueError:
             return False
 
-    return all(map(agrees, np.flatnonzero(used)[[0, -1]]))
+    is_plain = all(
+        factor.eval_method.value != "python" for term in spec.formula for factor in term.factors
+    )
+    return is_plain or all(map(agrees, np.flatnonzero(used)[[0, -1]]))
 
 
 def _encode(
-    spec: ModelSpec, factors: tuple[CredTerm, ...], is_rowwise: bool, frame: Any
-) -> tuple[np.ndarray, np.ndarray | None]:
+    spec: ModelSpec,
+    factors: tuple[CredTerm, ...],
+    runs: tuple[range, ...],
+    origin: np.ndarray,
+    is_rowwise: bool,
+    frame: Any,
+    dtype: np.dtype,
+) -> tuple[np.ndarray, np.ndarray]:
     if not is_rowwise:
         raise ValueError(
             f"The terms {str(spec.formula)!r} use other rows, as x - x.mean() does, and would mean "
@@ -213,8 +228,34 @@ def _encode(
     crossed = [name for factor in factors for name in factor.columns]
     frame = columns.select(frame, [*variables(spec.formula), *crossed])
     used = np.ones(len(frame), bool)
-    return _evaluate(spec, frame, used)[0], _codes(factors, frame, used)
+    return _stored(_evaluate(spec, frame, used)[0], frame, used, origin, runs, factors, dtype)
 
 
-def _codes(factors: tuple[CredTerm, ...], frame: pd.DataFrame, used: np.ndarray) -> Any:
-    return np.column_stack([factor.encode(frame, used) for factor in factors]) if factors else None
+def _runs(spec: ModelSpec, x: list[np.ndarray]) -> tuple[range, ...]:
+    """The columns of each term that is made of factors alone, and coded by dummies."""
+    levels = _levels(spec)
+    runs = [
+        range(own[0] - 1, own[-1])
+        for term, own in spec.term_indices.items()
+        if len(own) and all(factor.expr in levels for factor in term.factors)
+    ]
+    return tuple(run for run in runs if all(x[column].dtype == bool for column in run))
+
+
+def _stored(
+    x: list[np.ndarray],
+    frame: pd.DataFrame,
+    used: np.ndarray,
+    origin: np.ndarray,
+    runs: tuple[range, ...],
+    factors: tuple[CredTerm, ...],
+    dtype: np.dtype,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The columns that are in no run, shifted; and the codes of the runs and `cred` factors."""
+    loose, rows = loose_columns(len(x), runs), len(frame)
+    codes = [narrowing.code_of([x[column] for column in run]) for run in runs]
+    codes += [factor.encode(frame, used) for factor in factors]
+    return (
+        narrowing.matrix_of([x[column] for column in loose], rows, origin[loose], dtype),
+        narrowing.matrix_of(codes, rows, np.zeros(len(codes), int), np.dtype(np.float32)),
+    )

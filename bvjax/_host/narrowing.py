@@ -1,18 +1,40 @@
-"""What a frame's columns need, in float64, if they are to survive float32."""
+"""From a formula's float64 columns to a matrix that loses nothing it needs in float32."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+_ROWS_PER_BLOCK = 4096
 _SAMPLED_ROWS = 2000
 _MOST_COLUMNS_TO_CHECK = 1000
 # The shares of a column, left by the earlier ones, that are data in float64 and nothing in float32.
 _LOST = (1e-11, 1e-5)
 
 
-def sample(x: np.ndarray, used: np.ndarray) -> np.ndarray:
+def matrix_of(
+    columns: Sequence[np.ndarray], rows: int, origin: np.ndarray, dtype: np.dtype
+) -> np.ndarray:
+    """The columns less their origins."""
+    matrix = np.empty((rows, len(columns)), dtype)
+    for first in range(0, rows if columns else 0, _ROWS_PER_BLOCK):  # transposed within the cache
+        block = slice(first, first + _ROWS_PER_BLOCK)
+        with np.errstate(over="ignore"):
+            matrix[block] = np.array([own[block] for own in columns]).T - origin
+    return matrix
+
+
+def code_of(dummies: Sequence[np.ndarray]) -> np.ndarray:
+    """Which of some exclusive dummies is 1, counting from 1; or 0."""
+    code = np.zeros(len(dummies[0]), np.uint16)
+    for number, dummy in enumerate(dummies, 1):
+        code += dummy * np.uint16(number)
+    return code
+
+
+def sample(columns: Sequence[np.ndarray], used: np.ndarray) -> np.ndarray:
     rows = np.flatnonzero(used)
-    return x[rows[:: len(rows) // _SAMPLED_ROWS + 1]]
+    rows = rows[:: len(rows) // _SAMPLED_ROWS + 1]
+    return np.array([own[rows] for own in columns], float).reshape(len(columns), len(rows)).T
 
 
 def origin_and_span(sampled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

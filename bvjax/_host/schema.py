@@ -1,7 +1,7 @@
 """What a formula made of a frame."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,10 +38,17 @@ class Schema:
     terms: tuple[str, ...]  # the term that each column belongs to
     origin: np.ndarray  # subtracted from the columns before they are narrowed
     span: np.ndarray  # about how widely each varies
+    runs: tuple[range, ...]  # the dummy columns of each factor, which are stored as one code
     bases: dict[str, str]  # the base level of each term that is a plain factor
     factors: tuple[CredTerm, ...]
     state: bytes  # levels, and what transforms such as splines learned from the frame
-    encode: Callable[[Any], tuple[np.ndarray, np.ndarray | None]]  # unshifted columns, and codes
+    # From a frame and a float type to the other columns, shifted, and the codes.
+    encode: Callable[[Any, np.dtype], tuple[np.ndarray, np.ndarray]]
+
+    @property
+    def loose(self) -> np.ndarray:
+        """The columns that are in no run."""
+        return loose_columns(len(self.names), self.runs)
 
     def require_same_coding(self, other: "Schema", name: str) -> None:
         if (self.names, self.state, self.factors) != (other.names, other.state, other.factors):
@@ -53,7 +60,7 @@ class Schema:
             )
 
     def _identity(self) -> tuple[Any, ...]:
-        return self.names, self.terms, self.state, self.factors, self.origin.tobytes()
+        return self.names, self.terms, self.state, self.factors, self.runs, self.origin.tobytes()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Schema) and self._identity() == other._identity()
@@ -64,3 +71,7 @@ class Schema:
     def __repr__(self) -> str:
         terms = [*dict.fromkeys(self.terms), *(factor.term for factor in self.factors)]
         return f"Schema({listing(terms)})"
+
+
+def loose_columns(count: int, runs: Sequence[range]) -> np.ndarray:
+    return np.setdiff1d(np.arange(count), [column for run in runs for column in run])

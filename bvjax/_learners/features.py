@@ -1,6 +1,7 @@
 """From predictors to the columns that a linear learner fits, and from settings to each column."""
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
@@ -13,10 +14,13 @@ from bvjax._core.design import Design, Points, schema_of, values_of
 from bvjax._core.pytree import Pytree, evolve, static
 from bvjax._host.messages import listing, suggestion
 from bvjax._host.schema import CredTerm, Schema
+from bvjax._solvers.cells import Cells
 from bvjax._solvers.columns import Inputs
 
 # So many levels of the smallest `cred` factors are quicker as dense columns than as codes.
 _MOST_LEVELS_TO_EXPAND = 64
+_LEAST_ROWS_FOR_CELLS = 20_000
+_LEAST_ROWS_PER_CELL = 16
 
 Setting = Array | Mapping[str, Array]
 
@@ -77,12 +81,40 @@ class Features(Pytree):
         return self.expanded + self.coded
 
     def inputs(self, x: Points) -> Inputs:
-        if not self.factors:
+        if not isinstance(x, Design):
             return Inputs(self._matrix(x))
-        assert isinstance(x, Design)
+        codes, levels = tuple(map(x.codes_of, self.coded)), tuple(map(len, self.coded))
+        return Inputs(self._dense(x), codes, levels, self._cells(x))
+
+    def _dense(self, x: Design) -> Array:
         dummies = [x.codes_of(f)[:, None] == jnp.arange(len(f)) for f in self.expanded]
-        dense = jnp.concatenate([self._matrix(x), *dummies], axis=1)
-        return Inputs(dense, tuple(map(x.codes_of, self.coded)), tuple(map(len, self.coded)))
+        return jnp.concatenate([self._matrix(x), *dummies], axis=1)
+
+    def _cells(self, x: Design) -> Cells | None:
+        """The cells of the factors with the most columns, if they are few beside the rows."""
+        if self.coded or self.basis is not None or len(x) < _LEAST_ROWS_FOR_CELLS:
+            return None
+        picked = range(len(x.names)) if self.picked is None else self.picked
+        runs = {i: run for i, run in enumerate(x.schema.runs) if run[0] in picked}
+        first = len(x.schema.runs)
+        sizes = {first + x.schema.factors.index(f): len(f) + 1 for f in self.expanded}
+        most = len(x) // _LEAST_ROWS_PER_CELL
+        for i, run in sorted(runs.items(), key=lambda item: -len(item[1])):
+            if math.prod(sizes.values()) * (len(run) + 1) <= most:
+                sizes[i] = len(run) + 1
+        packed = {column for i in sizes for column in runs.get(i, ())}
+        places = tuple(place for place, column in enumerate(picked) if column not in packed)
+        if not 1 < math.prod(sizes.values()) <= most or 2 * len(places) > len(self.dense_origin()):
+            return None
+
+        own, shape = np.array(list(sizes), int), tuple(sizes.values())
+        codes = np.zeros((math.prod(shape), x.codes.shape[1]), np.float32)
+        codes[:, own] = np.indices(shape).reshape(len(shape), len(codes)).T
+        blank = np.zeros((len(codes), x.shifted.shape[1]))
+        table = self._dense(Design.of(blank, codes, x.schema))
+        cell = jnp.ravel_multi_index(tuple(x.codes[:, own].astype(int).T), shape, mode="clip")
+        loose = values_of(x, self._origin(), [picked[place] for place in places])
+        return Cells(table, cell, loose, places)
 
     def _matrix(self, x: Points) -> Array:
         values = values_of(x, self._origin(), self.picked)

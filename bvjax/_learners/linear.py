@@ -135,9 +135,9 @@ class LinearModel(Model):
     def summarize(self, data: Data) -> Summary:
         scaling, coef, count = self._solution.scaling, self._solution.coef, len(self._names)
         problem = pose(data, self._features, self._penalty, self._likelihood, scaling.intercept)
-        design = Standardized(scaling, scaling.columns(problem.x))
-        hessian = problem.hessian(design, coef, expected=True)
-        active = self._penalty.scaled(scaling).is_smooth_at(coef)[: len(design.columns.z)]
+        columns = Standardized.of(problem.x, scaling).columns
+        hessian = problem.hessian(scaling, columns, coef, expected=True)
+        active = self._penalty.scaled(scaling).is_smooth_at(coef)[: columns.width]
         inverse = hessian.invert(active & ~self._solution.aliased)
         mu = self.unless_failed(self.mean(data.x, data.offset))
         fit = goodness_of_fit(self.family, data, mu, inference.effective_rank(hessian, inverse))

@@ -1,6 +1,7 @@
 """A linear model's design: dense columns, and factors of many levels held as codes."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,8 @@ from bvjax._core.arrays import NON_NEGATIVE, finite_or_zero
 from bvjax._core.blocks import dot, inner, sum_blocks
 from bvjax._core.pytree import Pytree, static
 
-ROWS_PER_BLOCK = 2048
+ROWS_PER_BLOCK = 4096
+_ROWS_TO_SAMPLE = 2**14
 
 
 class Inputs(Pytree):
@@ -24,10 +26,19 @@ class Inputs(Pytree):
     dense: Float[Array, "n p"]
     codes: tuple[Int[Array, " n"], ...] = ()
     levels: tuple[int, ...] = static(default=())
+    cells: Any = None  # another view of `dense`; where it is the only one used, XLA drops `dense`
 
     @property
     def rows_per_block(self) -> int:
         return _rows_per_block(self.levels)
+
+    def sample(self, weight: Array) -> tuple[Array, Array]:
+        """Enough dense rows to show each column's size. The heaviest of a run stands for it."""
+        if (every := len(weight) // _ROWS_TO_SAMPLE) < 2:
+            return self.dense, weight
+        runs = weight[: every * _ROWS_TO_SAMPLE].reshape(-1, every)
+        rows = runs.argmax(axis=1) + every * jnp.arange(len(runs))
+        return self.cells.take(rows) if self.cells else self.dense[rows], runs.sum(axis=1)
 
 
 class Columns(Pytree):
@@ -44,6 +55,10 @@ class Columns(Pytree):
     def rows_per_block(self) -> int:
         return _rows_per_block(self.levels)
 
+    @property
+    def width(self) -> int:
+        return len(self.z)
+
     def times(self, coef: Array) -> Array:
         """The linear predictor, for coefficients along the last axis."""
         dense, effects = coef[..., : len(self.z)], coef[..., len(self.z) :]
@@ -51,7 +66,19 @@ class Columns(Pytree):
 
     def sums(self, values: Float[Array, " n"]) -> Array:
         """The transpose of `times`."""
-        return jnp.concatenate([inner(values, self.z), self.level_sums(values)])
+        return jnp.concatenate([dot(self.z, values), self.level_sums(values)])
+
+    def moments(self, weight: Array, score: Array) -> tuple[Array, Array]:
+        """Z·diag(weight)·Zᵀ and Z·score, over the dense columns."""
+        return self.sum_blocks(lambda block, *rows: moments_of(block.z, *rows), weight, score)
+
+    def sum_blocks(self, summand: Callable[..., Any], *values: Array) -> Any:
+        """Sum `summand(columns, *values)` over blocks of rows. It must be linear in `values`."""
+
+        def on_block(block: tuple[Any, ...], fresh: Array) -> Any:
+            return summand(block[0], *(each * fresh for each in block[1:]))
+
+        return sum_blocks(on_block, (self, *values), self.rows_per_block, axis=-1)
 
     def level_sums(self, values: Float[Array, " n"]) -> Array:
         pairs = zip(self.codes, self.levels, strict=True)
@@ -70,10 +97,12 @@ class Scaling(Pytree):
     intercept: bool = static()
 
     @classmethod
-    def of(cls, x: Array, weight: Array, intercept: bool, *, rescale: bool = True) -> "Scaling":
+    def of(
+        cls, inputs: Inputs, weight: Array, intercept: bool, *, rescale: bool = True
+    ) -> "Scaling":
         """Coordinates in which the rows that have `weight` are of size about 1."""
+        x, weight = inputs.sample(jnp.where(NON_NEGATIVE.holds(weight), weight, 0))
         x, weight = jax.lax.stop_gradient((x, weight))
-        weight = jnp.where(NON_NEGATIVE.holds(weight), weight, 0)
         rows, eps = (x, weight / jnp.where(weight.any(), weight.sum(), 1)), jnp.finfo(x.dtype).eps
 
         def means(*functions: Callable[[Array], Array]) -> list[Array]:
@@ -89,7 +118,8 @@ class Scaling(Pytree):
         centre = jnp.where(jnp.abs(centre) > spread, centre, 0)
         # A column that rounding alone keeps off its centre is left unscaled.
         varies = spread > 8 * eps * jnp.abs(centre)
-        spread = jnp.where(varies & rescale, spread, 1)
+        # A power of 2 scales without rounding.
+        spread = jnp.ldexp(0.5, jnp.frexp(jnp.where(varies & rescale, spread, 1))[1])
         is_exact = (fraction == 0) & (jnp.abs(mean) < 2 / eps)
         return cls(centre, spread, jnp.where(is_exact, 0, eps * jnp.abs(mean) / spread), intercept)
 
@@ -104,10 +134,22 @@ class Scaling(Pytree):
 
 
 class Standardized(Pytree):
-    """A whole design in a solver's coordinates, which all its fits can share."""
+    """A whole design in a solver's coordinates, which all its fits can share.
+
+    A batch of fits is quickest with `dense`, and one fit with `columns`, which may be the same.
+    """
 
     scaling: Scaling
-    columns: Columns
+    dense: Columns
+    by_cell: Columns | None
+
+    @classmethod
+    def of(cls, x: Inputs, scaling: Scaling) -> "Standardized":
+        return cls(scaling, scaling.columns(x), x.cells and x.cells.columns(scaling))
+
+    @property
+    def columns(self) -> Columns:
+        return self.by_cell or self.dense
 
 
 def sum_of_effects(effects: Array, codes: tuple[Array, ...], levels: tuple[int, ...]) -> Array:
@@ -122,6 +164,14 @@ def sum_of_effects(effects: Array, codes: tuple[Array, ...], levels: tuple[int, 
 def gram(z: Float[Array, "k n"], weight: Float[Array, " n"]) -> Float[Array, "k k"]:
     """Z·diag(weight)·Zᵀ. Under a `vmap` of the weights it is still one matrix product."""
     return inner(z * weight, z)
+
+
+def moments_of(z: Array, weight: Array, score: Array) -> tuple[Array, Array]:
+    """`gram` and Z·score from one product: the latter takes a row that symmetry can restore."""
+    is_first = jnp.arange(len(z))[:, None] == 0
+    product = inner(jnp.where(is_first, score, z * weight), z)
+    first = jnp.where(is_first.T, jnp.sum(weight * z[0] ** 2), product[:, 0])
+    return jnp.where(is_first, first, product), product[0]
 
 
 def _rows_per_block(levels: tuple[int, ...]) -> int:

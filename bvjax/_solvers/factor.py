@@ -42,14 +42,14 @@ def factorize(
         noise = _NOISE_ULPS * jnp.finfo(matrix.dtype).eps * jnp.abs(jnp.diagonal(matrix))
     height = even_size(size, _ROWS_PER_PANEL)
     spare = -size % height
-    columns, allowed = jnp.arange(size), jnp.pad(allowed & (noise > 0), (0, spare))
+    columns, usable = jnp.arange(size), jnp.pad(allowed & (noise > 0), (0, spare))
 
     def noise_in(rows: Array) -> Array:
         return jnp.sum(rows[..., size:] ** 2 * noise, axis=-1)
 
     def multiples(rows: Array, j: Array, pivot: Array) -> Array:
         """How much of row j clears its column in each later row, by symmetry."""
-        gain = jnp.where(allowed[j] & (pivot > noise_in(rows)), 1 / pivot, 0)
+        gain = jnp.where(usable[j] & (pivot > noise_in(rows)), 1 / pivot, 0)
         later = jnp.where(columns > j[..., None], rows[..., :size] * gain[..., None], 0)
         return jnp.pad(later, [(0, 0)] * j.ndim + [(0, spare)])
 
@@ -76,12 +76,12 @@ def factorize(
         padded = jnp.pad(table, ((0, spare), (0, 0)))
         table = lax.fori_loop(0, len(padded) // height, eliminate_panel, padded)[:size]
 
-    allowed, floor = allowed[:size], noise_in(table)
-    clear = allowed & (jnp.diagonal(table) > floor)
+    usable, floor = usable[:size], noise_in(table)
+    clear = usable & (jnp.diagonal(table) > floor)
     pivots = jnp.where(clear, jnp.diagonal(table), floor)
     upper = jnp.where(clear[:, None], jnp.triu(table[:, :size]), jnp.diag(floor))
 
     def scaled(rows: Array) -> Array:
-        return jnp.where(allowed[:, None], rows * lax.rsqrt(pivots)[:, None], 0).T
+        return jnp.where(usable[:, None], rows * lax.rsqrt(pivots)[:, None], 0).T
 
     return Factor(scaled(upper), scaled(table[:, size:]), clear)

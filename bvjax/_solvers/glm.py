@@ -12,8 +12,8 @@ from bvjax._core.blocks import flags, map_batched, vmap_axes
 from bvjax._core.pytree import evolve
 from bvjax._core.status import Status
 from bvjax._solvers import shared
-from bvjax._solvers.columns import Standardized
-from bvjax._solvers.hessian import conjugate_gradients
+from bvjax._solvers.columns import Columns, Standardized
+from bvjax._solvers.hessian import Hessian, conjugate_gradients
 from bvjax._solvers.implicit import with_implicit_gradient
 from bvjax._solvers.newton import newton
 from bvjax._solvers.pilot import Pilot, pool
@@ -70,10 +70,13 @@ def _response(
     scaling, coef, size = solution.scaling, solution.coef, len(solution.aliased)
     active = problem.penalty.scaled(scaling).is_smooth_at(coef) & (solution.status == Status.OK)
     active = active.at[:size].min(~solution.aliased)
-    design = Standardized(scaling, scaling.columns(problem.x))
-    hessian = lax.stop_gradient(problem.hessian(head_start[0] if head_start else design, coef))
+    design = lax.stop_gradient(head_start[0] if head_start else Standardized.of(problem.x, scaling))
+
+    def hessian_on(columns: Columns) -> Hessian:
+        return lax.stop_gradient(problem.hessian(scaling, columns, coef))
 
     def by_own_hessian(vector: Array) -> Array:
+        hessian = hessian_on(design.columns)
         return hessian.solve(hessian.invert(active[:size]), vector)
 
     def solve(_: Any, vector: Array) -> Array:
@@ -84,13 +87,15 @@ def _response(
         # As in the fit, the pooled Hessian spares each replicate its own.
         def by_pooled_hessian(vector: Array) -> Array:
             return conjugate_gradients(
-                hessian.times, lambda v: active * guide.factor.solve(active * v), vector
+                hessian_on(design.dense).times,
+                lambda v: active * guide.factor.solve(active * v),
+                vector,
             )
 
         return lax.cond(guide.is_clear, by_pooled_hessian, by_own_hessian, vector)
 
     def times_hessian(vector: Array) -> Array:
-        return problem.hessian(design, coef).times(vector)
+        return problem.hessian(scaling, scaling.columns(problem.x), coef).times(vector)
 
     push = change(lambda problem: problem.gradient(scaling, coef))
     return -lax.custom_linear_solve(times_hessian, push, solve, symmetric=True)
@@ -103,7 +108,8 @@ def rehearse(
     problem: Problem, design: Standardized, earlier: Pilot | None
 ) -> tuple[Solution, Pilot]:
     """Solve a problem, and keep what its replicates can borrow. `earlier` is a warm start."""
-    pilot = Pilot.of(*lax.stop_gradient((problem, design, earlier and earlier.solution)))
+    guess = None if earlier is None else earlier.solution
+    pilot = Pilot.of(*lax.stop_gradient((problem, design, guess)))
     return _adopt(problem, (design, pilot)), pilot
 
 

@@ -8,15 +8,16 @@ coded factors are left to conjugate gradients.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from bvjax._core.blocks import dot, inner, sum_blocks
+from bvjax._core.blocks import dot
 from bvjax._core.pytree import Pytree, evolve
-from bvjax._solvers.columns import Columns, gram
+from bvjax._solvers.columns import Columns, gram, moments_of
 from bvjax._solvers.factor import factorize
 from bvjax._solvers.trust import flatness
 
@@ -75,12 +76,10 @@ class Hessian(Pytree):
         return len(self.columns.levels) < 2
 
     def times(self, vector: Array) -> Array:
-        def summand(block: tuple[Columns, Array], fresh: Array) -> Array:
-            columns, weight = block
-            return columns.sums(weight * fresh * columns.times(vector))
+        def summand(columns: Columns, weight: Array) -> Array:
+            return columns.sums(weight * columns.times(vector))
 
-        rows = (self.columns, self.weight)
-        return sum_blocks(summand, rows, self.columns.rows_per_block, axis=-1) + self.l2 * vector
+        return self.columns.sum_blocks(summand, self.weight) + self.l2 * vector
 
     def solve(self, inverse: Inverse, vector: Array) -> Array:
         if self.inverts_exactly:
@@ -93,20 +92,20 @@ class Hessian(Pytree):
 
     def quadratic(self, score: Array, pull: Array, directions: Array | None = None) -> Quadratic:
         """The model whose gradient is Zᵀ·score + pull, from one reading of the data."""
-        size, levels = len(self.columns.z), self.columns.levels
+        size, levels = self.columns.width, self.columns.levels
 
-        def summand(block: tuple[Columns, Array, Array], fresh: Array) -> list[Array]:
-            columns, score, weight = block[0], block[1] * fresh, block[2] * fresh
+        def summand(columns: Columns, weight: Array, score: Array) -> list[Array]:
             z = columns.z if directions is None else columns.times(directions.T)
-            sums = [gram(z, weight), inner(score, z), *map(columns.level_sums, (score, weight))]
+            sums = [*moments_of(z, weight, score), *map(columns.level_sums, (score, weight))]
             if levels:
                 sums.append(jax.ops.segment_sum((z * weight).T, columns.codes[0], levels[0]))
             return sums
 
-        rows = (self.columns, score, self.weight)
-        matrix, gradient, level_gradient, level_weight, *coupling = sum_blocks(
-            summand, rows, self.columns.rows_per_block, axis=-1
-        )
+        if directions is None and not levels:
+            sums = [*self.columns.moments(self.weight, score), score[:0], score[:0]]
+        else:
+            sums = self.columns.sum_blocks(summand, self.weight, score)
+        matrix, gradient, level_gradient, level_weight, *coupling = sums
         if directions is None:
             matrix, gradient = matrix + jnp.diag(self.l2[:size]), gradient + pull[:size]
         else:
@@ -164,7 +163,7 @@ def conjugate_gradients(
 ) -> Array:
     """Solve times(x) = vector, or give NaN. The stopping rule ignores the scale of columns."""
 
-    def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def advance(state: Any) -> Any:
         steps, size, solution, residual, direction = state
         image = times(direction)
         length = size / dot(direction, image)

@@ -1,5 +1,7 @@
 """The minimum of a quadratic plus Σ l1·|β|."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -46,7 +48,7 @@ def minimize(matrix: Array, l1: Array, start: Array, gradient: Array) -> Array:
     def gradient_at(point: Array) -> Array:
         return gradient + dot(point - start, matrix)
 
-    def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def improve(state: Any) -> Any:
         rounds, point, is_stationary, _ = state
         point = sweep(matrix, l1, point, gradient_at(point), is_stationary * _SWEEPS_PER_ROUND)
         active, signs = (l1 == 0) | (point != 0), jnp.sign(point)

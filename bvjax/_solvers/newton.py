@@ -48,7 +48,7 @@ def newton(
     problem: Problem, design: Standardized, guess: Solution | None = None
 ) -> tuple[Solution, Array]:
     """Solve one problem, and give its Hessian too. A `guess` changes only the time it takes."""
-    objective, size = Objective.of(problem, design), len(design.columns.z)
+    objective, size = Objective.of(problem, design), design.columns.width
     status = jnp.where(problem.is_valid(), _RUNNING, Status.INVALID).astype(jnp.int32)
     cold, everything = _start(objective, problem.intercept), jnp.ones(size, bool)
 
@@ -101,7 +101,7 @@ def _start(objective: Objective, intercept: bool) -> Array:
     if objective.likelihood.is_least_squares:
         return zeros
     hessian = Hessian(objective.columns, objective.weight, objective.penalty.l2)
-    inverse = hessian.invert(jnp.ones(len(objective.columns.z), bool))
+    inverse = hessian.invert(jnp.ones(objective.columns.width, bool))
     return hessian.solve(inverse, objective.columns.sums(objective.weight * target))
 
 
@@ -120,7 +120,8 @@ def _iterate(objective: Objective, scaling: Scaling, state: _State) -> _State:
     move = objective.move(step)
 
     # Aliasing is settled at the start, where the curvature is even. A later loss of rank is not it.
-    kept = state.kept & ~(is_first & dependent & ~inverse.kept & _may_alias(objective))
+    aliased = is_first & dependent & ~inverse.kept
+    kept = state.kept & ~aliased.at[0].min(not scaling.intercept)
     lost = (kept & dependent) | (is_first & _is_rounding(hessian, inverse, scaling))
     is_stuck = lost.any() | ~jnp.isfinite(step).all()
     converged = (
@@ -206,12 +207,6 @@ def _step(objective: Objective, hessian: Hessian, state: _State) -> _Step:
         quadratic,
         inverse,
     )
-
-
-def _may_alias(objective: Objective) -> Array:
-    """Levels can stand in for the intercept only where `k` is lost in rounding."""
-    columns = objective.columns.z
-    return jnp.ones(len(columns), bool).at[0].set(columns[0, 0] == 0)
 
 
 def _is_rounding(hessian: Hessian, inverse: Inverse, scaling: Scaling) -> Array:

@@ -36,7 +36,7 @@ class Guide(Pytree):
 
     @classmethod
     def of(cls, problem: Problem, design: Standardized, fit: Solution, matrix: Array) -> "Guide":
-        z, factor = design.columns.z, factorize(matrix, ~fit.aliased)
+        z, factor = design.dense.z, factorize(matrix, ~fit.aliased)
         _, weight, eta = problem.at(problem.data, dot(fit.coef, z))
         curvature = problem.likelihood.expected_curvature(eta)
         rows, copies = jnp.arange(len(weight)), jnp.ones_like(weight)

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 from bvjax._core.arrays import NON_NEGATIVE, SAFE
 from bvjax._core.data import Data
 from bvjax._core.links import Likelihood
-from bvjax._core.pytree import Pytree, static
+from bvjax._core.pytree import Pytree, evolve, static
 from bvjax._solvers.columns import Columns, Inputs, Scaling, Standardized
 from bvjax._solvers.hessian import Hessian
 
@@ -62,11 +62,11 @@ class Problem(Pytree):
 
     def is_valid(self) -> Array:
         allowed = NON_NEGATIVE.holds(self.penalty.l2) & NON_NEGATIVE.holds(self.penalty.l1)
-        return self.data.is_valid(self.likelihood.family) & allowed.all()
+        data = evolve(self.data, x=self.x.cells.loose) if self.x.cells else self.data
+        return data.is_valid(self.likelihood.family) & allowed.all()
 
     def standardize(self) -> Standardized:
-        scaling = Scaling.of(self.x.dense, self.data.weight, self.intercept)
-        return Standardized(scaling, scaling.columns(self.x))
+        return Standardized.of(self.x, Scaling.of(self.x, self.data.weight, self.intercept))
 
     def gradient(self, scaling: Scaling, coef: Array) -> Array:
         def summand(rows: Any) -> Array:
@@ -74,17 +74,19 @@ class Problem(Pytree):
             y, weight, eta = self.at(rows, columns.times(coef))
             return columns.sums(weight * self.likelihood.score(y, eta))
 
-        sums = self.data.sum_blocks(summand, self.x.rows_per_block)
+        data = evolve(self.data, x=evolve(self.x, cells=None))
+        sums = data.sum_blocks(summand, self.x.rows_per_block)
         return sums + self.penalty.scaled(scaling).gradient(coef)
 
-    def hessian(self, design: Standardized, coef: Array, *, expected: bool = False) -> Hessian:
-        columns: Columns = design.columns
+    def hessian(
+        self, scaling: Scaling, columns: Columns, coef: Array, *, expected: bool = False
+    ) -> Hessian:
         y, weight, eta = self.at(self.data, columns.times(coef))
         if expected:
             curvature = self.likelihood.expected_curvature(eta)
         else:
             curvature = self.likelihood.observed_curvature(y, eta)
-        return Hessian(columns, weight * curvature, self.penalty.scaled(design.scaling).l2)
+        return Hessian(columns, weight * curvature, self.penalty.scaled(scaling).l2)
 
     def at(self, rows: Data, product: Array) -> tuple[Array, Array, Array]:
         """The outcomes, weights and η of some rows, made harmless where the weight is 0."""

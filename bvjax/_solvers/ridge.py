@@ -60,7 +60,7 @@ def solve(problem: Problem) -> Solution:
 
 def _decompose(problem: Problem) -> _Spectrum:
     data, (rows, width) = problem.data, problem.x.dense.shape
-    scaling = Scaling.of(problem.x.dense, data.prior_weight, problem.intercept, rescale=False)
+    scaling = Scaling.of(problem.x, data.prior_weight, problem.intercept, rescale=False)
     weight, columns = jnp.maximum(finite_or_zero(data.weight), 0), scaling.columns(problem.x)
     total = jnp.where(weight.any(), weight.sum(), 1)
     if rows * width <= _MOST_CELLS_TO_DECOMPOSE or rows <= 4 * width:

@@ -59,7 +59,7 @@ def solve_batch(problem: Problem, varies: Data, design: Standardized, pilot: Pil
     if varies.prior_weight or varies.count:
         eligible &= guide.holds_for(problem.data, penalty.l2)
 
-    standardized = evolve(problem, data=evolve(problem.data, x=design.columns.z), penalty=penalty)
+    standardized = evolve(problem, data=evolve(problem.data, x=design.dense.z), penalty=penalty)
     end = _search(standardized, pilot.solution.coef, guide, eligible)
     each = evolve(pilot.solution, coef=None, scaling=None, iterations=end.passes)
     each = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(eligible), *leaf.shape)), each)
