@@ -18,24 +18,31 @@ from bvjax._core.family import Family
 from bvjax._core.model import Model
 from bvjax._core.status import FitError, Status
 from bvjax._learners.basis import legendre
+from bvjax._learners.credibility import Credibility
 from bvjax._learners.glm import GLM
 from bvjax._learners.learner import Learner
 from bvjax._learners.polynomial import Polynomial
 from bvjax._learners.ridge import Ridge
 from bvjax._results.decomposition import Decomposition
 from bvjax._results.sweep import Sweep
+from bvjax._results.tuning import Tuning
 from bvjax._sources.bootstrap import Bootstrap
+from bvjax._sources.kfold import KFold
 from bvjax._sources.simulation import Simulation
 from bvjax._sources.source import Source
+from bvjax._tuning.tune import tune
 from bvjax._verbs.decompose import compare, decompose, sweep
 from bvjax._verbs.exact import exact
 from bvjax._verbs.predictions import decompose_predictions
 from bvjax._verbs.replicate import replicate
+from bvjax._verbs.risk import risk
+from bvjax._verbs.two_levels import credibility_risk
 
 __all__ = [
     "GLM",
     "Binomial",
     "Bootstrap",
+    "Credibility",
     "Data",
     "Decomposition",
     "Family",
@@ -43,6 +50,7 @@ __all__ = [
     "Gamma",
     "Gaussian",
     "InverseGaussian",
+    "KFold",
     "Learner",
     "Model",
     "NegativeBinomial",
@@ -53,12 +61,16 @@ __all__ = [
     "Source",
     "Status",
     "Sweep",
+    "Tuning",
     "Tweedie",
     "compare",
+    "credibility_risk",
     "decompose",
     "decompose_predictions",
     "exact",
     "legendre",
     "replicate",
+    "risk",
     "sweep",
+    "tune",
 ]

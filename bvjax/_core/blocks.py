@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from bvjax._core.pytree import with_leaves
+
 T = TypeVar("T")
 
 
@@ -85,7 +87,10 @@ def sum_by_level(values: Array, codes: Array, levels: int) -> Array:
     """`segment_sum`, in blocks: one long run of float32 additions can be off by a percent."""
 
     def summand(block: tuple[Array, Array], fresh: Array) -> Array:
-        return jax.ops.segment_sum(jnp.where(fresh, block[0], 0), block[1], levels)
+        own = jnp.where(fresh, block[0], 0)
+        if levels <= 16:  # a product serves a whole batch of values at once
+            return dot(own, (block[1][:, None] == jnp.arange(levels)).astype(own.dtype))
+        return jax.ops.segment_sum(own, block[1], levels)
 
     return sum_blocks(summand, (values, codes), max(1024, levels))
 
@@ -114,13 +119,9 @@ def map_blocks(function: Callable[[Any], T], batch: Any, most: int) -> T:
 
 def map_batched(function: Callable[[Any], T], tree: Any, batched: Any, most: int) -> T:
     """`map_blocks` over the leaves of `tree` that are `batched`; the others pass whole."""
-    leaves, structure = jax.tree.flatten(tree)
+    leaves = jax.tree.leaves(tree)
     split = {i: leaves[i] for i, each in enumerate(jax.tree.leaves(batched)) if each}
-
-    def on_block(block: dict[int, Array]) -> T:
-        return function(jax.tree.unflatten(structure, (dict(enumerate(leaves)) | block).values()))
-
-    return map_blocks(on_block, split, most)
+    return map_blocks(lambda block: function(with_leaves(tree, block)), split, most)
 
 
 def flags(tree: T, batched: bool) -> T:

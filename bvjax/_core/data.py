@@ -98,6 +98,10 @@ class Data(Pytree):
     def weight(self) -> Array:
         return self.prior_weight if self.count is None else self.prior_weight * self.count
 
+    @property
+    def share(self) -> Array:
+        return self.weight / self.weight.sum()
+
     def __len__(self) -> int:
         return len(self.y)
 
@@ -130,6 +134,19 @@ class Data(Pytree):
             return jax.tree.map(lambda leaf: leaf[rows], self)
         with jax.ensure_compile_time_eval():
             return jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)[rows]), self)
+
+    def counted(self, count: Array) -> "Data":
+        """With each row taken `count` times."""
+        return evolve(self, count=count if self.count is None else count * self.count.astype(int))
+
+    def units(self) -> Any:
+        """Each row's number among the rows, or groups, that have any weight; or else −1."""
+        with jax.ensure_compile_time_eval():
+            if is_traced(parts := (self.weight, self.groups)):
+                return _units(*parts)
+            if self.groups is None and np.asarray(self.weight).all():
+                return np.arange(len(self))
+            return np.asarray(_units(*parts))
 
     def scrubbed(self) -> "Data":
         """With `x` and `offset` finite in rows of weight 0, whose NaN would reach gradients."""
@@ -181,6 +198,15 @@ def as_data(value: Any, name: str) -> Data:
     if not isinstance(value, Data):
         raise ValueError(f"`{name}` must be a bv.Data(x, y), not {type(value).__name__}.")
     return value
+
+
+@jax.jit
+def _units(weight: Array, groups: Array | None) -> Array:
+    group = jnp.arange(len(weight))
+    if groups is not None:
+        group = jnp.unique(groups, return_inverse=True, size=len(weight))[1]
+    live = jnp.zeros(len(weight), bool).at[group].max(weight != 0)
+    return jnp.where(live, jnp.cumsum(live) - 1, -1)[group]
 
 
 def _group_codes(groups: Any, rows: int) -> Array:

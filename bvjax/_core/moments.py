@@ -40,11 +40,20 @@ class Estimate(Pytree):
 class Spread(Pytree):
     """How a learner's predictions scatter, over the replicates that did not fail."""
 
-    centroid: Estimate  # its errors are in the natural parameter
-    variance: Estimate  # the plug-in one
+    centroid: Estimate | None  # its errors are in the natural parameter
+    variance: Estimate | None  # the plug-in one
     train_error: Estimate | None
     heavy_tailed: Bool[Array, ""]
     outcomes: Int[Array, " causes"]  # replicates by cause of failure, the first being none
+
+    @classmethod
+    def certain(cls, centroid: Array, variance: Array, train_error: Array | None) -> "Spread":
+        """Figures that were computed, not sampled."""
+        figures = jax.tree.map(
+            lambda value: Estimate(value, jnp.zeros((0, *value.shape))),
+            (centroid, variance, train_error),
+        )
+        return cls(*figures, jnp.array(False), jnp.zeros(OUT_OF_RANGE + 1, int))
 
 
 class Tally(Pytree):
@@ -78,13 +87,15 @@ class Tally(Pytree):
         status: Int[Array, "chunk learners"],
         predictions: Float[Array, "chunk learners points"],
         train_error: Float[Array, "chunk learners"],
+        *,
+        is_anchored: bool = False,
     ) -> "Tally":
         """Add the `wanted` ones of a chunk of replicates, numbered from `first`."""
         fitted = wanted[:, None] & (status == Status.OK)
-        self = self._anchored(loss, share, fitted, jax.lax.stop_gradient(predictions))
+        if not is_anchored:
+            self = self._anchored(loss, share, fitted, jax.lax.stop_gradient(predictions))
         ok, (natural, deviance) = self._sums(loss, share, first, fitted, predictions)
         cause = jnp.where(wanted[:, None], jnp.where(fitted & ~ok, OUT_OF_RANGE, status), -1)
-        causes = total((cause[..., None] == jnp.arange(OUT_OF_RANGE + 1)).astype(share.dtype))
 
         # A replicate that carries the variance lies in the group that has gained the most.
         gains = _weighted_sum(deviance - self.deviance, share)
@@ -95,7 +106,7 @@ class Tally(Pytree):
         )
         return evolve(
             self._with_farthest(loss, share, suspects),
-            outcomes=self.outcomes + causes.astype(int),
+            outcomes=self.outcomes + count_causes(cause),
             count=self.count + self._by_group(first, ok.astype(share.dtype)),
             natural=natural,
             deviance=deviance,
@@ -116,14 +127,14 @@ class Tally(Pytree):
         return jax.vmap(lambda one: one._spread(loss, share), [_LEARNERS])(self)
 
     def _spread(self, loss: Family, share: Array) -> Spread:
-        natural = self._estimate(self.natural)
+        natural = mean_of_groups(self.natural, self.count[:, None])
         centroid = loss.from_natural_gap(natural.value, self.anchor)
-        variance = self._estimate(self._moved_to(loss, centroid).deviance)
+        variance = mean_of_groups(self._moved_to(loss, centroid).deviance, self.count[:, None])
 
         suspects = jnp.stack([self.anchor, self.farthest])
         largest = _weighted_sum(loss.unit_deviance(centroid, suspects), share).max()
         heavy_tailed = largest > 1.5 * jnp.sqrt(self.count.sum()) * dot(variance.value, share)
-        train_error = self._estimate(self.train_error)
+        train_error = mean_of_groups(self.train_error, self.count)
         centre = Estimate(centroid, natural.errors)
         return Spread(centre, variance, train_error, heavy_tailed & (largest > 0), self.outcomes)
 
@@ -196,16 +207,21 @@ class Tally(Pytree):
             deviance=self.deviance + cross + count * loss.unit_deviance(anchor, self.anchor),
         )
 
-    def _estimate(self, sums: Array) -> Estimate:
-        """The mean, with the errors of a jackknife over groups of unequal size."""
-        size, groups = self.count.sum(), (self.count > 0).sum()
-        mean = sums.sum(axis=0) / size
-        pairs = jnp.where(self.count > 0, self.count * (size - self.count) * groups, jnp.inf)
-        errors = (sums.T - self.count * mean[..., None]) / jnp.sqrt(pairs)
-        return Estimate(mean, jax.lax.stop_gradient(errors.T))
-
 
 _LEARNERS = Tally(0, 0, 1, 1, 1, 1, 0)  # type: ignore[arg-type]
+
+
+def mean_of_groups(sums: Array, count: Array) -> Estimate:
+    """The mean, with the errors of a jackknife over groups of unequal size, which come first."""
+    size, groups = count.sum(axis=0), (count > 0).sum(axis=0)
+    mean = sums.sum(axis=0) / size
+    pairs = jnp.where((count > 0) & (count < size), count * (size - count) * groups, jnp.inf)
+    return Estimate(mean, jax.lax.stop_gradient((sums - count * mean) / jnp.sqrt(pairs)))
+
+
+def count_causes(cause: Int[Array, "chunk ..."]) -> Int[Array, "... causes"]:
+    """How many replicates end in each way. A cause of −1 is not counted."""
+    return total((cause[..., None] == jnp.arange(OUT_OF_RANGE + 1)).astype(float)).astype(int)
 
 
 def _in_range(loss: Family, share: Array, predictions: Array) -> Array:

@@ -90,6 +90,12 @@ def evolve(tree: T, **fields: Any) -> T:
     return changed
 
 
+def with_leaves(tree: T, replacements: dict[int, Any]) -> T:
+    """A copy of `tree` with the leaves of these numbers replaced."""
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, (dict(enumerate(leaves)) | replacements).values())
+
+
 def stack(trees: Sequence[T]) -> T:
     """Stack like trees along a new leading axis, on the host where they are concrete."""
     join: Any = jnp.stack if is_traced(trees) else np.stack

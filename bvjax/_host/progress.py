@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 
 @contextlib.contextmanager
-def progress_bar(total: int) -> Iterator[Callable[[int], object]]:
-    """Yield a function to call with each number of replicates finished.
+def progress_bar(total: int, unit: str) -> Iterator[Callable[[int], object]]:
+    """Yield a function to call with each number of `unit` finished.
 
     The bar appears after a second, and only on a terminal or in a notebook.
     """
@@ -16,5 +16,5 @@ def progress_bar(total: int) -> Iterator[Callable[[int], object]]:
         return
     from tqdm import tqdm
 
-    with tqdm(total=total, unit=" replicates", delay=1, leave=False, unit_scale=True) as bar:
+    with tqdm(total=total, unit=f" {unit}", delay=1, leave=False, unit_scale=True) as bar:
         yield bar.update

@@ -22,9 +22,11 @@ from bvjax._core.family import Family, as_family
 from bvjax._core.links import LINKS, Likelihood
 from bvjax._core.pytree import as_pytree, evolve, stack, static
 from bvjax._host.messages import suggestion
+from bvjax._learners.dial import Dial
 from bvjax._learners.features import Features, Setting
 from bvjax._learners.learner import Cohort, Fits, Learner
 from bvjax._learners.linear import LinearModel, all_but_penalty, penalty_fits, penalty_of, pose
+from bvjax._learners.penalties import null_sizes, penalty_dial
 from bvjax._solvers import glm
 from bvjax._solvers.problem import Penalty, Problem, Solution
 
@@ -108,6 +110,21 @@ class GLM(Learner):
         design, guess = earlier or (problem.standardize(), None)
         solution, pilot = glm.rehearse(problem, design, guess)
         return LinearModel.of(data.x, features, problem, solution), (design, pilot)
+
+    def warm_up(self, data: Data) -> glm.HeadStart:
+        problem = self.pose(data)[1]
+        return (design := problem.standardize()), glm.blank_pilot(problem, design)
+
+    def dial(self, name: str, data: Data) -> Dial:
+        if name not in ("penalty", "l1", "k"):
+            return super().dial(name, data)
+        features = Features.of(data.x, self.basis, self.terms, self.intercept)
+        sizes = null_sizes(evolve(self, k=jnp.ones(())), data)
+        return penalty_dial(name, self.setting(name), features, sizes)
+
+    @property
+    def merges_ties(self) -> bool:
+        return True
 
     def pose(self, data: Data) -> tuple[Features, Problem]:
         features = Features.of(data.x, self.basis, self.terms, self.intercept)

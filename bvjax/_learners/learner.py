@@ -3,18 +3,21 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import as_key, is_traced
+from bvjax._core.arrays import POSITIVE, REAL, as_key, is_traced
 from bvjax._core.compiling import wide_jit
 from bvjax._core.data import Data, as_data
 from bvjax._core.design import Points
 from bvjax._core.family import Family
 from bvjax._core.model import Model
-from bvjax._core.pytree import Configurable, Pytree, static
+from bvjax._core.pytree import Configurable, Pytree, evolve, static
 from bvjax._core.status import CAUSES, FitError, Status
-from bvjax._host.messages import listing
+from bvjax._host.messages import listing, suggestion
+from bvjax._learners.dial import Dial
 
 
 class Learner(Configurable):
@@ -44,6 +47,35 @@ class Learner(Configurable):
         """
         return self.solve(data, key), None
 
+    def warm_up(self, data: Data) -> Any:
+        """An `earlier` for the first rehearsal, so that all of them compile as one."""
+        return None
+
+    def setting(self, name: str) -> Any:
+        if name not in (names := self.setting_names()):
+            raise ValueError(
+                f"{type(self).__name__} has no setting {name!r}. {suggestion(name, names)}"
+            )
+        return getattr(self, name)
+
+    def with_setting(self, name: str, value: Any) -> "Learner":
+        """`replace`, unchecked."""
+        return evolve(self, **{name: value})
+
+    def dial(self, name: str, data: Data) -> Dial:
+        """How `tune` may turn a setting, for training sets like `data`."""
+        leaves = jax.tree.leaves(value := self.setting(name))
+        if not leaves or not all(
+            isinstance(leaf, Array) and leaf.dtype.kind == "f" for leaf in leaves
+        ):
+            raise ValueError(
+                f"`{name}` has no gradient, so it cannot be tuned. Try values with "
+                f"bv.sweep(learner, source, over={{{name!r}: [...]}})."
+            )
+        return Dial(
+            value, POSITIVE if all(np.all(np.asarray(leaf) > 0) for leaf in leaves) else REAL
+        )
+
     def check(self, data: Data) -> None:
         """Raise if concrete `data` does not suit this learner."""
 
@@ -55,6 +87,11 @@ class Learner(Configurable):
     @property
     def is_linear(self) -> bool | Array:
         """Whether predictions are an affine function of `y`."""
+        return False
+
+    @property
+    def merges_ties(self) -> bool:
+        """Whether rows with equal `x` and offset count only by their total weight and mean."""
         return False
 
     def cohort_key(self) -> Hashable:

@@ -13,9 +13,11 @@ from bvjax._core.design import refuse_factors
 from bvjax._core.families import Gaussian
 from bvjax._core.links import Likelihood
 from bvjax._core.pytree import as_pytree, evolve, stack, static
+from bvjax._learners.dial import Dial
 from bvjax._learners.features import Features
 from bvjax._learners.learner import Cohort, Fits, Learner
 from bvjax._learners.linear import LinearModel, all_but_penalty, penalty_fits, penalty_of, pose
+from bvjax._learners.penalties import null_sizes, penalty_dial
 from bvjax._solvers import ridge
 from bvjax._solvers.problem import Problem, Solution
 
@@ -52,6 +54,16 @@ class Ridge(Learner):
     def solve(self, data: Data, key: Array | None, head_start: Any = None) -> LinearModel:
         features, problem = self.pose(data)
         return LinearModel.of(data.x, features, problem, ridge.solve(problem))
+
+    def dial(self, name: str, data: Data) -> Dial:
+        if name != "penalty":
+            return super().dial(name, data)
+        features = Features.of(data.x, self.basis, None, self.intercept)
+        return penalty_dial(name, self.penalty, features, null_sizes(self, data))
+
+    @property
+    def merges_ties(self) -> bool:
+        return True
 
     def pose(self, data: Data) -> tuple[Features, Problem]:
         refuse_factors(data.x, "Ridge")

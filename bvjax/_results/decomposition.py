@@ -42,7 +42,7 @@ class Terms(Pytree):
 class Pointwise(Terms):
     """The terms at each scored point; NaN where a point has no weight."""
 
-    centroid: Array
+    centroid: Array | None
     truth: Array | None
     bias: Array | None
 
@@ -117,7 +117,8 @@ def _conclude(evidence: Evidence, conditional: bool) -> dict[str, Any]:
     scoring, spread, terms = evidence.scoring, evidence.spread, evidence.terms()
     means = {name: scoring.mean(term) for name, term in terms.items()}
     # First-order errors vanish with the bias, where the centroid's own error takes over.
-    floor = jnp.where(evidence.survivors > 0, 2**0.5 * means["variance"] / evidence.survivors, 0)
+    variance = means.get("variance", 0)
+    floor = jnp.where(evidence.survivors > 0, 2**0.5 * variance / evidence.survivors, 0)
     floored = ["bias2", "bias2_plus_noise", "variance"]
     errors = {
         name: scoring.standard_error(term, floor if name in floored else 0.0)
@@ -127,9 +128,10 @@ def _conclude(evidence: Evidence, conditional: bool) -> dict[str, Any]:
         means["train_error"] = spread.train_error.value
         errors["train_error"] = jnp.linalg.norm(spread.train_error.errors)
 
-    centroid, truth = spread.centroid.value, scoring.truth
-    pointwise = {name: term.pointwise for name, term in terms.items()} | {"centroid": centroid}
-    pointwise |= {} if truth is None else {"bias": centroid - truth}
+    centroid, truth = None if spread.centroid is None else spread.centroid.value, scoring.truth
+    pointwise = {name: term.pointwise for name, term in terms.items()}
+    if centroid is not None:
+        pointwise |= {"centroid": centroid} | ({} if truth is None else {"bias": centroid - truth})
     pointwise = {name: jnp.where(scoring.weight > 0, v, jnp.nan) for name, v in pointwise.items()}
 
     replicates = spread.outcomes.sum()
@@ -145,7 +147,9 @@ def _conclude(evidence: Evidence, conditional: bool) -> dict[str, Any]:
         | means
         | {
             "se": jax.lax.stop_gradient(Terms(**unknown | errors)),
-            "pointwise": Pointwise(**unknown | {"bias": None, "truth": truth} | pointwise),
+            "pointwise": Pointwise(
+                **unknown | {"centroid": None, "bias": None, "truth": truth} | pointwise
+            ),
             "replicates": replicates,
             "failed": failed,
             "heavy_tailed": spread.heavy_tailed,

@@ -11,6 +11,7 @@ from bvjax._core.families import Gaussian
 from bvjax._core.status import CAUSES
 from bvjax._host.messages import listing
 from bvjax._host.tables import Table, with_error
+from bvjax._results.terms import Validation
 
 # Each term's field and label, in the order of a table.
 TERMS = {
@@ -70,6 +71,12 @@ def warn_of_failures(result: Any, labels: Callable[[], list[str]] | None = None)
         warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
+def warn_of_void_risk(outcomes: Any) -> None:
+    if not is_traced(outcomes) and (failed := np.asarray(outcomes)[1:].sum()):
+        message = f"{failed:,} replicates failed, so the risk is NaN. {causes(outcomes)}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
 def _shown_terms(result: Any) -> list[str]:
     known = known_terms(result)
     return [name for name in known if name != "bias2_plus_noise" or "noise" not in known]
@@ -79,7 +86,8 @@ def _title(result: Any) -> str:
     scoring, replicates = result._evidence.scoring, int(np.max(result.replicates))
     loss = "Squared error" if scoring.loss == Gaussian() else f"{scoring.loss} deviance"
     points = int(np.count_nonzero(np.atleast_2d(scoring.weight)[0]))
-    method = f"{replicates:,} replicates" if replicates else "exact"
+    noun = "folds" if isinstance(result._evidence, Validation) else "replicates"
+    method = f"{replicates:,} {noun}" if replicates else "exact"
     return f"{loss.replace('()', '')} at {points:,} point{'s' * (points != 1)}, {method}"
 
 
@@ -93,6 +101,10 @@ def _failure_note(result: Any) -> str:
 
 
 def _causes(result: Any) -> str:
-    counts = np.atleast_2d(result._evidence.spread.outcomes).sum(axis=0)
+    return causes(result._evidence.spread.outcomes)
+
+
+def causes(outcomes: Any) -> str:
+    counts = np.atleast_2d(outcomes).sum(axis=0)
     found = [(counts[code], *CAUSES[code]) for code in CAUSES if counts[code]]
     return " ".join(f"In {count:,}, {cause}. {remedy}" for count, cause, remedy in found)

@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from bvjax._core.arrays import SAFE
 from bvjax._core.blocks import dot
 from bvjax._core.family import Family
-from bvjax._core.moments import Spread
+from bvjax._core.moments import Estimate, Spread
 from bvjax._core.pytree import Pytree, evolve, static
 from bvjax._core.status import Status
 
@@ -78,6 +78,7 @@ class Evidence(Pytree):
     def terms(self) -> dict[str, Term]:
         """The terms that can be known, by name."""
         scoring, spread = self.scoring, self.spread
+        assert spread.variance is not None
         plug_in = Term(spread.variance.value, dot(spread.variance.errors, scoring.share))
         # Over R replicates the centroid is itself off by variance / R, which would count as bias².
         shortfall = (
@@ -106,13 +107,26 @@ class Evidence(Pytree):
     def within(self, weight: Array) -> "Evidence":
         """The same evidence under other weights. The training error has no segments."""
         spread = evolve(self.spread, train_error=None)
-        return Evidence(evolve(self.scoring, weight=weight), spread, self.reference)
+        return evolve(self, scoring=evolve(self.scoring, weight=weight), spread=spread)
 
     def _distance_to_centroid(self, target: Array) -> Term:
         target, centroid = self.scoring.safe(target), self.spread.centroid
+        assert centroid is not None
         slope = 2 * (centroid.value - target)  # of the deviance, in the natural parameter
         errors = dot(centroid.errors, self.scoring.share * slope)
         return Term(self.scoring.loss.unit_deviance(target, centroid.value), errors)
 
     def _fixed(self, pointwise: Array) -> Term:
+        assert self.spread.variance is not None
         return Term(pointwise, jnp.zeros(len(self.spread.variance.errors)))
+
+
+class Validation(Evidence):
+    """Evidence from folds: each row's held-out deviance, and nothing of where it comes from."""
+
+    held_out: Estimate | None = None
+
+    def terms(self) -> dict[str, Term]:
+        assert self.held_out is not None
+        value, errors = jax.tree.map(self.scoring.safe, (self.held_out.value, self.held_out.errors))
+        return {"total": Term(value, dot(errors, self.scoring.share))}

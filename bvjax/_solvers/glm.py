@@ -113,4 +113,10 @@ def rehearse(
     return _adopt(problem, (design, pilot)), pilot
 
 
+def blank_pilot(problem: Problem, design: Standardized) -> Pilot:
+    """One that counts as failed, so that a rehearsal from it starts cold."""
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(Pilot.of, problem, design))
+    return evolve(blank, solution=evolve(blank.solution, status=jnp.int32(Status.INVALID)))
+
+
 _adopt = with_implicit_gradient(lambda _, head_start: head_start[1].solution, _response)

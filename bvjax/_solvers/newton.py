@@ -50,7 +50,7 @@ def newton(
     """Solve one problem, and give its Hessian too. A `guess` changes only the time it takes."""
     objective, size = Objective.of(problem, design), design.columns.width
     status = jnp.where(problem.is_valid(), _RUNNING, Status.INVALID).astype(jnp.int32)
-    cold, everything = _start(objective, problem.intercept), jnp.ones(size, bool)
+    cold, everything = cold_start(objective, problem.intercept), jnp.ones(size, bool)
 
     def run(coef: Array) -> _State:
         eta = objective.move(coef) + objective.offset
@@ -92,7 +92,7 @@ def newton(
     return lax.while_loop(lambda state: state[0], attempt, start)[2]
 
 
-def _start(objective: Objective, intercept: bool) -> Array:
+def cold_start(objective: Objective, intercept: bool) -> Array:
     """The coefficients that come nearest to predicting the mean outcome in every row."""
     target = objective.likelihood.start(objective.mean(objective.y)) - objective.offset
     zeros = jnp.zeros_like(objective.penalty.l2)

@@ -9,7 +9,6 @@ from bvjax._core.arrays import is_traced
 from bvjax._core.data import Data, as_data
 from bvjax._core.family import Family
 from bvjax._core.model import Layout
-from bvjax._core.pytree import evolve
 from bvjax._core.samplers import multinomial
 from bvjax._sources.source import Source, Study
 
@@ -28,7 +27,7 @@ class Bootstrap(Source):
         data = self.data
         if data.groups is None and not is_traced(data.weight) and np.asarray(data.weight).all():
             return _BootstrapStudy(self.test.scrubbed(), data, None)
-        return _BootstrapStudy(self.test.scrubbed(), data, _units(data))
+        return _BootstrapStudy(self.test.scrubbed(), data, jnp.asarray(data.units()))
 
 
 class _BootstrapStudy(Study):
@@ -53,18 +52,8 @@ class _BootstrapStudy(Study):
             count = multinomial(key, rows, rows)
         else:
             count = multinomial(key, self.units.max() + 1, rows)[self.units] * (self.units >= 0)
-        before = self.pooled.count
-        return evolve(self.pooled, count=count if before is None else count * before.astype(int))
+        return self.pooled.counted(count)
 
     def check(self, loss: Family) -> None:
         loss.require_outcomes(self.test.y, "test.y", self.test.weight)
         loss.require_outcomes(self.pooled.y, "data.y", self.pooled.weight)
-
-
-@jax.jit
-def _units(data: Data) -> Array:
-    """Number the rows, or groups, that have any weight."""
-    group = jnp.arange(len(data)) if data.groups is None else data.groups
-    group = jnp.unique(group, return_inverse=True, size=len(data))[1]
-    live = jnp.zeros(len(data), bool).at[group].max(data.weight != 0)
-    return jnp.where(live, jnp.cumsum(live) - 1, -1)[group]

@@ -22,8 +22,18 @@ class Study(Pytree):
 
     @property
     def knows_truth(self) -> bool:
-        """If not, `pooled` is the real data, and the error of the fit to it is the total."""
+        """If not, `pooled` is the real data."""
         raise NotImplementedError
+
+    @property
+    def partitions(self) -> tuple[int, int] | None:
+        """The numbers of repeats and folds, where each replicate holds out some of `test`."""
+        return None
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether the total is the error of one fit, to `pooled`."""
+        return not self.knows_truth and self.partitions is None
 
     @property
     def test_is_sample(self) -> bool:
@@ -32,6 +42,14 @@ class Study(Pytree):
     def draw(self, key: Array, index: Array) -> Data:
         """Training set number `index`, which depends on nothing but that and the run's `key`."""
         raise NotImplementedError
+
+    def scored(self, index: Array) -> Data:
+        """The points of `test` that this replicate is scored on."""
+        return self.test
+
+    def merged(self, loss: Family) -> tuple["Study", float]:
+        """A study with tied rows merged, and what that takes off the total. It must be concrete."""
+        return self, 0.0
 
     @property
     def drawn_cells(self) -> int:

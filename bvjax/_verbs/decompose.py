@@ -10,17 +10,16 @@ import numpy as np
 from jax import Array
 
 from bvjax._core.arrays import is_traced
-from bvjax._core.families import Gaussian
-from bvjax._core.family import Family, as_family
+from bvjax._core.family import Family
 from bvjax._core.pytree import signature
-from bvjax._host.messages import listing, suggestion
+from bvjax._host.messages import suggestion
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._results import describe
 from bvjax._results.decomposition import Decomposition, conclude
 from bvjax._results.sweep import Sweep
 from bvjax._results.terms import Evidence
 from bvjax._sources.source import Source, as_source
-from bvjax._verbs.plan import Streams, as_replicates, check_learners
+from bvjax._verbs.plan import Streams, check_run, loss_of
 from bvjax._verbs.score import gather_evidence
 
 
@@ -135,8 +134,7 @@ def _study(
     chunk: int | None,
 ) -> Evidence:
     """Evidence on each pair, stacked. Learners that can share work and a source run together."""
-    streams, replicates = Streams.of(key), as_replicates(replicates, least=2)
-    loss = _default_loss(pairs) if loss is None else as_family(loss, "loss")
+    streams, loss = Streams.of(key), loss_of(pairs, loss)
     sources = {id(source): source for _, source in pairs}
     studies = {tag: source.study(streams.test_key) for tag, source in sources.items()}
     cohorts: dict[tuple[int, Hashable], list[int]] = {}
@@ -144,26 +142,13 @@ def _study(
         cohorts.setdefault((id(source), learner.cohort_key()), []).append(place)
     runs = [(studies[tag], [pairs[i][0] for i in places]) for (tag, _), places in cohorts.items()]
     for study, learners in runs:
-        study.check(loss)
-        check_learners(learners[:1], study)
+        check_run(learners[0], study, loss)
 
     parts = [
         gather_evidence(learners[0].cohort(learners), study, loss, streams, replicates, chunk)
         for study, learners in runs
     ]
     return parts[0] if len(parts) == 1 else _interleave(parts, list(cohorts.values()))
-
-
-def _default_loss(pairs: Sequence[tuple[Learner, Source]]) -> Family:
-    for side in (1, 0):
-        asked = dict.fromkeys(loss for pair in pairs if (loss := pair[side].loss) is not None)
-        if len(asked) > 1:
-            raise ValueError(
-                f"The deviances of {listing(asked)} cannot be compared. Choose one with `loss`."
-            )
-        if asked:
-            return next(iter(asked))
-    return Gaussian()
 
 
 def _interleave(parts: list[Evidence], places: list[list[int]]) -> Evidence:

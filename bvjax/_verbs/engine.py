@@ -31,7 +31,6 @@ _LAPACK = {
     "svd",
     "triangular_solve",
 }
-_MUST_TAKE_TURNS: dict[Any, bool] = {}  # for each kind of job that has been compiled
 
 
 class Job(Pytree):
@@ -49,6 +48,23 @@ class Job(Pytree):
         raise NotImplementedError
 
 
+class Sum(Job):
+    """A job whose state is a sum over chunks. Under `grad`, no such state need be kept."""
+
+    def summand(self, indices: Array, wanted: Array) -> Any:
+        raise NotImplementedError
+
+    def start(self, size: int) -> Any:
+        shapes = jax.eval_shape(self.summand, jnp.zeros(1, int), jnp.ones(1, bool))
+        return jax.tree.map(jnp.zeros_like, shapes)
+
+    def step(self, state: Any, indices: Array, wanted: Array, place: Array) -> Any:
+        return self.merge(state, self.summand(indices, wanted))
+
+    def merge(self, earlier: Any, later: Any) -> Any:
+        return jax.tree.map(jnp.add, earlier, later)
+
+
 def lanes() -> int:
     """How many runs of chunks go side by side.
 
@@ -62,10 +78,12 @@ def run(job: Job, replicates: int, chunk: int) -> Any:
     chunks = -(-replicates // chunk)
     if is_transformed(job):
         return _run_traced(job, replicates, chunk)
+    if chunks == 1:
+        return jax.block_until_ready(_run_whole(job, replicates, chunk))
     span = -(-chunks // lanes())
     starts = range(0, chunks, span)
     stop = threading.Event()
-    with progress_bar(replicates) as report:
+    with progress_bar(replicates, "replicates") as report:
 
         def run_lane(start: int, state: Any) -> Any:
             done, stride, length = 0, 1, min(span, chunks - start)
@@ -80,14 +98,20 @@ def run(job: Job, replicates: int, chunk: int) -> Any:
         program = _ADVANCE[len(starts) == machine.cores()]
         advance = functools.partial(program, job, replicates, chunk)
         states = [_start(job, span * chunk) for _ in starts]
-        if (kind := (signature(job), chunk, span)) not in _MUST_TAKE_TURNS:
+        if not (known := _facts_about(signature(job), chunk, span)):
             # A run of no chunks compiles here, once, rather than in every lane.
             states[0] = advance(states[0], 0, 0, 0)
             traced = program.trace(job, replicates, chunk, states[0], 0, 0, 0)
-            _MUST_TAKE_TURNS[kind] = _has_batched_lapack(traced.jaxpr.jaxpr)
-        threads = 1 if _MUST_TAKE_TURNS[kind] else len(starts)
+            known["must take turns"] = _has_batched_lapack(traced.jaxpr.jaxpr)
+        threads = 1 if known["must take turns"] else len(starts)
         states = _in_threads(run_lane, list(zip(starts, states, strict=True)), threads, stop)
     return states[0] if len(states) == 1 else _merge(job, states)
+
+
+@functools.lru_cache(maxsize=256)
+def _facts_about(*kind: Any) -> dict[str, bool]:
+    """Empty until a job of this kind has been compiled."""
+    return {}
 
 
 def _has_batched_lapack(jaxpr: Any) -> bool:
@@ -109,7 +133,9 @@ def _in_threads(
     with concurrent.futures.ThreadPoolExecutor(threads) as pool:
         try:
             futures = [pool.submit(in_thread, task) for task in tasks]
-            while concurrent.futures.wait(futures, _SECONDS_PER_DISPATCH).not_done:
+            while (waited := concurrent.futures.wait(futures, _SECONDS_PER_DISPATCH)).not_done:
+                for future in waited.done:
+                    future.result()  # one lane's error ends them all
                 machine.release_freed_memory()
             return [future.result() for future in futures]
         finally:
@@ -134,6 +160,12 @@ _ADVANCE = {
     full: wide_jit(_advance, serial=full, static_argnames="chunk", donate_argnames="state")
     for full in (False, True)
 }
+
+
+@functools.partial(wide_jit, static_argnames="chunk")
+def _run_whole(job: Job, replicates: int, chunk: int) -> Any:
+    indices = jnp.arange(chunk)
+    return job.step(job.start(chunk), indices, indices < replicates, jnp.zeros((), int))
 
 
 @functools.partial(jax.jit, static_argnames=["replicates", "chunk"])

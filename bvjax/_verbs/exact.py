@@ -9,14 +9,13 @@ from bvjax._core.blocks import dot
 from bvjax._core.data import Data
 from bvjax._core.families import Gaussian
 from bvjax._core.model import Model
-from bvjax._core.moments import Estimate, Spread
+from bvjax._core.moments import Spread
 from bvjax._core.pytree import evolve
-from bvjax._core.status import OUT_OF_RANGE
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._results.decomposition import Decomposition, conclude
 from bvjax._results.terms import Evidence
 from bvjax._sources.source import Source, Study, as_source
-from bvjax._verbs.score import scoring_of
+from bvjax._verbs.deviance import scoring_of
 
 _MOST_CELLS = 200_000_000
 
@@ -71,10 +70,5 @@ def _evidence(learner: Learner, study: Study) -> Evidence:
     train_error = jnp.sum(design.weight * squares) / design.weight.sum()
 
     centroid, variance, _ = moments(study.test)
-    estimates = _certain(centroid), _certain(variance), _certain(train_error)
-    spread = Spread(*estimates, jnp.array(False), jnp.zeros(OUT_OF_RANGE + 1, int))
+    spread = Spread.certain(centroid, variance, train_error)
     return Evidence(evolve(scoring_of(study, Gaussian()), ddof=0), spread)
-
-
-def _certain(value: Array) -> Estimate:
-    return Estimate(value, jnp.zeros((0, *value.shape)))

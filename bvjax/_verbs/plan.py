@@ -5,18 +5,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 
 from bvjax._core.arrays import as_count, as_key
 from bvjax._core.blocks import even_size
+from bvjax._core.compiling import wide_jit
 from bvjax._core.data import Data
+from bvjax._core.families import Gaussian
+from bvjax._core.family import Family, as_family
 from bvjax._core.moments import GROUPS
 from bvjax._core.pytree import Pytree
+from bvjax._host.messages import listing
 from bvjax._learners.learner import Learner
-from bvjax._sources.source import Study
+from bvjax._sources.source import Source, Study
 from bvjax._verbs import engine
 
 MOST_REPLICATES = 10**8  # beyond it, float32 sums would stop growing
+_FEW = 12
 _CELLS_IN_CACHE = 2**17
 _CELLS_IN_MEMORY = 2**26
 _WIDE_ENOUGH = 128  # replicates, for a product with a shared design to run at full speed
@@ -44,16 +49,48 @@ def _split(key: Array) -> Streams:
     return Streams(*jax.random.split(key, 4))
 
 
-def as_replicates(replicates: int, least: int) -> int:
+def as_replicates(replicates: int, study: Study, least: int) -> int:
+    if study.partitions is not None:
+        return math.prod(study.partitions)
     if (count := as_count(replicates, "replicates", least)) > MOST_REPLICATES:
         raise ValueError(f"`replicates` can be at most {MOST_REPLICATES:,}, not {count:,}.")
     return count
 
 
-def check_learners(learners: Sequence[Learner], study: Study) -> None:
+def loss_of(pairs: Sequence[tuple[Learner, Source]], loss: Family | None) -> Family:
+    """The caller's `loss`, else the sources', else the learners', else Gaussian."""
+    if loss is not None:
+        return as_family(loss, "loss")
+    for side in (1, 0):
+        asked = dict.fromkeys(own for pair in pairs if (own := pair[side].loss) is not None)
+        if len(asked) > 1:
+            raise ValueError(
+                f"The deviances of {listing(asked)} cannot be compared. Choose one with `loss`."
+            )
+        if asked:
+            return next(iter(asked))
+    return Gaussian()
+
+
+def check_run(learner: Learner, study: Study, loss: Family | None) -> None:
+    if loss is not None:
+        study.check(loss)
     if not study.knows_truth and study.pooled is not None:
-        for learner in learners:
-            learner.check(study.pooled)
+        learner.check(study.pooled)
+
+
+@wide_jit
+def rehearse(learner: Learner, study: Study, streams: Streams, earlier: Any = None) -> Any:
+    """A head start for fits to the study's design, if it has only one."""
+    if study.pooled is None:
+        return None
+    learner, data = lax.stop_gradient((learner, study.pooled))
+    return learner.rehearse(data, streams.rehearsal_key, earlier)[1]
+
+
+@wide_jit
+def warm_up(learner: Learner, study: Study) -> Any:
+    return None if study.pooled is None else learner.warm_up(study.pooled)
 
 
 def chunk_size(chunk: Any, replicates: int, study: Study, predictions: int) -> int:
@@ -61,15 +98,19 @@ def chunk_size(chunk: Any, replicates: int, study: Study, predictions: int) -> i
     if chunk is not None:
         return min(as_count(chunk, "chunk", least=1), replicates)
     width = math.prod(study.test.x.shape[1:])
-    cells = study.drawn_cells + predictions
-    cells += 8 * width * min(width, study.drawn_cells)
+    cells = study.drawn_cells + predictions + 8 * width * min(width, study.drawn_cells)
     lanes = engine.lanes()
     most = _CELLS_IN_MEMORY // (cells * lanes)
     if jax.default_backend() == "cpu":
-        # Width pays for reading a design from memory. One that stays in cache needs less.
-        wide = _WIDE_ENOUGH if study.drawn_cells * width > 4 * _CELLS_IN_CACHE else GROUPS
-        most = min(most, max(_CELLS_IN_CACHE // cells, wide))
+        most = min(most, _chunk_for_cache(cells, study.drawn_cells * width))
+    if replicates <= min(most, _FEW):  # lanes would each read the design for almost nothing
+        return replicates
     per_lane = -(-replicates // lanes)
-    return even_size(
-        per_lane, most, multiple=GROUPS if most >= GROUPS and per_lane > 4 * most else 1
-    )
+    is_many = most >= GROUPS and per_lane > 4 * most
+    return even_size(per_lane, most, multiple=GROUPS if is_many else 1)
+
+
+def _chunk_for_cache(cells: int, design_cells: int) -> int:
+    """Width pays for reading a design from memory. One that stays in cache needs less."""
+    wide = _WIDE_ENOUGH if design_cells > 4 * _CELLS_IN_CACHE else GROUPS
+    return max(_CELLS_IN_CACHE // cells, wide)

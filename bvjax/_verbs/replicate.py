@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from bvjax._core.compiling import wide_jit
 from bvjax._core.data import Data
 from bvjax._core.model import Model
 from bvjax._core.pytree import as_pytree
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._sources.source import Source, Study, as_source
 from bvjax._verbs import engine
-from bvjax._verbs.plan import Streams, as_replicates, check_learners, chunk_size
+from bvjax._verbs.plan import Streams, as_replicates, check_run, chunk_size, rehearse
 
 
 def replicate(
@@ -33,10 +32,10 @@ def replicate(
     not raise: look at the models' `status`.
     """
     learner, source = as_learner(learner, "learner"), as_source(source, "source")
-    streams, replicates = Streams.of(key), as_replicates(replicates, least=1)
-    study = source.study(streams.test_key)
-    check_learners([learner], study)
-    head_start = _rehearse(learner, study, streams.rehearsal_key)
+    study = source.study((streams := Streams.of(key)).test_key)
+    replicates = as_replicates(replicates, study, least=1)
+    check_run(learner, study, None)
+    head_start = rehearse(learner, study, streams)
     kept = as_pytree(_model if keep is None else keep, "keep")
     job = _Collector(learner, head_start, study, streams, kept)
     stacked = engine.run(job, replicates, chunk_size(chunk, replicates, study, predictions=0))
@@ -72,11 +71,6 @@ class _Collector(engine.Job):
 
 def _model(model: Model, data: Data) -> Model:
     return model
-
-
-@wide_jit
-def _rehearse(learner: Learner, study: Study, key: Array) -> Any:
-    return None if study.pooled is None else learner.rehearse(study.pooled, key)[1]
 
 
 @functools.partial(jax.jit, static_argnames="count")

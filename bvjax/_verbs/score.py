@@ -1,12 +1,13 @@
 """Fitting a cohort of learners to every replicate, and tallying their predictions."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._core.arrays import SAFE, finite_or_zero
+from bvjax._core import tangents
 from bvjax._core.blocks import Block, fold_blocks, total
 from bvjax._core.compiling import wide_jit
 from bvjax._core.data import Data
@@ -16,10 +17,12 @@ from bvjax._core.moments import Tally
 from bvjax._core.pytree import evolve, static
 from bvjax._core.status import Status
 from bvjax._learners.learner import Cohort, Fits
-from bvjax._results.terms import Evidence, Scoring
+from bvjax._results.terms import Evidence
 from bvjax._sources.source import Study
 from bvjax._verbs import engine
-from bvjax._verbs.plan import Streams, chunk_size
+from bvjax._verbs.deviance import scoring_of, total_deviance
+from bvjax._verbs.plan import Streams, as_replicates, chunk_size
+from bvjax._verbs.validate import Validator
 
 _ROWS_PER_BLOCK = 1024
 
@@ -33,19 +36,18 @@ class _Scorer(engine.Job):
     streams: Streams
     loss: Family = static()
 
-    @property
-    def share(self) -> Array:
-        return self.study.test.weight / self.study.test.weight.sum()
-
     def start(self, size: int) -> Tally:
         return Tally.empty(self.cohort.size, len(self.study.test))
 
     def step(self, state: Tally, indices: Array, wanted: Array, place: Array) -> Tally:
-        results = jax.vmap(self._replicate)(indices)
-        return state.add(self.loss, self.share, indices[0], wanted, *results)
+        return self.add(state, indices, wanted)
 
     def merge(self, earlier: Tally, later: Tally) -> Tally:
-        return earlier.merge(self.loss, self.share, later)
+        return earlier.merge(self.loss, self.study.test.share, later)
+
+    def add(self, tally: Tally, indices: Array, wanted: Array, **options: bool) -> Tally:
+        results = jax.vmap(self._replicate)(indices)
+        return tally.add(self.loss, self.study.test.share, indices[0], wanted, *results, **options)
 
     def _replicate(self, index: Array) -> tuple[Array, Array, Array]:
         data, key = self.streams.draw(self.study, index)
@@ -56,20 +58,48 @@ class _Scorer(engine.Job):
         return fits.status, _predict(fits, self.study.test), train_error
 
 
+class _AnchoredSums(engine.Sum):
+    """The parts of a tally that have a gradient, around an anchor that is already known."""
+
+    scorer: _Scorer
+    anchor: Array
+
+    def summand(self, indices: Array, wanted: Array) -> dict[str, Array]:
+        blank = evolve(self.scorer.start(0), anchor=self.anchor, farthest=self.anchor)
+        tally = self.scorer.add(blank, indices, wanted, is_anchored=True)
+        return {name: getattr(tally, name) for name in ("natural", "deviance", "train_error")}
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _tally(scorer: _Scorer, replicates: int, chunk: int) -> Tally:
+    return engine.run(scorer, replicates, chunk)
+
+
+@functools.partial(_tally.defjvp, symbolic_zeros=True)
+def _tally_jvp(replicates: int, chunk: int, primals: Any, changes: Any) -> tuple[Tally, Tally]:
+    """Differentiating the tally itself would keep a copy of it for each chunk."""
+    tally = _tally(*primals, replicates, chunk)
+    job = _AnchoredSums(*primals, jax.lax.stop_gradient(tally.anchor))
+    moved = _change_in_sums(job, tangents.moving(changes), replicates, chunk)
+    return tally, evolve(jax.tree.map(tangents.zero_tangent, tally), **moved)
+
+
+@functools.partial(jax.jit, static_argnames=["replicates", "chunk"])
+def _change_in_sums(job: _AnchoredSums, moving: Any, replicates: int, chunk: int) -> Any:
+    return tangents.change_in(lambda job: engine.run(job, replicates, chunk), job, moving)
+
+
 def gather_evidence(
     cohort: Cohort, study: Study, loss: Family, streams: Streams, replicates: int, chunk: int | None
 ) -> Evidence:
     """Evidence on each learner of the cohort, stacked."""
+    replicates = as_replicates(replicates, study, least=2)
     chunk = chunk_size(chunk, replicates, study, cohort.size * len(study.test))
     reference, head_start = _rehearse(cohort, study, streams.rehearsal_key)
-    scorer = _Scorer(cohort, head_start, study, streams, loss)
-    return _evidence(scorer, engine.run(scorer, replicates, chunk), reference)
-
-
-def scoring_of(study: Study, loss: Family) -> Scoring:
-    test = study.test
-    known = {"truth": test.y, "noise": study.noise(loss)} if study.knows_truth else {"y": test.y}
-    return Scoring(loss, test.weight, **known, groups=test.groups, is_sample=study.test_is_sample)
+    parts = cohort, jax.lax.stop_gradient(head_start), study, streams, loss
+    if study.partitions is not None:
+        return Validator(*parts).evidence(replicates, chunk)
+    return _evidence(study, loss, _tally(_Scorer(*parts), replicates, chunk), reference)
 
 
 @wide_jit
@@ -78,19 +108,16 @@ def _rehearse(cohort: Cohort, study: Study, key: Array) -> tuple[Array | None, A
     if study.pooled is None:
         return None, None
     fits, head_start = cohort.rehearse(study.pooled, key)
-    if study.knows_truth:
+    if not study.has_reference:
         return None, head_start
     void = jnp.where(fits.status == Status.OK, 1, jnp.nan)
     return _predict(fits, study.test) * void[:, None], head_start
 
 
 @wide_jit
-def _evidence(scorer: _Scorer, tally: Tally, references: Array | None) -> Evidence:
-    scoring, spreads = (
-        scoring_of(scorer.study, scorer.loss),
-        tally.spread(scorer.loss, scorer.share),
-    )
-    if not scorer.study.can_score_training(scorer.loss):
+def _evidence(study: Study, loss: Family, tally: Tally, references: Array | None) -> Evidence:
+    scoring, spreads = scoring_of(study, loss), tally.spread(loss, study.test.share)
+    if not study.can_score_training(loss):
         spreads = evolve(spreads, train_error=None)
     return jax.vmap(lambda *found: Evidence(scoring, *found))(spreads, references)
 
@@ -106,14 +133,6 @@ def _predict(fits: Fits, rows: Data) -> Array:
 def _mean_deviance(loss: Family, fits: Fits, data: Data) -> Array:
     if loss == Gaussian() and fits.squared_error is not None:
         return fits.squared_error
-
-    def sums(rows: Data) -> tuple[Array, Array]:
-        # Rows of weight 0 may hold NaN, which would reach gradients through the branch not taken.
-        mu = fits.mean(*jax.tree.map(finite_or_zero, (rows.x, rows.offset)))
-        y = jnp.where(loss.outcomes.holds(rows.y), rows.y, SAFE)
-        deviance = loss.unit_deviance(y, jnp.where(rows.weight > 0, mu, SAFE))
-        return jnp.where(rows.weight > 0, rows.weight * deviance, 0).sum(axis=-1), total(
-            rows.weight
-        )
-
-    return jnp.divide(*data.sum_blocks(sums, _ROWS_PER_BLOCK))
+    return total_deviance(loss, fits.mean, data) / data.sum_blocks(
+        lambda rows: total(rows.weight), _ROWS_PER_BLOCK
+    )

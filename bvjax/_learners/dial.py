@@ -1,0 +1,39 @@
+"""What `tune` needs to know of a setting."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from bvjax._core.arrays import Interval
+
+
+@dataclasses.dataclass(frozen=True)
+class Dial:
+    """A setting's `value`, a tree of floats that each lie in `allowed`.
+
+    Attributes:
+        scale: a like tree of the values at which the setting starts to tell, if they are known.
+        breadth: how many powers of ten to either side of `scale` its parts may tell.
+    """
+
+    value: Any
+    allowed: Interval
+    scale: Any = None
+    breadth: int = 0
+
+
+def typical(sizes: Any) -> float:
+    """The geometric mean of the positive `sizes`, or 1."""
+    logs = _logs(sizes)
+    return 10 ** logs.mean() if logs.size else 1.0
+
+
+def breadth(sizes: Any) -> int:
+    logs = _logs(sizes)
+    return min(int(np.abs(logs - logs.mean()).max()), 6) if logs.size else 0
+
+
+def _logs(sizes: Any) -> np.ndarray:
+    sizes = np.asarray(sizes, float)
+    return np.log10(sizes[(sizes > 0) & (sizes < np.inf)])

@@ -1,0 +1,150 @@
+"""Cross-validation."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from bvjax._core.arrays import SAFE, as_count, is_traced
+from bvjax._core.data import Data, as_data
+from bvjax._core.family import Family
+from bvjax._core.pytree import evolve, static
+from bvjax._host.ties import number_ties
+from bvjax._sources.source import Source, Study
+
+_MOST_LABELS = 10**9  # repeats × rows
+_MOST_MERGED_CELLS = 2**25
+
+
+class KFold(Source):
+    """Train on all but one of the shuffled `folds` of `data`, and score the one left out.
+
+    Rows that share a group stay in one fold. Each of the `repeats` shuffles anew.
+    """
+
+    data: Data
+    folds: int = static()
+    repeats: int = static()
+
+    def __init__(self, data: Data, folds: int = 5, *, repeats: int = 1) -> None:
+        self._set(
+            data=as_data(data, "data"),
+            folds=as_count(folds, "folds", least=2),
+            repeats=as_count(repeats, "repeats", least=1),
+        )
+        if self.repeats * len(data) > _MOST_LABELS:
+            raise ValueError(f"`repeats` × rows can be at most {_MOST_LABELS:,}. Repeat less.")
+        if not is_traced(units := data.units()) and self.folds > (count := units.max() + 1):
+            raise ValueError(
+                f"`folds` is {folds:,}, but only {count:,} "
+                f"{'rows' if data.groups is None else 'groups'} have any weight. Use fewer folds."
+            )
+
+    def study(self, key: Array) -> Study:
+        data, units = self.data.scrubbed(), self.data.units()
+        with jax.ensure_compile_time_eval():
+            lots = _lots(key, self.repeats, len(data))
+        xp: Any = jnp if is_traced((lots, units)) else np  # NumPy sorts several times faster
+        absent = xp.arange(len(data)) > units.max()
+        order = xp.argsort(xp.where(absent, np.uint32(2**32 - 1), xp.asarray(lots)), stable=True)
+        fold = xp.argsort(order)[:, units] % self.folds
+        return _Folds(
+            data, data, jnp.asarray(fold.astype(np.min_scalar_type(self.folds))), self.folds
+        )
+
+
+def _lots(key: Array, repeats: int, rows: int) -> Array:
+    return jax.vmap(lambda key: jax.random.bits(key, (rows,), jnp.uint32))(
+        jax.random.split(key, repeats)
+    )
+
+
+class _CrossValidation(Study):
+    pooled: Data
+
+    @property
+    def knows_truth(self) -> bool:
+        return False
+
+    @property
+    def test_is_sample(self) -> bool:
+        return True
+
+    @property
+    def drawn_cells(self) -> int:
+        return len(self.pooled)
+
+    def check(self, loss: Family) -> None:
+        loss.require_outcomes(self.pooled.y, "data.y", self.pooled.weight)
+
+
+class _Folds(_CrossValidation):
+    """Replicate number repeat·folds + f leaves out fold f."""
+
+    fold: Int[Array, "repeats rows"]
+    folds: int = static()
+
+    @property
+    def partitions(self) -> tuple[int, int]:
+        return len(self.fold), self.folds
+
+    def draw(self, key: Array, index: Array) -> Data:
+        return self.pooled.counted(~self._is_held(index))
+
+    def scored(self, index: Array) -> Data:
+        return self.pooled.counted(self._is_held(index))
+
+    def _is_held(self, index: Array) -> Array:
+        return self.fold[index // self.folds] == (index % self.folds).astype(self.fold.dtype)
+
+    def merged(self, loss: Family) -> tuple[Study, float]:
+        data, (repeats, folds) = self.pooled, self.partitions
+        first, cell = number_ties(jax.tree.leaves((data.x, data.offset)))
+        if 4 * len(first) > 3 * len(data) or repeats * folds * len(first) > _MOST_MERGED_CELLS:
+            return self, 0.0
+        weight = np.asarray(data.weight, float)
+        y = np.where(weight > 0, data.y, SAFE)
+
+        def sums(values: np.ndarray) -> np.ndarray:
+            """By repeat, fold and cell: in the fold, and in the other folds."""
+            places = (cell + len(first) * fold.astype(int) for fold in np.asarray(self.fold))
+            held = np.array([np.bincount(own, values, folds * len(first)) for own in places])
+            held = held.reshape(repeats, folds, -1)
+            return np.array([held, (1 - np.eye(folds)) @ held]).reshape(2, repeats * folds, -1)
+
+        weights, totals = sums(weight), sums(weight * y)
+        means = np.divide(totals, weights, np.full_like(totals, SAFE), where=weights > 0)
+        whole = weights.sum(axis=0)[0]
+        mean = np.divide(totals.sum(axis=0)[0], whole, np.full_like(whole, SAFE), where=whole > 0)
+        pooled = evolve(
+            data.take(first),
+            y=jnp.asarray(mean),
+            prior_weight=jnp.asarray(whole),
+            count=None,
+            groups=None,
+        )
+        # A deviance is that of the cell's mean, plus a part that no prediction changes.
+        rows, cells = (np.asarray(loss.deviance(own, SAFE)) for own in (y, means[0]))
+        within = (weight @ rows - np.sum(weights[0] * cells) / repeats) / weight.sum()
+        return _MergedFolds(pooled, pooled, jnp.asarray(weights), jnp.asarray(means), folds), within
+
+
+class _MergedFolds(_CrossValidation):
+    """One row for each distinct `x`, with its weight and mean outside and inside training."""
+
+    weight: Float[Array, "2 replicates cells"]
+    y: Float[Array, "2 replicates cells"]
+    folds: int = static()
+
+    @property
+    def partitions(self) -> tuple[int, int]:
+        return self.y.shape[1] // self.folds, self.folds
+
+    def draw(self, key: Array, index: Array) -> Data:
+        return evolve(self.pooled, y=self.y[1, index], prior_weight=self.weight[1, index])
+
+    def scored(self, index: Array) -> Data:
+        return evolve(self.pooled, y=self.y[0, index], prior_weight=self.weight[0, index])

@@ -1,0 +1,119 @@
+"""The risk as a function of one angle for each tuned number.
+
+A proportion is sin²θ, and a penalty is scale·tan²θ, whose credibility against that scale is cos²θ.
+Any angle is then allowed, an optimum on a bound is an ordinary minimum, and the risk has no
+plateau on which a gradient would vanish.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bvjax._core.arrays import PROPORTION, REAL, float_type
+from bvjax._core.pytree import evolve, with_leaves
+from bvjax._learners.dial import Dial
+from bvjax._learners.learner import Learner
+from bvjax._verbs.plan import rehearse
+from bvjax._verbs.risk import Risk, mean_risk, value_and_slopes
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Point:
+    """A place in the landscape. Its `value` is infinite if a replicate failed there."""
+
+    angles: np.ndarray
+    value: float
+    gradient: np.ndarray
+    outcomes: np.ndarray
+
+
+class Landscape:
+    """Each visit starts its fits from those of the last one that succeeded."""
+
+    def __init__(self, job: Risk, dials: dict[str, Dial], replicates: int, chunk: int) -> None:
+        self.job, self._size, self._names = job, (replicates, chunk), list(dials)
+        marked = job.learner
+        for name in dials:
+            marked = marked.with_setting(name, jax.tree.map(lambda _: name, dials[name].value))
+        # The learner's leaves come first among the job's.
+        owners = {
+            i: leaf for i, leaf in enumerate(jax.tree.leaves(marked)) if isinstance(leaf, str)
+        }
+        leaves = jax.tree.leaves(job.learner)
+        self._shapes = {i: np.shape(leaves[i]) for i in owners}
+        self.start = np.concatenate([np.ravel(leaves[i]) for i in owners]).astype(float)
+
+        names = np.repeat(list(owners.values()), [np.size(leaves[i]) for i in owners])
+        self.is_share, self.is_free = (
+            np.isin(names, [name for name in dials if dials[name].allowed == allowed])
+            for allowed in (PROPORTION, REAL)
+        )
+        self.scale = np.where(self.start != 0, np.abs(self.start), 1.0)
+        self.is_hinted = self.is_share.copy()
+        # Numbers that move together while their scale is sought, and how broadly.
+        self.groups: list[tuple[np.ndarray, int]] = []
+        for name, dial in dials.items():
+            if dial.scale is not None:
+                self.scale[names == name] = np.concatenate(
+                    list(map(np.ravel, jax.tree.leaves(dial.scale)))
+                )
+                self.is_hinted[names == name] = True
+            if dial.allowed != REAL:
+                self.groups.append((names == name, dial.breadth))
+
+    def middle(self) -> np.ndarray:
+        """The angles of every scale itself, and of the start for numbers that have no bound."""
+        return np.where(self.is_free, self.angles(self.start), np.pi / 4)
+
+    def values(self, angles: Any, xp: Any = np) -> Any:
+        sine, cosine, least = xp.sin(angles) ** 2, xp.cos(angles) ** 2, _least_ratio()
+        positive = xp.where(self.is_share, sine, self.scale * (sine + least) / (cosine + least))
+        return xp.where(self.is_free, self.scale * angles, positive)
+
+    def angles(self, values: np.ndarray) -> np.ndarray:
+        odds = np.where(self.is_share, np.abs(1 - values), self.scale)
+        return np.where(
+            self.is_free, values / self.scale, np.arctan2(np.abs(values) ** 0.5, odds**0.5)
+        )
+
+    def learner(self, angles: Any, xp: Any = np) -> Learner:
+        ends = np.cumsum([np.prod(shape, dtype=int) for shape in self._shapes.values()])
+        parts = xp.split(self.values(angles, xp).astype(float_type()), ends[:-1])
+        own = {
+            i: part.reshape(shape)
+            for (i, shape), part in zip(self._shapes.items(), parts, strict=True)
+        }
+        return with_leaves(self.job.learner, own)
+
+    def visit(self, angles: np.ndarray) -> Point:
+        job, learner = self.job, self.learner(angles)
+        head_start = rehearse(learner, job.study, job.streams, job.head_start)
+        job = evolve(job, learner=learner, head_start=head_start)
+        (total, outcomes), slopes = jax.device_get(
+            value_and_slopes(job, tuple(self._shapes), *self._size)
+        )
+        slope = np.concatenate([np.ravel(slopes[i]) for i in self._shapes]) * self._rates(angles)
+        if outcomes[1:].any() or not np.isfinite(slope).all():
+            return Point(angles, np.inf, np.zeros_like(angles), outcomes)
+        self.job = job
+        return Point(angles, float(total) / self._size[0], slope / self._size[0], outcomes)
+
+    def traced_value(self, angles: Array) -> Array:
+        """For an optimizer that searches along lines by itself."""
+        return mean_risk(evolve(self.job, learner=self.learner(angles, jnp)), *self._size)
+
+    def _rates(self, angles: np.ndarray) -> np.ndarray:
+        """The derivative of `values`."""
+        least = _least_ratio()
+        steepness = self.scale * (1 + 2 * least) / (np.cos(angles) ** 2 + least) ** 2
+        positive = np.sin(2 * angles) * np.where(self.is_share, 1, steepness)
+        return np.where(self.is_free, self.scale, positive)
+
+
+def _least_ratio() -> float:
+    """How near a penalty may come to 0 or infinity, as a share of its scale."""
+    return 1e-12 if float_type() == np.float64 else 1e-8

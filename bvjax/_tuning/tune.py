@@ -1,0 +1,133 @@
+"""`tune`: the settings of least risk."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bvjax._core.arrays import as_count, as_floats, as_key
+from bvjax._core.compiling import is_transformed
+from bvjax._core.family import Family
+from bvjax._core.pytree import evolve
+from bvjax._core.status import FitError
+from bvjax._host.progress import progress_bar
+from bvjax._learners.learner import Dial, Learner
+from bvjax._results import describe
+from bvjax._results.tuning import Tuning
+from bvjax._sources.source import Source
+from bvjax._tuning.landscape import Landscape, Point
+from bvjax._tuning.survey import least, survey
+from bvjax._verbs.plan import as_replicates, warm_up
+from bvjax._verbs.risk import Risk, risk
+
+# Gradients, as shares of one a grid step from the optimum: where to stop, and what will do.
+_STOP, _ENOUGH = 1e-4, 2e-3
+
+
+def tune(
+    learner: Learner,
+    source: Source,
+    over: str | Sequence[str] = "penalty",
+    optimizer: Any = None,
+    steps: int = 200,
+    *,
+    key: Array,
+    replicates: int = 1000,
+    loss: Family | None = None,
+    chunk: int | None = None,
+) -> Tuning:
+    """Minimize `risk` over continuous settings, by its gradient.
+
+    Args:
+        over: a setting's name, or several. A scalar stays one scalar, a dict or an array is tuned
+            entry by entry, and a GLM's `k=None` becomes one value for each `cred` term. The
+            values that the learner holds need not be near the best.
+        optimizer: any optax optimizer. It moves angles of size about 1, so 0.05 is a usual rate.
+            By default L-BFGS, which needs none.
+        steps: the most steps that it may take.
+    """
+    from bvjax._tuning import descent  # optax takes a while to import
+
+    if is_transformed((learner, source, key)):
+        raise ValueError("`tune` cannot run under jit, vmap or grad. Call it bare, or use `risk`.")
+    job, steps = Risk.of(learner, source, key, loss), as_count(steps, "steps", least=0)
+    job, dials = _dialled(job, [over] if isinstance(over, str) else list(over))
+    landscape, constant = _landscape(job, dials, replicates, chunk)
+
+    points, unit = survey(landscape)
+    _require_a_slope(points, dials)
+    path, is_kink = [least(points)], False
+    if optimizer is None:
+        moves = descent.quasi_newton(landscape, path[0], unit)
+    else:
+        moves = descent.with_optimizer(landscape, path[0], unit, optimizer)
+    with progress_bar(steps, "steps") as report:
+        while len(path) <= steps and _steepness(path[-1]) > _STOP * unit:
+            if not isinstance(found := next(moves, None), Point):
+                is_kink = found is not None
+                break
+            path.append(found)
+            report(1)
+
+    end = path[-1] if _steepness(path[-1]) <= _ENOUGH * unit else least(path)
+    tuned = jax.tree.map(jnp.asarray, landscape.learner(end.angles))
+    value: Any = end.value + constant
+    if job.study.knows_truth:
+        # The search has fitted its own replicates, so its least value flatters.
+        fresh = Risk.of(tuned, source, jax.random.fold_in(as_key(key), 4), loss)
+        again, constant_again = _landscape(fresh, dials, replicates, chunk)
+        end_again = again.visit(again.angles(again.start))
+        describe.warn_of_void_risk(end_again.outcomes)
+        value = np.nan_to_num(end_again.value, posinf=np.nan) + constant_again
+    elif job.study.has_reference:
+        value = risk(tuned, source, key=key, replicates=replicates, loss=loss, chunk=chunk)
+    history = [point.value + constant for point in path]
+    converged = bool(is_kink or _steepness(end) <= _ENOUGH * unit)
+    return Tuning(
+        tuned, as_floats(value, "risk"), converged, as_floats(history, "history"), tuple(dials)
+    )
+
+
+def _dialled(job: Risk, names: list[str]) -> tuple[Risk, dict[str, Dial]]:
+    """The job with a value for every tuned setting, and how each may be turned."""
+    if not names:
+        raise ValueError('`over` must name a setting, such as "penalty".')
+    study, learner = job.study, job.learner
+    data = job.streams.draw(study, jnp.int32(0))[0] if study.knows_truth else study.pooled
+    assert data is not None
+    dials = {name: learner.dial(name, data) for name in names}
+    for name, dial in dials.items():
+        learner = learner.with_setting(name, jax.tree.map(lambda v: as_floats(v, name), dial.value))
+    return evolve(job, learner=learner), dials
+
+
+def _landscape(
+    job: Risk, dials: dict[str, Dial], replicates: int, chunk: int | None
+) -> tuple[Landscape, float]:
+    """What is minimized, and the rest of the risk, which no setting changes."""
+    count, constant = as_replicates(replicates, job.study, least=1), float(job.noise() or 0)
+    if job.study.has_reference:
+        job, count = job.reference(), 1
+    elif job.learner.merges_ties:
+        study, within = job.study.merged(job.loss)
+        job, constant = evolve(job, study=study), constant + within
+    job = evolve(job, head_start=warm_up(job.learner, job.study))
+    return Landscape(job, dials, count, job.chunk(chunk, count)), constant
+
+
+def _require_a_slope(points: list[Point], dials: dict[str, Dial]) -> None:
+    if least(points).value == np.inf:
+        causes = describe.causes(points[-1].outcomes) or "The gradient is not finite."
+        raise FitError(f"Replicates fail at every value that was tried. {causes}")
+    if not any(point.gradient.any() for point in points):
+        raise ValueError(
+            f"The risk has no gradient in {', '.join(dials)}. Check that the model uses it, or try "
+            "values with bv.sweep."
+        )
+
+
+def _steepness(point: Point) -> float:
+    return float(np.abs(point.gradient).max())

@@ -1,0 +1,41 @@
+"""Scoring predictions on rows."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bvjax._core.arrays import SAFE, finite_or_zero
+from bvjax._core.data import Data
+from bvjax._core.design import Points
+from bvjax._core.family import Family
+from bvjax._results.terms import Scoring
+from bvjax._sources.source import Study
+
+Mean = Callable[[Points, Array | None], Array]
+_ROWS_PER_BLOCK = 1024
+
+
+def scoring_of(study: Study, loss: Family) -> Scoring:
+    test = study.test
+    known = {"truth": test.y, "noise": study.noise(loss)} if study.knows_truth else {"y": test.y}
+    return Scoring(loss, test.weight, **known, groups=test.groups, is_sample=study.test_is_sample)
+
+
+def deviances(loss: Family, mean: Mean, rows: Data) -> Array:
+    """Each row's unit deviance: 0 if it has no weight, NaN if its mean is out of range."""
+    # Such rows may hold NaN, which would reach gradients through the branch not taken.
+    mu, live = mean(*jax.tree.map(finite_or_zero, (rows.x, rows.offset))), rows.weight > 0
+    y, in_range = jnp.where(loss.outcomes.holds(rows.y), rows.y, SAFE), loss.means.holds(mu)
+    deviance = loss.unit_deviance(y, jnp.where(live & in_range, mu, SAFE))
+    return jnp.where(live, jnp.where(in_range, deviance, jnp.nan), 0)
+
+
+def total_deviance(loss: Family, mean: Mean, data: Data) -> Array:
+    """Σ w·d, along the last axis of what `mean` gives."""
+
+    def summand(rows: Data) -> Array:
+        return jnp.sum(rows.weight * deviances(loss, mean, rows), axis=-1)
+
+    return data.sum_blocks(summand, _ROWS_PER_BLOCK)

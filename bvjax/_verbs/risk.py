@@ -1,0 +1,148 @@
+"""`risk`: the total error alone, with a gradient that costs about as much again."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from bvjax._core import tangents
+from bvjax._core.compiling import wide_jit
+from bvjax._core.family import Family
+from bvjax._core.moments import count_causes
+from bvjax._core.pytree import evolve, static
+from bvjax._core.status import OUT_OF_RANGE, Status
+from bvjax._learners.learner import Learner, as_learner
+from bvjax._results import describe
+from bvjax._sources.source import Source, Study, as_source
+from bvjax._verbs import engine
+from bvjax._verbs.deviance import scoring_of, total_deviance
+from bvjax._verbs.plan import Streams, as_replicates, check_run, chunk_size, loss_of, rehearse
+
+
+def risk(
+    learner: Learner,
+    source: Source,
+    *,
+    key: Array,
+    replicates: int = 1000,
+    loss: Family | None = None,
+    chunk: int | None = None,
+) -> Array:
+    """The `total` of `decompose`, as one differentiable scalar.
+
+    If a replicate fails, it and its gradient are NaN. A gradient through discrete draws raises.
+    """
+    job = Risk.of(learner, source, key, loss)
+    if (noise := job.noise()) is None:
+        raise ValueError(
+            f"The noise of this simulation under {job.loss} cannot be known, so it has no total. "
+            "Use decompose(...).explainable, or score by the simulation's own family."
+        )
+    count = as_replicates(replicates, job.study, least=1)
+    job = evolve(job, head_start=rehearse(learner, job.study, job.streams))
+    if job.study.has_reference:  # the replicates then decide only whether there is a figure
+        value, outcomes = _run(job.reference(), 1, 1)
+        outcomes += _run(lax.stop_gradient(job), count, job.chunk(chunk, count))[1]
+    else:
+        value, outcomes = _run(job, count, job.chunk(chunk, count))
+    describe.warn_of_void_risk(outcomes)
+    return _unless_failed(value, noise, outcomes)
+
+
+class Risk(engine.Sum):
+    """Sums each replicate's mean deviance, without any noise, and counts its outcome."""
+
+    learner: Learner
+    head_start: Any
+    study: Study
+    streams: Streams
+    loss: Family = static()
+    is_reference: bool = static(default=False)  # the one fit to real data, and not to resamples
+
+    @classmethod
+    def of(cls, learner: Learner, source: Source, key: Array, loss: Family | None) -> "Risk":
+        learner, source = as_learner(learner, "learner"), as_source(source, "source")
+        streams, loss = Streams.of(key), loss_of([(learner, source)], loss)
+        check_run(learner, study := source.study(streams.test_key), loss)
+        return cls(learner, None, study, streams, loss)
+
+    def reference(self) -> "Risk":
+        return evolve(self, is_reference=True)
+
+    def noise(self) -> Array | float | None:
+        return _noise(self.study, self.loss) if self.study.knows_truth else 0.0
+
+    def chunk(self, chunk: int | None, replicates: int) -> int:
+        return chunk_size(chunk, replicates, self.study, predictions=0)
+
+    def summand(self, indices: Array, wanted: Array) -> tuple[Array, Array]:
+        status, deviance = jax.vmap(self._replicate)(indices)
+        cause = jnp.where((status == Status.OK) & ~jnp.isfinite(deviance), OUT_OF_RANGE, status)
+        ok, folds = wanted & (cause == Status.OK), (self.study.partitions or (1, 1))[1]
+        mean = jnp.where(ok, deviance, 0).sum() * (folds / self.study.test.weight.sum())
+        return mean, count_causes(jnp.where(wanted, cause, -1))
+
+    def _replicate(self, index: Array) -> tuple[Array, Array]:
+        data, key = self.streams.draw(self.study, index)
+        if self.is_reference and self.study.pooled is not None:
+            data, key = self.study.pooled, self.streams.rehearsal_key
+        model = self.learner.solve(data, key, self.head_start)
+        return model.status, total_deviance(self.loss, model.mean, self.study.scored(index))
+
+
+class _Slope(engine.Sum):
+    """The same sums with their gradient in some leaves. No chunk is kept, or fitted again."""
+
+    risk: Risk
+    leaves: tuple[int, ...] = static()
+
+    def summand(self, indices: Array, wanted: Array) -> Any:
+        def of_risk(risk: Risk) -> tuple[Array, Array]:
+            return risk.summand(indices, wanted)
+
+        partial, own = tangents.partial_in(of_risk, self.risk, self.leaves)
+        return jax.value_and_grad(partial, has_aux=True)(own)
+
+
+def value_and_slopes(
+    job: Risk, leaves: tuple[int, ...], replicates: int, chunk: int
+) -> tuple[tuple[Array, Array], dict[int, Array]]:
+    """The sums of `job`, and the gradient of the first in its leaves of these numbers."""
+    return engine.run(_Slope(job, leaves), replicates, chunk)
+
+
+def mean_risk(job: Risk, replicates: int, chunk: int) -> Array:
+    value, outcomes = _run(job, replicates, chunk)
+    return _unless_failed(value, 0.0, outcomes)
+
+
+def _run(job: Risk, replicates: int, chunk: int) -> tuple[Array, Array]:
+    total, outcomes = _sums(job, replicates, chunk)
+    return total / replicates, outcomes
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _sums(job: Risk, replicates: int, chunk: int) -> tuple[Array, Array]:
+    return engine.run(job, replicates, chunk)
+
+
+@functools.partial(_sums.defjvp, symbolic_zeros=True)
+def _sums_jvp(replicates: int, chunk: int, primals: Any, changes: Any) -> Any:
+    moving = tangents.moving(changes)
+    (total, outcomes), slopes = value_and_slopes(primals[0], tuple(moving), replicates, chunk)
+    change = sum(jnp.sum(slopes[leaf] * moving[leaf]) for leaf in moving)
+    return (total, outcomes), (change, tangents.zero_tangent(outcomes))
+
+
+@wide_jit
+def _noise(study: Study, loss: Family) -> Array | None:
+    scoring = scoring_of(study, loss)
+    return None if scoring.noise is None else jnp.sum(scoring.share * scoring.safe(scoring.noise))
+
+
+@jax.jit
+def _unless_failed(value: Array, noise: Array, outcomes: Array) -> Array:
+    # A factor, since `where` would give a gradient of 0, which looks like an optimum.
+    return (value + noise) * jnp.where(outcomes[1:].any(), jnp.nan, 1)

@@ -1,0 +1,96 @@
+"""Fitting a cohort of learners to every fold, and summing each row's held-out deviance."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Int
+
+from bvjax._core.blocks import Block, fold_blocks
+from bvjax._core.compiling import wide_jit
+from bvjax._core.family import Family
+from bvjax._core.moments import Estimate, Spread, count_causes, mean_of_groups
+from bvjax._core.pytree import Pytree, evolve, static
+from bvjax._core.status import OUT_OF_RANGE, Status
+from bvjax._learners.learner import Cohort
+from bvjax._results.terms import Evidence, Validation
+from bvjax._sources.source import Study
+from bvjax._verbs import engine
+from bvjax._verbs.deviance import deviances, scoring_of
+from bvjax._verbs.plan import Streams
+
+_MOST_GROUPS = 8  # of repeats, whose scatter gives the error from shuffling
+_ROWS_PER_BLOCK = 4096
+
+
+class _Sums(Pytree):
+    """Over the folds that did not fail, by group of repeats."""
+
+    deviance: Float[Array, "groups learners rows"]
+    scored: Float[Array, "groups learners rows"]
+    train_error: Float[Array, "groups learners"]
+    count: Float[Array, "groups learners"]
+    outcomes: Int[Array, "learners causes"]
+
+
+class Validator(engine.Sum):
+    cohort: Cohort
+    head_start: Any
+    study: Study
+    streams: Streams
+    loss: Family = static()
+
+    def summand(self, indices: Array, wanted: Array) -> _Sums:
+        assert self.study.partitions is not None
+        repeats, folds = self.study.partitions
+        status, deviance, is_held, train_error = jax.vmap(self._replicate)(indices)
+        in_range = jnp.isfinite(deviance.sum(axis=-1))
+        cause = jnp.where((status == Status.OK) & ~in_range, OUT_OF_RANGE, status)
+        ok = wanted[:, None] & (cause == Status.OK)
+        groups = min(repeats, _MOST_GROUPS)
+        members = (indices // folds % groups == jnp.arange(groups)[:, None]).astype(deviance.dtype)
+
+        def by_group(counts: Array, values: Array | float) -> Array:
+            return jnp.tensordot(members, jnp.where(counts, values, 0), 1, precision="highest")
+
+        scored = ok[..., None] & is_held[:, None]
+        return _Sums(
+            *(by_group(scored, values) for values in (deviance, 1.0)),
+            *(by_group(ok, values) for values in (train_error, 1.0)),
+            count_causes(jnp.where(wanted[:, None], cause, -1)),
+        )
+
+    def _replicate(self, index: Array) -> tuple[Array, Array, Array, Array]:
+        data, key = self.streams.draw(self.study, index)
+        fits, rows = self.cohort.fit(data, key, self.head_start), self.study.test
+
+        def add_block(found: Array, block: Block) -> Array:
+            return block.add(found, deviances(self.loss, fits.mean, block.of(rows, axis=0)))
+
+        blank = jnp.zeros((self.cohort.size, len(rows)))
+        deviance = fold_blocks(add_block, blank, len(rows), _ROWS_PER_BLOCK)
+        is_held = self.study.scored(index).weight > 0
+        train_error = jnp.where(is_held, 0, deviance * data.weight).sum(-1) / data.weight.sum()
+        return fits.status, jnp.where(is_held, deviance, 0), is_held, train_error
+
+    def evidence(self, replicates: int, chunk: int) -> Evidence:
+        return _evidence(self.study, self.loss, engine.run(self, replicates, chunk))
+
+
+@wide_jit
+def _evidence(study: Study, loss: Family, sums: _Sums) -> Evidence:
+    scoring = scoring_of(study, loss)
+
+    def of_learner(sums: _Sums) -> Evidence:
+        is_scored = sums.scored.any(axis=0)
+        held_out = mean_of_groups(sums.deviance, sums.scored)
+        spread = Spread(None, None, training(sums), jnp.array(False), sums.outcomes)
+        return Validation(
+            evolve(scoring, weight=scoring.weight * is_scored), spread, None, held_out
+        )
+
+    def training(sums: _Sums) -> Estimate:
+        return mean_of_groups(sums.train_error, sums.count)
+
+    return jax.vmap(of_learner, [_Sums(1, 1, 1, 1, 0)])(sums)  # type: ignore[arg-type]
