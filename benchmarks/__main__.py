@@ -52,7 +52,7 @@ def measure(name):
         for threads in sorted({1, os.cpu_count()}):
             with threadpool_limits(threads):
                 times.append(median_seconds(run) / replicates)
-        print(f"  {peer:22}{duration(min(times)):>12}   {min(times) / ours:.1f}×")
+        print(f"  {peer:22}{duration(min(times)):>12}   {min(times) / ours:.3g}×")
         ratios += [] if peer.startswith("(") else [min(times) / ours]
     verdict = (
         "aim reached"
@@ -61,7 +61,7 @@ def measure(name):
         if min(ratios) >= must
         else "MISSED"
     )
-    print(f"  {min(ratios):.1f}× the fastest peer; must {must}×, aim {aim}×: {verdict}")
+    print(f"  {min(ratios):.3g}× the fastest peer; must {must:.2g}×, aim {aim}×: {verdict}")
 
 
 def main():

@@ -168,6 +168,50 @@ def portfolio_bootstrap(replicates):
     )
 
 
+def factor_tuning(extra=""):
+    """A penalty for each of five factors, against glum's one for all, on the same five folds."""
+    factors = ["veh_body", "C(veh_age)", "gender", "area", "C(agecat)"]
+    formula = "numclaims ~ " + extra + " + ".join(factors)
+    data = bv.Data.from_frame(_frame("dataCar.parquet"), formula, exposure="exposure")
+    learner, folds = bv.GLM(bv.Poisson(), penalty=dict.fromkeys(factors, 1)), bv.KFold(data)
+
+    def ours():
+        return bv.tune(learner, folds, key=KEY)
+
+    def others():
+        x, y, weight = map(np.asarray, (data.x, data.y, data.weight))
+        held = np.asarray(bv.replicate(learner, folds, _model_and_weight, key=KEY)[1]) == 0
+        penalized = np.array([name != "veh_value" for name in data.x.names], float)
+
+        def search():
+            return peers.glum_search(x, y, weight, penalized, held)
+
+        found = search()
+        theirs = learner.replace(penalty=penalized * found.alpha_ * weight.sum())
+        agree(theirs.fit(data).coef, found.coef_)
+        in_folds = theirs.replace(penalty=0.8 * theirs.penalty)  # glum scales by the weight
+        risks = float(ours().risk), float(bv.risk(in_folds, folds, key=KEY))
+        print("  CV deviance {:.6f}, and glum's {:.6f}".format(*risks))
+        assert risks[0] <= risks[1]
+        return {"glum": (search, 1)}
+
+    return Case(ours, 1, others)
+
+
+def risk_gradient(columns):
+    """The peer here is the value alone, so 0.33 means a gradient at three times its cost."""
+    x, coef, _ = _poisson_design(2000, columns)
+    world = bv.Simulation(lambda x: jnp.exp(x @ coef), x, family=bv.Poisson())
+    penalty = jnp.full(columns, 10.0) if columns == 100 else 10.0
+
+    def risk(penalty):
+        return bv.risk(bv.GLM(bv.Poisson(), penalty=penalty), world, key=KEY, replicates=2000)
+
+    return Case(
+        lambda: jax.grad(risk)(penalty), 2000, lambda: {"the value": (lambda: risk(penalty), 2000)}
+    )
+
+
 def _both(model, data):
     return model, data
 
@@ -187,4 +231,8 @@ ROWS = {
     "B5 short": ("freMTPL2, 64 bootstraps", lambda: portfolio_bootstrap(64), 15, 40),
     "B5 long": ("freMTPL2, 1,000 bootstraps", lambda: portfolio_bootstrap(1000), 15, 40),
     "B6": ("freMTPL2, one fit from the frame", portfolio_fit, 1, 2),
+    "B7": ("dataCar, five penalties by 5-fold CV", factor_tuning, 3, 25),
+    "B7 numeric": ("with veh_value too", lambda: factor_tuning("veh_value + "), 3, 25),
+    "gradient 1": ("of risk in one penalty, 2,000×10", lambda: risk_gradient(10), 1 / 3, 0.5),
+    "gradient 100": ("in 100 penalties, 2,000×100", lambda: risk_gradient(100), 1 / 3, 0.5),
 }

@@ -116,3 +116,19 @@ def glum_fit(frame, terms, claims, exposure):
     )
     rate = frame[claims] / frame[exposure]
     return model.fit(frame, rate, sample_weight=frame[exposure], context={"np": np})
+
+
+def glum_search(x, y, weight, penalized, held):
+    """Cross-validation of one ridge penalty over 30 values, each warm from the last."""
+    from glum import GeneralizedLinearRegressorCV
+
+    splits = [(np.flatnonzero(~rows), np.flatnonzero(rows)) for rows in held]
+    model = GeneralizedLinearRegressorCV(
+        family="poisson",
+        l1_ratio=0,
+        alphas=np.geomspace(1, 1e-6, 30),
+        P2=penalized,
+        cv=splits,
+        gradient_tol=1e-7,
+    )
+    return model.fit(np.asfortranarray(x), y, sample_weight=weight)

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -180,3 +181,52 @@ def test_a_bad_file_is_named(tmp_path, run, name, content, message):
     code, _, error = run(tmp_path / name)
     assert code == 1
     assert message in error
+
+
+@pytest.fixture
+def rated(tmp_path):
+    rng, rows = np.random.default_rng(0), 3000
+    town = np.r_[rng.integers(8, size=rows - 40), 8 + np.arange(40) // 2]
+    frame = pd.DataFrame({"town": town, "<b>": rng.choice(["x\x1b[2J", "y"], rows), "years": 1.0})
+    frame.assign(claims=rng.poisson(0.5 * np.exp(np.sin(town)))).to_csv(tmp_path / "t.csv")
+    return tmp_path / "t.csv"
+
+
+def test_tune_reports_what_the_library_finds(rated, capsys):
+    formula = "claims ~ cred(town) + cred(`<b>`)"
+    command = ["tune", str(rated), formula, "--family", "poisson", "--exposure", "years"]
+    assert main([*command, "--json"]) == 0
+    figures = json.loads(capsys.readouterr().out)
+    split_key, key = jax.random.split(jax.random.key(0))
+    train, test = bv.Data.from_frame(pd.read_csv(rated), formula, exposure="years").split(split_key)
+    found = bv.tune(bv.GLM(bv.Poisson()), bv.KFold(train), "k", key=key)
+    close([figures["k"]["town"], figures["risk"]], [found.learner.k["town"], found.risk])
+
+    def deviance(learner):
+        return bv.Poisson().deviance(test.y, learner.fit(train).predict(test.x)).mean()
+
+    town, model = figures["factors"]["town"], found.learner.fit(train)
+    close(town["z"], model.summary(train).z["town"], 1e-7)
+    close(town["relativities"], np.exp(model.effects["town"]), 1e-7)
+    without = deviance(found.learner.replace(terms=["cred(<b>)"]))
+    close(town["gain_over_ignoring"], without - deviance(found.learner), 1e-6)
+    assert town["gain_over_ignoring"] > 4 * town["se"]["gain_over_ignoring"]
+
+    assert main(command) == 0
+    printed = capsys.readouterr().out
+    assert re.search(r"town +28 .*infinite", printed)
+    assert "relativity" in printed
+    assert "\x1b" not in printed
+
+
+def test_k_is_given_swept_or_tuned(rated, run):
+    def figures(*options):
+        return json.loads(run(rated, "--json", *options, formula="claims ~ cred(town)")[1])
+
+    tuned = figures()
+    k = tuned["k"]["town"]
+    close(figures("--k", f"town={k}")["variance"], tuned["variance"])
+    close(figures("--sweep", f"k={k},1e5")["total"][0], tuned["total"])
+    assert "Write 50" in run(rated, "--k", "much", formula="claims ~ cred(town)")[2]
+    assert "has none" in run(rated, "--k", "5", formula="claims ~ town")[2]
+    assert main(["tune", str(rated), "claims ~ town"]) == 1

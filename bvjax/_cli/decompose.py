@@ -2,22 +2,16 @@
 
 import argparse
 import json
-import math
 import warnings
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from bvjax._cli import files
-from bvjax._core import families
+from bvjax._cli import model
 from bvjax._core.data import Data
-from bvjax._core.family import Family
-from bvjax._core.links import LINKS
-from bvjax._host import extras
-from bvjax._host.messages import refuse_rows
+from bvjax._core.pytree import brief
 from bvjax._host.tables import printable
 from bvjax._learners.glm import GLM
 from bvjax._results.describe import TERMS
@@ -27,47 +21,28 @@ from bvjax._sources.simulation import Simulation
 from bvjax._sources.source import Source
 from bvjax._verbs.decompose import decompose, sweep
 
-# Each family, and the option that it needs.
-_FAMILIES: dict[str, tuple[Any, str | None]] = {
-    "gaussian": (families.Gaussian, None),
-    "poisson": (families.Poisson, None),
-    "gamma": (families.Gamma, None),
-    "inverse-gaussian": (families.InverseGaussian, None),
-    "tweedie": (families.Tweedie, "power"),
-    "binomial": (families.Binomial, None),
-    "negative-binomial": (families.NegativeBinomial, "theta"),
-}
-_ROLES = {
-    "exposure": "the response is a total over this exposure",
-    "weight": "prior weights",
-    "offset": "an offset on the link scale",
-    "groups": "rows that share this label stay together",
-}
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    model.add_arguments(parser)
     add = parser.add_argument
-    add("file", type=Path, help="a CSV or Parquet file")
-    add("formula", help='such as "ClaimNb ~ DrivAge + Area"')
-    add("--family", choices=_FAMILIES, default="gaussian", type=str.lower, help="default gaussian")
-    add("--power", type=float, help="of the tweedie family, from 1 to 2")
-    add("--theta", type=float, help="of the negative-binomial family")
-    add("--link", choices=LINKS, help="default identity, logit for binomial, log for the rest")
-    for role, meaning in _ROLES.items():
-        add(f"--{role}", metavar="COLUMN", help=meaning)
-    add("--where", metavar="EXPR", help='use only the rows where this holds, as in "Exposure > 0"')
-    add("--penalty", type=float, default=0.0, help="the ridge penalty (default 0)")
-    add("--sweep", metavar="NAME=A,B,C", action="append", help="try each penalty or link")
+    add("--k", metavar="K", help="of cred() factors, as 50 or Region=50,a:b=9; tuned if absent")
+    add("--sweep", metavar="NAME=A,B,C", action="append", help="try each penalty, k or link")
     add("--truth", metavar="FORMULA", help="simulate from this model, and give all three terms")
     add("--replicates", type=int, default=1000, help="default 1000")
-    add("--json", action="store_true", help="print the figures as JSON")
 
 
 def run(options: argparse.Namespace) -> None:
-    learner = GLM(_family(options), link=options.link, penalty=options.penalty)
-    over = dict(map(_sweep_axis, options.sweep or []))
+    learner, over = model.learner(options), dict(map(_sweep_axis, options.sweep or []))
     split_key, key = jax.random.split(jax.random.key(options.seed))
-    source, heading = _source(options, learner, split_key)
+    source, train, heading = _source(options, learner, split_key)
+    if not model.has_factors(train):
+        if options.k is not None or "k" in over:
+            raise ValueError("k belongs to cred() terms, and the formula has none.")
+    elif options.k is not None:
+        learner = learner.replace(k=_k(options.k))
+    elif "k" not in over:
+        learner = model.tune_k(learner, train, key).learner
+        heading += f" By cross-validation, k = {brief(learner.k)}."
     with warnings.catch_warnings():
         if not options.json:  # the table says it all
             warnings.filterwarnings("ignore", ".*replicates failed")
@@ -81,81 +56,64 @@ def run(options: argparse.Namespace) -> None:
     if not over and isinstance(source, Bootstrap) and result.failed == result.replicates:
         learner.fit(source.data)  # raises, and names the columns
     if options.json:
-        print(json.dumps(_figures(result), indent=2))
+        print(
+            json.dumps(
+                _figures(result) | ({} if learner.k is None else {"k": model.plain(learner.k)}),
+                indent=2,
+            )
+        )
     else:
         print(printable(heading), result, sep="\n\n")
     if np.all(result.failed == result.replicates):
         raise ValueError("Every replicate failed, so there are no figures.")
 
 
-def _family(options: argparse.Namespace) -> Family:
-    make, needed = _FAMILIES[options.family]
-    for name in ("power", "theta"):
-        if (getattr(options, name) is None) == (name == needed):
-            verb = "needs" if name == needed else "takes no"
-            raise ValueError(f"--family {options.family} {verb} --{name}.")
-    return make(getattr(options, needed)) if needed else make()
+def _k(text: str) -> float | dict[str, float]:
+    try:
+        if "=" not in text:
+            return float(text)
+        pairs = (pair.rpartition("=") for pair in text.split(","))
+        return {name.strip(): float(value) for name, _, value in pairs}
+    except ValueError:
+        raise ValueError(f"Cannot read --k {text!r}. Write 50, or Region=50,a:b=9.") from None
 
 
 def _sweep_axis(text: str) -> tuple[str, list[Any]]:
     name, _, values = text.replace(" ", "").partition("=")
     try:
-        convert = {"penalty": float, "link": str}[name]
+        convert = {"penalty": float, "k": float, "link": str}[name]
         return name, [convert(value) for value in values.split(",")]
     except (KeyError, ValueError):
         raise ValueError(
-            f"Cannot read --sweep {text!r}. Write penalty=1,10,100 or link=log,identity."
+            f"Cannot read --sweep {text!r}. Write penalty=1,10,100, k=1,10 or link=log,identity."
         ) from None
 
 
-def _source(options: argparse.Namespace, learner: GLM, key: Array) -> tuple[Source, str]:
-    """The source, and a line that describes it."""
-    frame = files.read(options.file, options.where)
-    data = _data(frame, options.formula, options, learner.family)
+def _source(options: argparse.Namespace, learner: GLM, key: Array) -> tuple[Source, Data, str]:
+    """The source, the rows that stand behind its training sets, and a line that describes it."""
+    data = model.data(frame := model.frame(options), options)
     if options.truth is None:
         train, test = data.split(key)
         heading = f"Bootstrap of {len(train):,} rows, scored on {len(test):,} held out."
-        return Bootstrap(train, test), heading
+        return Bootstrap(train, test), train, heading
     response, (given, _, terms) = options.formula.split("~")[0], options.truth.rpartition("~")
     if given.split() not in ([], response.split()):
         raise ValueError(f"--truth must have the formula's response, {response.strip()}.")
-    known = _data(
-        frame, formula := f"{response.strip()} ~ {terms.strip()}", options, learner.family
-    )
-    world = Simulation.from_model(learner.replace(penalty=0).fit(known), known)
-    return world.replace(x=data.x), f"Simulation on {len(data):,} rows from the fit of {formula}"
-
-
-def _data(frame: Any, formula: str, options: argparse.Namespace, family: Family) -> Data:
-    roles = {role: getattr(options, role) for role in _ROLES}
-    numeric = [roles[role] for role in ("exposure", "weight", "offset") if roles[role]]
-    formulas = extras.load(".formulas")
-    read = [
-        name
-        for side in formulas.parse(formula)
-        for name in formulas.variables(side, skip_factors=True)
-    ]
-    files.refuse_numbers_as_text(frame, read + numeric)
-    data = Data.from_frame(frame, formula, **roles)
-    # The library would count rows from 0, after the split. These are the file's.
-    y = np.asarray(data.y)
-    response = formula.split("~")[0].strip() + (
-        f" / {options.exposure}" if options.exposure else ""
-    )
-    problem = f"Under --family {options.family}, {response} must be {family.outcomes}, but is not"
-    bad = ~family.outcomes.holds(y) & (np.asarray(data.weight) > 0)
-    remedy = "Correct those rows, leave them out with --where, or choose another family."
-    refuse_rows(bad, problem, remedy, y, frame.index)
-    return data
+    known = model.data(frame, options, formula := f"{response.strip()} ~ {terms.strip()}")
+    truth = learner.replace(penalty=0)
+    if model.has_factors(known):
+        truth = model.tune_k(truth, known, key).learner
+    world = Simulation.from_model(truth.fit(known), known).replace(x=data.x)
+    return world, data, f"Simulation on {len(data):,} rows from the fit of {formula}."
 
 
 def _figures(result: Any) -> dict[str, Any]:
     figures = _terms(result)
     names = ["replicates", "failed", "heavy_tailed"]
-    figures |= {name: _plain(getattr(result, name)) for name in names}
+    figures |= {name: model.plain(getattr(result, name)) for name in names}
     if isinstance(result, Sweep):
         figures |= {"settings": result.settings, "best": result.best}
-        figures["se_vs_best"] = _plain(result.se_vs_best)
+        figures["se_vs_best"] = model.plain(result.se_vs_best)
     if np.any(result.failed):
         figures["drop_failed"] = _terms(result.drop_failed())
     return figures
@@ -163,14 +121,6 @@ def _figures(result: Any) -> dict[str, Any]:
 
 def _terms(result: Any) -> dict[str, Any]:
     values, errors = (
-        {name: _plain(getattr(of, name)) for name in TERMS} for of in (result, result.se)
+        {name: model.plain(getattr(of, name)) for name in TERMS} for of in (result, result.se)
     )
     return values | {"se": errors}
-
-
-def _plain(value: Any) -> Any:
-    """JSON has no NaN, so it becomes null."""
-    value = value.tolist() if isinstance(value, Array) else value
-    if isinstance(value, list):
-        return list(map(_plain, value))
-    return value if value is not None and math.isfinite(value) else None

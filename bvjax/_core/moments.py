@@ -53,7 +53,9 @@ class Spread(Pytree):
             lambda value: Estimate(value, jnp.zeros((0, *value.shape))),
             (centroid, variance, train_error),
         )
-        return cls(*figures, jnp.array(False), jnp.zeros(OUT_OF_RANGE + 1, int))
+        return cls(
+            figures[0], figures[1], figures[2], jnp.array(False), jnp.zeros(OUT_OF_RANGE + 1, int)
+        )
 
 
 class Tally(Pytree):
@@ -87,7 +89,6 @@ class Tally(Pytree):
         status: Int[Array, "chunk learners"],
         predictions: Float[Array, "chunk learners points"],
         train_error: Float[Array, "chunk learners"],
-        *,
         is_anchored: bool = False,
     ) -> "Tally":
         """Add the `wanted` ones of a chunk of replicates, numbered from `first`."""

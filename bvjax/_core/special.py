@@ -28,12 +28,18 @@ def log_ratio(a: Array, b: Array) -> Array:
     bits_a, bits_b = (lax.bitcast_convert_type(v, f"int{info.bits}") for v in (a, b))
     # A float's bits are nearly its log₂: scale b by the power of two that brings it nearest to a.
     octaves = (bits_a - bits_b + (1 << info.nmant - 1)) >> info.nmant
-    scaled = lax.bitcast_convert_type(bits_b + (octaves << info.nmant), a.dtype)
+    # By products, so that a derivative is right even where JAX drops the rule below.
+    scaled = b * _power_of_two(octaves >> 1, a) * _power_of_two(octaves - (octaves >> 1), a)
     s = (a - scaled) / (a + scaled)  # |s| ≤ 0.2, and log(a / scaled) = 2 atanh(s)
     series = [2 / (2 * k + 1) for k in range(info.nmant // 5 + 1)]
     usual = octaves.astype(jnp.int32).astype(a.dtype) * math.log(2) + s * horner(series, s * s)
     extreme = jnp.where(a >= 0, jnp.where(a > b, jnp.inf, -jnp.inf), jnp.nan)
     return jnp.where((a > 0) & (b > 0) & (a + b < jnp.inf), usual, extreme + 0 * b)
+
+
+def _power_of_two(exponent: Array, like: Array) -> Array:
+    info = jnp.finfo(like.dtype)
+    return lax.bitcast_convert_type((exponent + info.maxexp - 1) << info.nmant, like.dtype)
 
 
 @log_ratio.defjvp

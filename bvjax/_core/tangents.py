@@ -3,6 +3,7 @@
 A zero tangent is not free: it would be pushed through the data, and through discrete draws.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -35,6 +36,30 @@ def change_in(function: Callable[[T], Any], tree: T, tangents: dict[int, Array])
     """The change in `function(tree)` along `moving` tangents."""
     partial, own = partial_in(function, tree, list(tangents))
     return jax.jvp(partial, (own,), (tangents,))[1]
+
+
+def map_intact(function: Callable[[Any, Any], Any], shared: Any, batch: Any) -> Any:
+    """`lax.map` of `function(shared, item)`, with second derivatives that follow its rules.
+
+    When JAX 0.10 linearizes a loop, the part that gives the value loses every `custom_jvp` in it.
+    So the value comes from a call that stays whole, and the derivative recomputes each item.
+    """
+    return _map(function, (shared, batch))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=[0])
+def _map(function: Callable[[Any, Any], Any], arguments: tuple[Any, Any]) -> Any:
+    return _plain_map(function, arguments)
+
+
+def _plain_map(function: Callable[[Any, Any], Any], arguments: tuple[Any, Any]) -> Any:
+    return jax.lax.map(jax.checkpoint(functools.partial(function, arguments[0])), arguments[1])
+
+
+@functools.partial(_map.defjvp, symbolic_zeros=True)
+def _map_jvp(function: Callable[[Any, Any], Any], primals: Any, changes: Any) -> tuple[Any, Any]:
+    moved = change_in(functools.partial(_plain_map, function), primals[0], moving(changes))
+    return _map(function, primals[0]), moved
 
 
 def zero_tangent(leaf: Array) -> Any:

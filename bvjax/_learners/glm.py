@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from bvjax._core.arrays import (
     NON_NEGATIVE,
@@ -21,6 +21,7 @@ from bvjax._core.data import Data
 from bvjax._core.family import Family, as_family
 from bvjax._core.links import LINKS, Likelihood
 from bvjax._core.pytree import as_pytree, evolve, stack, static
+from bvjax._core.tangents import map_intact
 from bvjax._host.messages import suggestion
 from bvjax._learners.dial import Dial
 from bvjax._learners.features import Features, Setting
@@ -149,20 +150,21 @@ class _Penalties(Cohort):
         features, problem = self.learner.pose(data)
         design, pilots = head_start or (None, None)
 
-        def solve(each: tuple[Penalty, Any]) -> Solution:
-            penalty, pilot = each
+        def solve(shared: tuple[Problem, Any], each: tuple[Penalty, Any]) -> Solution:
+            (problem, design), (penalty, pilot) = shared, each
             return glm.solve(evolve(problem, penalty=penalty), pilot and (design, pilot))
 
-        solutions = lax.map(solve, (self._penalties(features), pilots))
+        solutions = map_intact(solve, (problem, design), (self._penalties(features), pilots))
         return penalty_fits(data.x, features, problem, solutions)
 
     def rehearse(self, data: Data, key: Array) -> tuple[Fits, Any]:
         features, problem = self.learner.pose(data)
+
+        def rehearse(shared: tuple[Problem, Any], penalty: Penalty) -> tuple[Solution, Any]:
+            return glm.rehearse(evolve(shared[0], penalty=penalty), shared[1], None)
+
         design = problem.standardize()
-        solutions, pilots = lax.map(
-            lambda penalty: glm.rehearse(evolve(problem, penalty=penalty), design, None),
-            self._penalties(features),
-        )
+        solutions, pilots = map_intact(rehearse, (problem, design), self._penalties(features))
         return penalty_fits(data.x, features, problem, solutions), (design, pilots)
 
     def _penalties(self, features: Features) -> Penalty:

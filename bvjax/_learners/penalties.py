@@ -22,7 +22,7 @@ def penalty_dial(name: str, value: Any, features: Features, sizes: tuple[Array, 
     if name == "k":
         if not features.factors:
             raise ValueError("`k` belongs to cred() terms, and the model has none. Add one.")
-        parts = {factor: np.asarray(own) for factor, own in features.by_factor(curvature).items()}
+        parts = {factor: np.asarray(own) for factor, own in features.by_factor(sizes[0]).items()}
         value = {factor: typical(own) for factor, own in parts.items()} if value is None else value
         every = np.concatenate(list(parts.values()))
     else:

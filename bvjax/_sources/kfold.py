@@ -12,7 +12,7 @@ from bvjax._core.arrays import SAFE, as_count, is_traced
 from bvjax._core.data import Data, as_data
 from bvjax._core.family import Family
 from bvjax._core.pytree import evolve, static
-from bvjax._host.ties import number_ties
+from bvjax._core.ties import merge_ties, weight_and_mean, weighted
 from bvjax._sources.source import Source, Study
 
 _MOST_LABELS = 10**9  # repeats × rows
@@ -102,34 +102,27 @@ class _Folds(_CrossValidation):
 
     def merged(self, loss: Family) -> tuple[Study, float]:
         data, (repeats, folds) = self.pooled, self.partitions
-        first, cell = number_ties(jax.tree.leaves((data.x, data.offset)))
-        if 4 * len(first) > 3 * len(data) or repeats * folds * len(first) > _MOST_MERGED_CELLS:
+        pooled, cell = merge_ties(data)
+        cells = len(pooled)
+        if 4 * cells > 3 * len(data) or repeats * folds * max(cells, folds) > _MOST_MERGED_CELLS:
             return self, 0.0
-        weight = np.asarray(data.weight, float)
-        y = np.where(weight > 0, data.y, SAFE)
 
         def sums(values: np.ndarray) -> np.ndarray:
-            """By repeat, fold and cell: in the fold, and in the other folds."""
-            places = (cell + len(first) * fold.astype(int) for fold in np.asarray(self.fold))
-            held = np.array([np.bincount(own, values, folds * len(first)) for own in places])
-            held = held.reshape(repeats, folds, -1)
-            return np.array([held, (1 - np.eye(folds)) @ held]).reshape(2, repeats * folds, -1)
+            """By replicate and cell: in the fold, and in the other folds."""
+            places = (cell + cells * fold.astype(int) for fold in np.asarray(self.fold))
+            held = np.array([np.bincount(own, values, folds * cells) for own in places])
+            held = held.reshape(repeats, folds, cells)
+            return np.array([held, (1 - np.eye(folds)) @ held]).reshape(2, -1, cells)
 
-        weights, totals = sums(weight), sums(weight * y)
-        means = np.divide(totals, weights, np.full_like(totals, SAFE), where=weights > 0)
-        whole = weights.sum(axis=0)[0]
-        mean = np.divide(totals.sum(axis=0)[0], whole, np.full_like(whole, SAFE), where=whole > 0)
-        pooled = evolve(
-            data.take(first),
-            y=jnp.asarray(mean),
-            prior_weight=jnp.asarray(whole),
-            count=None,
-            groups=None,
-        )
+        weight = np.asarray(data.weight, float)
+        weights, means = weight_and_mean(sums(weight), sums(weighted(data)))
         # A deviance is that of the cell's mean, plus a part that no prediction changes.
-        rows, cells = (np.asarray(loss.deviance(own, SAFE)) for own in (y, means[0]))
-        within = (weight @ rows - np.sum(weights[0] * cells) / repeats) / weight.sum()
-        return _MergedFolds(pooled, pooled, jnp.asarray(weights), jnp.asarray(means), folds), within
+        mean = weighted(data).sum() / weight.sum()
+        typical = mean if loss.means.holds(mean) else SAFE
+        outcomes = np.where(weight > 0, data.y, typical), np.asarray(means)[0]
+        by_row, by_cell = (np.asarray(loss.deviance(y, typical), float) for y in outcomes)
+        within = weight @ by_row - np.sum(np.asarray(weights)[0] * by_cell) / repeats
+        return _MergedFolds(pooled, pooled, weights, means, folds), within / weight.sum()
 
 
 class _MergedFolds(_CrossValidation):

@@ -37,8 +37,9 @@ class Landscape:
     def __init__(self, job: Risk, dials: dict[str, Dial], replicates: int, chunk: int) -> None:
         self.job, self._size, self._names = job, (replicates, chunk), list(dials)
         marked = job.learner
-        for name in dials:
-            marked = marked.with_setting(name, jax.tree.map(lambda _: name, dials[name].value))
+        for name, dial in dials.items():
+            structure: Any = jax.tree.structure(dial.value)
+            marked = marked.with_setting(name, structure.unflatten([name] * structure.num_leaves))
         # The learner's leaves come first among the job's.
         owners = {
             i: leaf for i, leaf in enumerate(jax.tree.leaves(marked)) if isinstance(leaf, str)

@@ -1,5 +1,6 @@
 """`tune`: the settings of least risk."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -100,7 +101,9 @@ def _dialled(job: Risk, names: list[str]) -> tuple[Risk, dict[str, Dial]]:
     assert data is not None
     dials = {name: learner.dial(name, data) for name in names}
     for name, dial in dials.items():
-        learner = learner.with_setting(name, jax.tree.map(lambda v: as_floats(v, name), dial.value))
+        learner = learner.with_setting(
+            name, jax.tree.map(functools.partial(as_floats, name=name), dial.value)
+        )
     return evolve(job, learner=learner), dials
 
 

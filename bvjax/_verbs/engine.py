@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
+from bvjax._core import tangents
+from bvjax._core.arrays import is_traced
 from bvjax._core.compiling import is_transformed, wide_jit
 from bvjax._core.pytree import Pytree, signature
 from bvjax._host import machine
@@ -47,6 +49,10 @@ class Job(Pytree):
     def merge(self, earlier: Any, later: Any) -> Any:
         raise NotImplementedError
 
+    def change(self, state: Any, moving: dict[int, Array], replicates: int, chunk: int) -> Any:
+        """The change in the final `state` when the leaves of these numbers move."""
+        return _change(self, moving, replicates, chunk)
+
 
 class Sum(Job):
     """A job whose state is a sum over chunks. Under `grad`, no such state need be kept."""
@@ -75,11 +81,34 @@ def lanes() -> int:
 
 def run(job: Job, replicates: int, chunk: int) -> Any:
     """The job's state after replicates 0 to `replicates` − 1, taken `chunk` at a time."""
-    chunks = -(-replicates // chunk)
+    if is_traced(job):
+        return _run_differentiably(job, replicates, chunk)
     if is_transformed(job):
         return _run_traced(job, replicates, chunk)
-    if chunks == 1:
+    if replicates <= chunk:
         return jax.block_until_ready(_run_whole(job, replicates, chunk))
+    return _run_in_lanes(job, replicates, chunk)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _run_differentiably(job: Job, replicates: int, chunk: int) -> Any:
+    return (_run_traced if is_traced(job) else run)(job, replicates, chunk)
+
+
+@functools.partial(_run_differentiably.defjvp, symbolic_zeros=True)
+def _run_jvp(replicates: int, chunk: int, primals: tuple[Job], changes: Any) -> tuple[Any, Any]:
+    """The value has a run of its own, for the reason that `tangents.map_intact` gives."""
+    state = run(primals[0], replicates, chunk)
+    return state, primals[0].change(state, tangents.moving(changes), replicates, chunk)
+
+
+@functools.partial(jax.jit, static_argnames=["replicates", "chunk"])
+def _change(job: Job, moving: dict[int, Array], replicates: int, chunk: int) -> Any:
+    return tangents.change_in(lambda job: _run_traced(job, replicates, chunk), job, moving)
+
+
+def _run_in_lanes(job: Job, replicates: int, chunk: int) -> Any:
+    chunks = -(-replicates // chunk)
     span = -(-chunks // lanes())
     starts = range(0, chunks, span)
     stop = threading.Event()

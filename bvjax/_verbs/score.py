@@ -1,6 +1,5 @@
 """Fitting a cohort of learners to every replicate, and tallying their predictions."""
 
-import functools
 from typing import Any
 
 import jax
@@ -45,9 +44,17 @@ class _Scorer(engine.Job):
     def merge(self, earlier: Tally, later: Tally) -> Tally:
         return earlier.merge(self.loss, self.study.test.share, later)
 
-    def add(self, tally: Tally, indices: Array, wanted: Array, **options: bool) -> Tally:
+    def change(self, state: Tally, moving: dict[int, Array], replicates: int, chunk: int) -> Tally:
+        """Differentiating the tally itself would keep a copy of it for each chunk."""
+        sums = _AnchoredSums(self, jax.lax.stop_gradient(state.anchor))
+        moved = sums.change(None, moving, replicates, chunk)
+        return evolve(jax.tree.map(tangents.zero_tangent, state), **moved)
+
+    def add(self, tally: Tally, indices: Array, wanted: Array, is_anchored: bool = False) -> Tally:
         results = jax.vmap(self._replicate)(indices)
-        return tally.add(self.loss, self.study.test.share, indices[0], wanted, *results, **options)
+        return tally.add(
+            self.loss, self.study.test.share, indices[0], wanted, *results, is_anchored
+        )
 
     def _replicate(self, index: Array) -> tuple[Array, Array, Array]:
         data, key = self.streams.draw(self.study, index)
@@ -70,25 +77,6 @@ class _AnchoredSums(engine.Sum):
         return {name: getattr(tally, name) for name in ("natural", "deviance", "train_error")}
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _tally(scorer: _Scorer, replicates: int, chunk: int) -> Tally:
-    return engine.run(scorer, replicates, chunk)
-
-
-@functools.partial(_tally.defjvp, symbolic_zeros=True)
-def _tally_jvp(replicates: int, chunk: int, primals: Any, changes: Any) -> tuple[Tally, Tally]:
-    """Differentiating the tally itself would keep a copy of it for each chunk."""
-    tally = _tally(*primals, replicates, chunk)
-    job = _AnchoredSums(*primals, jax.lax.stop_gradient(tally.anchor))
-    moved = _change_in_sums(job, tangents.moving(changes), replicates, chunk)
-    return tally, evolve(jax.tree.map(tangents.zero_tangent, tally), **moved)
-
-
-@functools.partial(jax.jit, static_argnames=["replicates", "chunk"])
-def _change_in_sums(job: _AnchoredSums, moving: Any, replicates: int, chunk: int) -> Any:
-    return tangents.change_in(lambda job: engine.run(job, replicates, chunk), job, moving)
-
-
 def gather_evidence(
     cohort: Cohort, study: Study, loss: Family, streams: Streams, replicates: int, chunk: int | None
 ) -> Evidence:
@@ -99,7 +87,7 @@ def gather_evidence(
     parts = cohort, jax.lax.stop_gradient(head_start), study, streams, loss
     if study.partitions is not None:
         return Validator(*parts).evidence(replicates, chunk)
-    return _evidence(study, loss, _tally(_Scorer(*parts), replicates, chunk), reference)
+    return _evidence(study, loss, engine.run(_Scorer(*parts), replicates, chunk), reference)
 
 
 @wide_jit

@@ -56,8 +56,10 @@ class Validator(engine.Sum):
 
         scored = ok[..., None] & is_held[:, None]
         return _Sums(
-            *(by_group(scored, values) for values in (deviance, 1.0)),
-            *(by_group(ok, values) for values in (train_error, 1.0)),
+            by_group(scored, deviance),
+            by_group(scored, 1.0),
+            by_group(ok, train_error),
+            by_group(ok, 1.0),
             count_causes(jnp.where(wanted[:, None], cause, -1)),
         )
 

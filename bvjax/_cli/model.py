@@ -1,0 +1,121 @@
+"""What the commands share: the file, the formula and the GLM."""
+
+import argparse
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from bvjax._cli import files
+from bvjax._core import families
+from bvjax._core.data import Data
+from bvjax._core.design import Design
+from bvjax._core.family import Family
+from bvjax._core.links import LINKS
+from bvjax._core.status import FitError
+from bvjax._host import extras
+from bvjax._host.messages import refuse_rows
+from bvjax._learners.glm import GLM
+from bvjax._results.tuning import Tuning
+from bvjax._sources.kfold import KFold
+from bvjax._tuning.tune import tune
+
+# Each family, and the option that it needs.
+_FAMILIES: dict[str, tuple[Any, str | None]] = {
+    "gaussian": (families.Gaussian, None),
+    "poisson": (families.Poisson, None),
+    "gamma": (families.Gamma, None),
+    "inverse-gaussian": (families.InverseGaussian, None),
+    "tweedie": (families.Tweedie, "power"),
+    "binomial": (families.Binomial, None),
+    "negative-binomial": (families.NegativeBinomial, "theta"),
+}
+_ROLES = {
+    "exposure": "the response is a total over this exposure",
+    "weight": "prior weights",
+    "offset": "an offset on the link scale",
+    "groups": "rows that share this label stay together",
+}
+FOLDS = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", type=Path, help="a CSV or Parquet file")
+    add("formula", help='such as "ClaimNb ~ DrivAge + Area"')
+    add("--family", choices=_FAMILIES, default="gaussian", type=str.lower, help="default gaussian")
+    add("--power", type=float, help="of the tweedie family, from 1 to 2")
+    add("--theta", type=float, help="of the negative-binomial family")
+    add("--link", choices=LINKS, help="default identity, logit for binomial, log for the rest")
+    for role, meaning in _ROLES.items():
+        add(f"--{role}", metavar="COLUMN", help=meaning)
+    add("--where", metavar="EXPR", help='use only the rows where this holds, as in "Exposure > 0"')
+    add("--penalty", type=float, default=0.0, help="the ridge penalty (default 0)")
+    add("--json", action="store_true", help="print the figures as JSON")
+
+
+def learner(options: argparse.Namespace) -> GLM:
+    return GLM(_family(options), link=options.link, penalty=options.penalty)
+
+
+def _family(options: argparse.Namespace) -> Family:
+    make, needed = _FAMILIES[options.family]
+    for name in ("power", "theta"):
+        if (getattr(options, name) is None) == (name == needed):
+            verb = "needs" if name == needed else "takes no"
+            raise ValueError(f"--family {options.family} {verb} --{name}.")
+    return make(getattr(options, needed)) if needed else make()
+
+
+def frame(options: argparse.Namespace) -> Any:
+    return files.read(options.file, options.where)
+
+
+def data(frame: Any, options: argparse.Namespace, formula: str | None = None) -> Data:
+    formula, family = formula or options.formula, _family(options)
+    roles = {role: getattr(options, role) for role in _ROLES}
+    numeric = [roles[role] for role in ("exposure", "weight", "offset") if roles[role]]
+    formulas = extras.load(".formulas")
+    read = [
+        name
+        for side in formulas.parse(formula)
+        for name in formulas.variables(side, skip_factors=True)
+    ]
+    files.refuse_numbers_as_text(frame, read + numeric)
+    data = Data.from_frame(frame, formula, **roles)
+    # The library would count rows from 0, after the split. These are the file's.
+    y = np.asarray(data.y)
+    response = formula.split("~")[0].strip() + (
+        f" / {options.exposure}" if options.exposure else ""
+    )
+    problem = f"Under --family {options.family}, {response} must be {family.outcomes}, but is not"
+    bad = ~family.outcomes.holds(y) & (np.asarray(data.weight) > 0)
+    remedy = "Correct those rows, leave them out with --where, or choose another family."
+    refuse_rows(bad, problem, remedy, y, frame.index)
+    return data
+
+
+def has_factors(data: Data) -> bool:
+    return isinstance(data.x, Design) and bool(data.x.schema.factors)
+
+
+def tune_k(learner: GLM, data: Data, key: Array) -> Tuning:
+    try:
+        return tune(learner, KFold(data, FOLDS), "k", key=key)
+    except FitError:
+        learner.replace(k=1).fit(data)  # may raise, and name the columns
+        raise
+
+
+def plain(value: Any) -> Any:
+    """Figures for JSON, which has no NaN or infinity: they become null."""
+    value = value.tolist() if isinstance(value, Array) else value
+    if isinstance(value, dict):
+        return {name: plain(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value if isinstance(value, str | int | float | None) else str(value)
