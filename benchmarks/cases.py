@@ -212,6 +212,59 @@ def risk_gradient(columns):
     )
 
 
+def loess_study(rows=500, points=100, replicates=2000, span=0.75):
+    """Drawing, fitting, and predicting at the training and the test points."""
+    test, learner = np.linspace(-0.9, 0.9, points), bv.Loess(span)
+    world = bv.Simulation(
+        lambda x: jnp.sin(jnp.pi * x),
+        lambda key, n: jax.random.uniform(key, (n,), minval=-1),
+        n=rows,
+        test=test,
+    )
+
+    def others():
+        models, data = bv.replicate(learner, world, _both, key=KEY, replicates=50)
+        sets = list(zip(np.asarray(data.x), np.asarray(data.y), strict=True))
+
+        def loop(surface):
+            return [peers.loess(x, y, test, span, surface) for x, y in sets]
+
+        agree(models.predict(test), loop("direct"))
+        return {
+            f"R's code, {way}": (lambda way=way: loop(way), 50) for way in ("interpolate", "direct")
+        }
+
+    return Case(
+        lambda: bv.decompose(learner, world, key=KEY, replicates=replicates), replicates, others
+    )
+
+
+def tree_study(learner, estimators, replicates, rows=2000, columns=10):
+    """A design each. The first of `estimators` makes the same model, which is checked."""
+    test = np.random.default_rng(0).normal(size=(500, columns))
+    world = bv.Simulation(
+        lambda x: jnp.sin(x[:, 0]) + x[:, 1] * x[:, 2],
+        lambda key, n: jax.random.normal(key, (n, columns), jnp.float32),  # as scikit-learn has it
+        n=rows,
+        test=test,
+    )
+
+    def others():
+        models, data = bv.replicate(learner, world, _both, key=KEY, replicates=2)
+        x, y = np.asarray(data.x[0]), np.asarray(data.y[0])
+        found = estimators()
+        if not isinstance(learner, bv.Bagging):  # whose draws differ
+            agree(models.predict(x)[0], found[0].fit(x, y).predict(x))
+        return {
+            type(e).__name__[:20]: (lambda e=e: e.fit(x, y).predict(np.r_[x, test]), 1)
+            for e in found
+        }
+
+    return Case(
+        lambda: bv.decompose(learner, world, key=KEY, replicates=replicates), replicates, others
+    )
+
+
 def _both(model, data):
     return model, data
 
@@ -233,6 +286,20 @@ ROWS = {
     "B6": ("freMTPL2, one fit from the frame", portfolio_fit, 1, 2),
     "B7": ("dataCar, five penalties by 5-fold CV", factor_tuning, 3, 25),
     "B7 numeric": ("with veh_value too", lambda: factor_tuning("veh_value + "), 3, 25),
+    "B8": ("loess, 500 random x", loess_study, 3, 10),
+    "B11": ("a tree of depth 5, 2,000×10", lambda: tree_study(bv.Tree(5), peers.trees, 400), 1, 3),
+    "B11 forest": (
+        "50 trees of depth 8",
+        lambda: tree_study(bv.Bagging(bv.Tree(8), 50), peers.forests, 16),
+        1,
+        3,
+    ),
+    "B11 boosting": (
+        "100 rounds of depth 3",
+        lambda: tree_study(bv.Boosting(bv.Tree(3), 100), peers.boosters, 16),
+        1,
+        3,
+    ),
     "gradient 1": ("of risk in one penalty, 2,000×10", lambda: risk_gradient(10), 1 / 3, 0.5),
     "gradient 100": ("in 100 penalties, 2,000×100", lambda: risk_gradient(100), 1 / 3, 0.5),
 }

@@ -132,3 +132,33 @@ def glum_search(x, y, weight, penalized, held):
         gradient_tol=1e-7,
     )
     return model.fit(np.asfortranarray(x), y, sample_weight=weight)
+
+
+def loess(x, y, test, span, surface):
+    """The C and Fortran behind R's loess, without the statistics that we do not compute."""
+    from skmisc.loess import loess
+
+    model = loess(
+        x, y, span=span, surface=surface, statistics="approximate", trace_hat="approximate"
+    )
+    model.fit()
+    return model.predict(test).values.copy()
+
+
+def trees():
+    from sklearn.tree import DecisionTreeRegressor
+
+    return [DecisionTreeRegressor(max_depth=5)]
+
+
+def forests():
+    from sklearn.ensemble import RandomForestRegressor
+
+    return [RandomForestRegressor(50, max_depth=8, n_jobs=-1)]
+
+
+def boosters():
+    from sklearn.ensemble import GradientBoostingRegressor, HistGradientBoostingRegressor
+
+    binned = HistGradientBoostingRegressor(max_depth=3, min_samples_leaf=1, early_stopping=False)
+    return [GradientBoostingRegressor(), binned]

@@ -17,12 +17,18 @@ from bvjax._core.families import (
 from bvjax._core.family import Family
 from bvjax._core.model import Model
 from bvjax._core.status import FitError, Status
+from bvjax._learners.bagging import Bagging
 from bvjax._learners.basis import legendre
+from bvjax._learners.boosting import Boosting
 from bvjax._learners.credibility import Credibility
+from bvjax._learners.custom import Custom
 from bvjax._learners.glm import GLM
 from bvjax._learners.learner import Learner
+from bvjax._learners.loess import Loess
 from bvjax._learners.polynomial import Polynomial
 from bvjax._learners.ridge import Ridge
+from bvjax._learners.sklearn import Sklearn
+from bvjax._learners.tree import Tree
 from bvjax._results.decomposition import Decomposition
 from bvjax._results.sweep import Sweep
 from bvjax._results.tuning import Tuning
@@ -40,9 +46,12 @@ from bvjax._verbs.two_levels import credibility_risk
 
 __all__ = [
     "GLM",
+    "Bagging",
     "Binomial",
+    "Boosting",
     "Bootstrap",
     "Credibility",
+    "Custom",
     "Data",
     "Decomposition",
     "Family",
@@ -52,15 +61,18 @@ __all__ = [
     "InverseGaussian",
     "KFold",
     "Learner",
+    "Loess",
     "Model",
     "NegativeBinomial",
     "Poisson",
     "Polynomial",
     "Ridge",
     "Simulation",
+    "Sklearn",
     "Source",
     "Status",
     "Sweep",
+    "Tree",
     "Tuning",
     "Tweedie",
     "compare",

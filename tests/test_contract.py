@@ -7,13 +7,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import sklearn.linear_model
 from support import close, figures, regression, trees_close
 
 import bvjax as bv
 
 
 def cubic(x):
-    return jnp.stack([x, x**2, x**3], axis=1)
+    return (x[:, None] / 2 - 1) ** jnp.arange(1, 4)
+
+
+def weighted_cubic(data, key, penalty):
+    columns = jnp.c_[jnp.ones(len(data)), cubic(data.x)]
+    matrix = jnp.matmul(columns.T * data.weight, columns, precision="highest") + penalty * jnp.eye(
+        4
+    )
+    return jnp.linalg.solve(matrix, jnp.sum(columns.T * data.weight * data.y, axis=1))
 
 
 LEARNERS = {
@@ -21,8 +30,19 @@ LEARNERS = {
     "ridge": lambda: bv.Ridge(2, basis=cubic),
     "poisson": lambda: bv.GLM(bv.Poisson(), penalty=2, l1=0.3, basis=cubic),
     "gamma": lambda: bv.GLM(bv.Gamma(), penalty=[1, 2, 3], basis=cubic),
+    "credibility": lambda: bv.Credibility(5, method="iterative"),
+    "loess": lambda: bv.Loess(0.61),
+    "robust": lambda: bv.Loess(0.81, degree=1, robust=True),
+    "tree": lambda: bv.Tree(3, family=bv.Gamma(), min_leaf=3),
+    "bagging": lambda: bv.Bagging(bv.Ridge(2, basis=cubic), 3),
+    "boosting": lambda: bv.Boosting(bv.Tree(2), 4, family=bv.Gamma(), rate=0.5),
+    "custom": lambda: bv.Custom(
+        weighted_cubic, lambda c, x: jnp.polyval(c[::-1], x / 2 - 1), penalty=2.0
+    ),
+    "sklearn": lambda: bv.Sklearn(sklearn.linear_model.Ridge()),
 }
-POINTS = np.linspace(-1, 1, 5)
+POINTS = np.arange(5.0)
+KEY = jax.random.key(1)
 
 
 @pytest.fixture(params=LEARNERS)
@@ -30,37 +50,65 @@ def learner(request):
     return LEARNERS[request.param]()
 
 
+@pytest.fixture(params=[name for name in LEARNERS if name != "sklearn"])
+def differentiable(request):
+    return LEARNERS[request.param]()
+
+
 @functools.cache
-def arrays(seed=0):
-    x, _, y, weight = regression(bv.Gamma(), rows=40, columns=1, seed=seed)
-    return {"x": x[:, 0], "y": y, "weight": weight, "offset": 0.1 * np.cos(9 * x[:, 0])}
+def sample(seed):
+    return regression(bv.Gamma(), rows=40, columns=1, seed=seed)
+
+
+def arrays(learner, seed=0):
+    """Rows that suit the learner: some take only codes, and some no offset."""
+    x, _, y, weight = sample(seed)
+    x = 2 + 2 * x[:, 0]
+    found = {
+        "x": x.round() if isinstance(learner, bv.Credibility) else x,
+        "y": y * (1 + x),
+        "weight": weight,
+    }
+    return (
+        found
+        if isinstance(learner, bv.Custom | bv.Sklearn)
+        else found | {"offset": 0.1 * np.cos(9 * x)}
+    )
 
 
 def predict(learner, arrays):
-    return learner.fit(bv.Data(**arrays)).predict(POINTS)
+    return learner.fit(bv.Data(**arrays), KEY).predict(POINTS)
 
 
-def world():
-    return bv.Simulation(jnp.exp, arrays()["x"], family=bv.Gamma(), dispersion=0.01, test=POINTS)
+def narrowed(learner):
+    return jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)), learner)
+
+
+def world(learner):
+    x = arrays(learner)["x"]
+    return bv.Simulation(lambda x: 3 + x, x, family=bv.Gamma(), dispersion=0.01, test=POINTS)
 
 
 def test_bare_equals_jit(learner):
-    close(jax.jit(predict)(learner, arrays()), predict(learner, arrays()))
+    close(jax.jit(predict)(learner, arrays(learner)), predict(learner, arrays(learner)))
 
 
 @pytest.mark.parametrize("varied", [["y"], ["weight", "offset"], ["x", "y"]], ids="+".join)
 def test_vmap_equals_a_loop(learner, varied):
-    sets = [{name: arrays(seed)[name] for name in varied} for seed in range(6)]
+    sets = [{n: v for n, v in arrays(learner, seed).items() if n in varied} for seed in range(6)]
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *sets)
-    models = jax.vmap(lambda own: learner.fit(bv.Data(**arrays() | own)))(stacked)
-    close(models.predict(POINTS), [predict(learner, arrays() | own) for own in sets], 1e-8)
+    models = jax.vmap(lambda own: learner.fit(bv.Data(**arrays(learner) | own), KEY))(stacked)
+    close(models.predict(POINTS), [predict(learner, arrays(learner) | own) for own in sets], 1e-7)
 
 
-def test_gradients_equal_finite_differences(learner):
-    inputs, rng = (learner, arrays()), np.random.default_rng(1)
+def test_gradients_equal_finite_differences(differentiable):
+    learner = differentiable
+    inputs, rng = (learner, arrays(learner)), np.random.default_rng(1)
     direction = jax.tree.map(
         lambda leaf: rng.normal(size=np.shape(leaf)) * (np.asarray(leaf) != 0), inputs
     )
+    if isinstance(learner, bv.Credibility):
+        direction[1]["x"] *= 0
 
     def along(step):
         return jnp.sum(predict(*jax.tree.map(lambda a, d: a + step * d, inputs, direction)) ** 2)
@@ -72,21 +120,21 @@ def test_gradients_equal_finite_differences(learner):
 
 def test_chunk_size_does_not_matter(learner, key):
     usual, small = (
-        bv.decompose(learner, world(), key=key, replicates=70, chunk=c) for c in (None, 3)
+        bv.decompose(learner, world(learner), key=key, replicates=70, chunk=c) for c in (None, 3)
     )
     trees_close(figures(small), figures(usual), 1e-7)
 
 
 def test_new_settings_compile_nothing(learner, key, compiles_nothing):
     def use(learner):
-        predict(learner, arrays())
-        return bv.decompose(learner, world(), key=key, replicates=70).total
+        predict(learner, arrays(learner))
+        return bv.decompose(learner, world(learner), key=key, replicates=70).total
 
-    settings = (
-        {"penalty": (3 * np.asarray(learner.penalty)).astype(int).tolist()}
-        if hasattr(learner, "penalty")
-        else {}
-    )
+    names = [name for name in ("penalty", "l1", "span", "rate") if name in learner.setting_names()]
+    settings = {
+        name: np.ceil(1.5 * np.asarray(learner.setting(name))).astype(int).tolist()
+        for name in names
+    }
     before = use(learner)
     with compiles_nothing():
         after = use(learner.replace(**settings))
@@ -95,40 +143,55 @@ def test_new_settings_compile_nothing(learner, key, compiles_nothing):
 
 def test_rows_of_weight_zero_count_for_nothing(learner):
     junk = {"x": [np.nan, 1e30], "y": [np.nan, -5], "weight": [0, 0], "offset": [np.inf, np.nan]}
-    padded = {name: np.r_[values, junk[name]] for name, values in arrays().items()}
-    close(predict(learner, padded), predict(learner, arrays()))
+    padded = {name: np.r_[values, junk[name]] for name, values in arrays(learner).items()}
+    close(predict(learner, padded), predict(learner, arrays(learner)))
 
 
-def test_a_bad_replicate_leaves_its_neighbours_alone(learner):
-    y = np.stack([arrays()["y"], np.r_[np.nan, arrays()["y"][1:]]])
+def test_a_resample_is_fitted_as_its_repeated_rows(learner, key):
+    data = bv.Data(**arrays(learner))
+    drawn = bv.replicate(
+        learner, bv.Bootstrap(data, data), lambda _, rows: rows, key=key, replicates=1
+    )
+    resample = jax.tree.map(lambda leaf: leaf[0], drawn)
+    repeated = data.take(np.repeat(np.arange(len(data)), resample.copies))
+    close(*(learner.fit(rows, KEY).predict(POINTS) for rows in (resample, repeated)), 1e-8)
+
+
+def test_a_bad_replicate_leaves_its_neighbours_alone(differentiable):
+    learner = differentiable
+    y = np.stack([arrays(learner)["y"], np.r_[np.nan, arrays(learner)["y"][1:]]])
 
     def good(weight, batch):
-        models = jax.vmap(lambda y: learner.fit(bv.Data(arrays()["x"], y, weight)))(batch)
+        models = jax.vmap(lambda y: learner.fit(bv.Data(arrays(learner)["x"], y, weight), KEY))(
+            batch
+        )
         return models.predict(POINTS)[0].sum(), models
 
-    gradient, models = jax.jit(jax.grad(good, has_aux=True))(arrays()["weight"], y)
+    gradient, models = jax.jit(jax.grad(good, has_aux=True))(arrays(learner)["weight"], y)
     assert models.status.tolist() == [bv.Status.OK, bv.Status.INVALID]
     assert np.isnan(models.predict(POINTS)[1]).all()
-    alone = jax.grad(lambda w: predict(learner, arrays() | {"weight": w, "offset": None}).sum())
-    close(gradient, jax.jit(alone)(arrays()["weight"]), 1e-6, 1e-10)
+    alone = jax.grad(
+        lambda w: predict(learner, arrays(learner) | {"weight": w, "offset": None}).sum()
+    )
+    close(gradient, jax.jit(alone)(arrays(learner)["weight"]), 1e-6, 1e-10)
 
 
 def test_float32_agrees(learner):
-    expected, inputs = predict(learner, arrays()), arrays()
+    expected, inputs = predict(learner, arrays(learner)), arrays(learner)
     with jax.enable_x64(False):
-        narrow = predict(learner.replace(), inputs)
+        narrow = predict(narrowed(learner), inputs)
     assert narrow.dtype == np.float32
     close(narrow, expected, 1e-5)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_products_keep_full_precision_on_accelerators(learner, platform, key, float32):
-    learner, data = learner.replace(), bv.Data(**arrays())
+def test_products_keep_full_precision_on_accelerators(differentiable, platform, key, float32):
+    learner, data = narrowed(differentiable), bv.Data(**arrays(differentiable))
 
-    def total(learner):
+    def total(learner, data):
         return bv.decompose(learner, bv.Bootstrap(data, data), key=key, replicates=8).variance
 
-    traced = jax.jit(jax.value_and_grad(total)).trace(learner)
+    traced = jax.jit(jax.value_and_grad(total, (0, 1))).trace(learner, data)
     products = re.findall(
         r"stablehlo.dot_general.*", traced.lower(lowering_platforms=(platform,)).as_text()
     )

@@ -74,3 +74,13 @@ def test_split_keeps_groups_together(key):
 def test_split_refuses_an_empty_side(share, key):
     with pytest.raises(ValueError, match="empty"):
         bv.Data(X, Y).split(key, test=share)
+
+
+def test_standard_errors_count_every_group_after_a_split(key):
+    y = np.random.default_rng(0).normal(size=200)
+    train, test = bv.Data(y, y, groups=np.arange(200)).split(key)
+    errors = [
+        bv.decompose(bv.Polynomial(0), bv.Bootstrap(train, rows), key=key, replicates=2).se.total
+        for rows in (test, bv.Data(test.x, test.y))
+    ]
+    np.testing.assert_allclose(*errors)

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from bvjax._core.pytree import with_leaves
 
 T = TypeVar("T")
+_RUN = 16
 
 
 def dot(a: ArrayLike, b: ArrayLike) -> Array:
@@ -93,6 +94,17 @@ def sum_by_level(values: Array, codes: Array, levels: int) -> Array:
         return jax.ops.segment_sum(own, block[1], levels)
 
     return sum_blocks(summand, (values, codes), max(1024, levels))
+
+
+def running_sum(values: Array) -> Array:
+    """`cumsum` along the last axis, by products, which XLA's CPU does several times faster."""
+    length, triangle = values.shape[-1], jnp.triu(jnp.ones((_RUN, _RUN), values.dtype))
+    if length <= _RUN:
+        return dot(values, triangle[:length, :length])
+    padded = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -length % _RUN)])
+    within = dot(padded.reshape(-1, _RUN), triangle).reshape(*values.shape[:-1], -1, _RUN)
+    before = running_sum(within[..., -1]) - within[..., -1]
+    return (within + before[..., None]).reshape(padded.shape)[..., :length]
 
 
 def map_blocks(function: Callable[[Any], T], batch: Any, most: int) -> T:

@@ -24,7 +24,7 @@ from bvjax._core.arrays import (
 from bvjax._core.blocks import dot, sum_blocks
 from bvjax._core.design import Design, Points, as_design_or_points, stored_values
 from bvjax._core.family import Family
-from bvjax._core.pytree import Pytree, evolve
+from bvjax._core.pytree import Pytree, evolve, static
 from bvjax._host import extras
 from bvjax._host.labels import encode_labels
 
@@ -51,6 +51,7 @@ class Data(Pytree):
     offset: Array | None
     groups: Array | None
     count: Array | None
+    most_rows: int | None = static()  # a bound on the sum of `count`
 
     def __init__(
         self,
@@ -71,7 +72,9 @@ class Data(Pytree):
         weight = as_column(1 if weight is None else weight, "weight", len(y))
         offset = None if offset is None else as_column(offset, "offset", len(y))
         groups = None if groups is None else _group_codes(groups, len(y))
-        self._set(x=x, y=y, prior_weight=weight, offset=offset, groups=groups, count=None)
+        self._set(
+            x=x, y=y, prior_weight=weight, offset=offset, groups=groups, count=None, most_rows=None
+        )
         self._check()
 
     @classmethod
@@ -97,6 +100,12 @@ class Data(Pytree):
     @property
     def weight(self) -> Array:
         return self.prior_weight if self.count is None else self.prior_weight * self.count
+
+    @property
+    def copies(self) -> Array:
+        """How many rows each one stands for."""
+        live = (self.prior_weight > 0).astype(jnp.int32)
+        return live if self.count is None else live * self.count.astype(jnp.int32)
 
     @property
     def share(self) -> Array:
@@ -135,9 +144,10 @@ class Data(Pytree):
         with jax.ensure_compile_time_eval():
             return jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)[rows]), self)
 
-    def counted(self, count: Array) -> "Data":
+    def counted(self, count: Array, most_rows: int | None = None) -> "Data":
         """With each row taken `count` times."""
-        return evolve(self, count=count if self.count is None else count * self.count.astype(int))
+        count = count if self.count is None else count * self.count.astype(int)
+        return evolve(self, count=count, most_rows=most_rows)
 
     def units(self) -> Any:
         """Each row's number among the rows, or groups, that have any weight; or else −1."""
@@ -147,6 +157,13 @@ class Data(Pytree):
             if self.groups is None and np.asarray(self.weight).all():
                 return np.arange(len(self))
             return np.asarray(_units(*parts))
+
+    def unit_sizes(self) -> np.ndarray | None:
+        """How many rows each of `units` stands for, if that is concrete."""
+        if is_traced((self.prior_weight, self.count, self.groups)):
+            return None
+        with jax.ensure_compile_time_eval():
+            return np.bincount(self.units() + 1, np.asarray(self.copies))[1:].astype(int)
 
     def scrubbed(self) -> "Data":
         """With `x` and `offset` finite in rows of weight 0, whose NaN would reach gradients."""
@@ -200,11 +217,21 @@ def as_data(value: Any, name: str) -> Data:
     return value
 
 
+def refuse_offset(offset: Array | None, learner: str) -> None:
+    if offset is not None:
+        raise ValueError(
+            f"{learner} has no link for an offset. Pass a rate, and exposure as weight."
+        )
+
+
+def renumbered(labels: Array) -> Array:
+    """Labels as integers below their count, which those of a part of some data are not."""
+    return jnp.unique(labels, return_inverse=True, size=len(labels))[1]
+
+
 @jax.jit
 def _units(weight: Array, groups: Array | None) -> Array:
-    group = jnp.arange(len(weight))
-    if groups is not None:
-        group = jnp.unique(groups, return_inverse=True, size=len(weight))[1]
+    group = jnp.arange(len(weight)) if groups is None else renumbered(groups)
     live = jnp.zeros(len(weight), bool).at[group].max(weight != 0)
     return jnp.where(live, jnp.cumsum(live) - 1, -1)[group]
 
@@ -212,6 +239,6 @@ def _units(weight: Array, groups: Array | None) -> Array:
 def _group_codes(groups: Any, rows: int) -> Array:
     """Labels as integers below `rows`."""
     if is_traced(groups):
-        return jnp.unique(as_column(groups, "groups", rows), return_inverse=True, size=rows)[1]
+        return renumbered(as_column(groups, "groups", rows))
     with jax.ensure_compile_time_eval():
         return jnp.asarray(encode_labels(groups, "groups", rows)[1], jnp.int32)

@@ -5,12 +5,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from bvjax._core.arrays import REAL, Numbers, as_column, require
 from bvjax._core.blocks import map_blocks
 from bvjax._core.data import Data, as_data
-from bvjax._core.design import Design, Points, as_design_or_points, schema_of, stored_values
+from bvjax._core.design import (
+    Design,
+    Points,
+    as_design_or_points,
+    refuse_factors,
+    schema_of,
+    stored_values,
+    values_of,
+)
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family
 from bvjax._core.pytree import Pytree, static
@@ -45,6 +54,23 @@ class Layout(Pytree):
                 f"{('n', *self.row_shape)}. Pass the same columns.".replace("'", "")
             )
         return x
+
+    @property
+    def origin(self) -> np.ndarray:
+        return np.zeros(1) if self.schema is None else self.schema.origin
+
+    def matrix(self, x: Points, learner: str) -> Array:
+        """The columns less `origin`, for a learner that a shift does not change."""
+        refuse_factors(x, learner)
+        return values_of(x, self.origin).reshape(len(x), math.prod(x.shape[1:]))
+
+    def variable(self, x: Points, learner: str) -> Array:
+        if (matrix := self.matrix(x, learner)).shape[1] != 1:
+            raise ValueError(
+                f"{learner} takes one variable, but `x` has shape {x.shape}. "
+                "Pass one column, or use Ridge with a `basis`."
+            )
+        return matrix[:, 0]
 
 
 class Model(Pytree):
@@ -84,7 +110,10 @@ class Model(Pytree):
 
     def summarize(self, data: Data) -> Any:
         """`summary` for one model, unchecked."""
-        raise NotImplementedError
+        raise ValueError(
+            f"A {type(self).__name__} has no coefficients, and so no summary. "
+            "To simulate from it, pass `dispersion`."
+        )
 
     @property
     def parameters(self) -> Array:
@@ -94,9 +123,9 @@ class Model(Pytree):
     def with_parameters(self, parameters: Array) -> "Model":
         raise NotImplementedError
 
-    def culprits(self) -> list[str]:
-        """The columns to blame for a failure, where they are known."""
-        return []
+    def explanation(self) -> str:
+        """What more is known of a failure, as sentences that each start with a space."""
+        return ""
 
     def unless_failed(self, values: Array) -> Array:
         """`values`, with NaN for each model that failed."""

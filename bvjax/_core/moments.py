@@ -45,6 +45,7 @@ class Spread(Pytree):
     train_error: Estimate | None
     heavy_tailed: Bool[Array, ""]
     outcomes: Int[Array, " causes"]  # replicates by cause of failure, the first being none
+    seed_variance: Estimate | None = None  # the plug-in one, among fits to one training set
 
     @classmethod
     def certain(cls, centroid: Array, variance: Array, train_error: Array | None) -> "Spread":
@@ -56,6 +57,23 @@ class Spread(Pytree):
         return cls(
             figures[0], figures[1], figures[2], jnp.array(False), jnp.zeros(OUT_OF_RANGE + 1, int)
         )
+
+
+class Replicate(Pytree):
+    """What the fits of several learners to one training set gave."""
+
+    status: Int[Array, " learners"]
+    predictions: Float[Array, "learners points"]
+    train_error: Float[Array, " learners"]
+    seed_variance: Float[Array, "learners points"] | None
+
+    def over_seeds(self, loss: Family) -> "Replicate":
+        """One that stands for those along the first axis, at their centroid."""
+        in_range = loss.means.holds(self.predictions)
+        centroid = loss.centroid(predictions := jnp.where(in_range, self.predictions, SAFE))
+        scatter = loss.unit_deviance(centroid, predictions).mean(axis=0)
+        centroid = jnp.where(in_range.all(axis=0), centroid, jnp.nan)
+        return Replicate(self.status.max(axis=0), centroid, self.train_error.mean(axis=0), scatter)
 
 
 class Tally(Pytree):
@@ -71,14 +89,15 @@ class Tally(Pytree):
     deviance: Float[Array, "groups learners points"]
     train_error: Float[Array, "groups learners"]
     farthest: Float[Array, "learners points"]  # the predictions farthest from the anchor
+    seed_variance: Float[Array, "groups learners points"] | None
 
     @classmethod
-    def empty(cls, learners: int, points: int) -> "Tally":
+    def empty(cls, learners: int, points: int, *, with_seeds: bool = False) -> "Tally":
         groups = GROUPS if points <= _MOST_POINTS_FOR_ALL_GROUPS else GROUPS // 2
         anchor = jnp.full((learners, points), SAFE, float)
         outcomes = jnp.zeros((learners, OUT_OF_RANGE + 1), int)
         count, sums = jnp.zeros((groups, learners)), jnp.zeros((groups, learners, points))
-        return cls(anchor, outcomes, count, sums, sums, count, anchor)
+        return cls(anchor, outcomes, count, sums, sums, count, anchor, sums if with_seeds else None)
 
     def add(
         self,
@@ -86,17 +105,19 @@ class Tally(Pytree):
         share: Float[Array, " points"],
         first: Int[Array, ""],
         wanted: Bool[Array, " chunk"],
-        status: Int[Array, "chunk learners"],
-        predictions: Float[Array, "chunk learners points"],
-        train_error: Float[Array, "chunk learners"],
+        chunk: Replicate,
         is_anchored: bool = False,
     ) -> "Tally":
         """Add the `wanted` ones of a chunk of replicates, numbered from `first`."""
+        status, predictions = chunk.status, chunk.predictions
         fitted = wanted[:, None] & (status == Status.OK)
         if not is_anchored:
             self = self._anchored(loss, share, fitted, jax.lax.stop_gradient(predictions))
         ok, (natural, deviance) = self._sums(loss, share, first, fitted, predictions)
         cause = jnp.where(wanted[:, None], jnp.where(fitted & ~ok, OUT_OF_RANGE, status), -1)
+
+        def add_scatter(sums: Array, scatter: Array) -> Array:
+            return sums + self._by_group(first, jnp.where(ok[..., None], scatter, 0))
 
         # A replicate that carries the variance lies in the group that has gained the most.
         gains = _weighted_sum(deviance - self.deviance, share)
@@ -111,7 +132,9 @@ class Tally(Pytree):
             count=self.count + self._by_group(first, ok.astype(share.dtype)),
             natural=natural,
             deviance=deviance,
-            train_error=self.train_error + self._by_group(first, jnp.where(ok, train_error, 0)),
+            train_error=self.train_error
+            + self._by_group(first, jnp.where(ok, chunk.train_error, 0)),
+            seed_variance=jax.tree.map(add_scatter, self.seed_variance, chunk.seed_variance),
         )
 
     def merge(self, loss: Family, share: Array, other: "Tally") -> "Tally":
@@ -136,8 +159,13 @@ class Tally(Pytree):
         largest = _weighted_sum(loss.unit_deviance(centroid, suspects), share).max()
         heavy_tailed = largest > 1.5 * jnp.sqrt(self.count.sum()) * dot(variance.value, share)
         train_error = mean_of_groups(self.train_error, self.count)
+        by_seed = jax.tree.map(
+            lambda sums: mean_of_groups(sums, self.count[:, None]), self.seed_variance
+        )
         centre = Estimate(centroid, natural.errors)
-        return Spread(centre, variance, train_error, heavy_tailed & (largest > 0), self.outcomes)
+        return Spread(
+            centre, variance, train_error, heavy_tailed & (largest > 0), self.outcomes, by_seed
+        )
 
     def _anchored(self, loss: Family, share: Array, fitted: Array, predictions: Array) -> "Tally":
         """Anchor each learner at its first replicate not to fail, once there is one."""
@@ -209,7 +237,7 @@ class Tally(Pytree):
         )
 
 
-_LEARNERS = Tally(0, 0, 1, 1, 1, 1, 0)  # type: ignore[arg-type]
+_LEARNERS = Tally(0, 0, 1, 1, 1, 1, 0, 1)  # type: ignore[arg-type]
 
 
 def mean_of_groups(sums: Array, count: Array) -> Estimate:

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import jax
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bvjax._core.arrays import is_traced
+from bvjax._host.messages import suggestion
 
 T = TypeVar("T")
 
@@ -69,18 +70,25 @@ class Configurable(Pytree):
 
     @classmethod
     @functools.cache
-    def setting_names(cls) -> list[str]:
+    def parameter_names(cls) -> list[str]:
         return list(inspect.signature(cls.__init__).parameters)[1:]
+
+    def setting_names(self) -> list[str]:
+        return self.parameter_names()
+
+    def require_settings(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in (known := self.setting_names()):
+                raise ValueError(
+                    f"{type(self).__name__} has no setting {name!r}. {suggestion(name, known)}"
+                )
 
     def replace(self, **settings: Any) -> Self:
         """A copy with other settings, checked as the constructor checks them."""
-        names = self.setting_names()
-        if unknown := [name for name in settings if name not in names]:
-            raise ValueError(
-                f"{type(self).__name__} has no setting {unknown[0]!r}. "
-                f"Choose from: {', '.join(names)}."
-            )
-        return type(self)(**{name: getattr(self, name) for name in names} | settings)
+        self.require_settings(settings)
+        return type(self)(
+            **{name: getattr(self, name) for name in self.parameter_names()} | settings
+        )
 
 
 def evolve(tree: T, **fields: Any) -> T:
@@ -111,6 +119,15 @@ def signature(tree: Any) -> tuple[Any, ...]:
     """What trees must share to be stacked."""
     leaves, structure = jax.tree.flatten(tree)
     return (structure, *map(np.shape, leaves))
+
+
+def identity(tree: Any) -> Hashable:
+    """Equal only for trees that are sure to be equal."""
+    leaves = jax.tree.leaves(tree)
+    marks = (
+        id(v) if is_traced(v) or np.size(v) > 1000 else np.asarray(v).tobytes() for v in leaves
+    )
+    return signature(tree), *marks
 
 
 def as_pytree(function: Callable[..., Any], name: str) -> jax.tree_util.Partial:

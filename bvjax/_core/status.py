@@ -27,8 +27,8 @@ OUT_OF_RANGE = len(Status)
 # Each cause of failure, and its remedy.
 CAUSES: dict[int, tuple[str, str]] = {
     Status.NOT_CONVERGED: (
-        "NOT_CONVERGED: the solver found no optimum inside the family's range",
-        "Use the family's default link, or add a penalty.",
+        "NOT_CONVERGED: no optimum was found inside the family's range",
+        "For a GLM, use the default link or add a penalty. Your own code must not give NaN.",
     ),
     Status.SEPARATED: (
         "SEPARATED: no finite estimate exists, as for a level with no claims",
@@ -44,7 +44,7 @@ CAUSES: dict[int, tuple[str, str]] = {
         "Fit one training set outside jit and vmap to see which rows.",
     ),
     OUT_OF_RANGE: (
-        "a prediction lies outside the range of the loss",
+        "a prediction is NaN or lies outside the range of the loss",
         "Use a link that keeps predictions in range, or score with loss=bv.Gaussian().",
     ),
 }

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from bvjax._core.blocks import map_blocks
 from bvjax._core.pytree import with_leaves
 
 T = TypeVar("T")
@@ -38,28 +39,35 @@ def change_in(function: Callable[[T], Any], tree: T, tangents: dict[int, Array])
     return jax.jvp(partial, (own,), (tangents,))[1]
 
 
-def map_intact(function: Callable[[Any, Any], Any], shared: Any, batch: Any) -> Any:
-    """`lax.map` of `function(shared, item)`, with second derivatives that follow its rules.
+@functools.partial(jax.custom_jvp, nondiff_argnums=[0])
+def intact(function: Callable[[Any], T], argument: Any) -> T:
+    """`function(argument)`, with second derivatives that follow the rules inside its loops.
 
     When JAX 0.10 linearizes a loop, the part that gives the value loses every `custom_jvp` in it.
-    So the value comes from a call that stays whole, and the derivative recomputes each item.
+    So the value comes from a call that stays whole. Loop bodies must be checkpointed too.
     """
-    return _map(function, (shared, batch))
+    return function(argument)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=[0])
-def _map(function: Callable[[Any, Any], Any], arguments: tuple[Any, Any]) -> Any:
-    return _plain_map(function, arguments)
+@functools.partial(intact.defjvp, symbolic_zeros=True)
+def _intact_jvp(function: Callable[[Any], Any], primals: Any, changes: Any) -> tuple[Any, Any]:
+    return intact(function, *primals), change_in(function, primals[0], moving(changes))
 
 
-def _plain_map(function: Callable[[Any, Any], Any], arguments: tuple[Any, Any]) -> Any:
-    return jax.lax.map(jax.checkpoint(functools.partial(function, arguments[0])), arguments[1])
+def map_intact(
+    function: Callable[[Any, Any], T], shared: Any, batch: Any, size: int | None = 1
+) -> T:
+    """`function(shared, item)` for each item of a `batch`, `size` at a time or else all at once."""
+    if size is None:
+        return jax.vmap(function, (None, 0))(shared, batch)
 
+    def loop(arguments: tuple[Any, Any]) -> T:
+        one = functools.partial(function, arguments[0])
+        if size == 1:
+            return jax.lax.map(jax.checkpoint(one), arguments[1])
+        return map_blocks(jax.checkpoint(jax.vmap(one)), arguments[1], size)
 
-@functools.partial(_map.defjvp, symbolic_zeros=True)
-def _map_jvp(function: Callable[[Any, Any], Any], primals: Any, changes: Any) -> tuple[Any, Any]:
-    moved = change_in(functools.partial(_plain_map, function), primals[0], moving(changes))
-    return _map(function, primals[0]), moved
+    return intact(loop, (shared, batch))
 
 
 def zero_tangent(leaf: Array) -> Any:

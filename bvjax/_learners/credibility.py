@@ -201,5 +201,4 @@ def _experience(data: Data, levels: int) -> Experience:
     # Each array is made safe on its own, so that those which replicates share stay shared.
     y = finite_or_zero(data.y if data.offset is None else data.y - data.offset)
     weight = jnp.where(NON_NEGATIVE.holds(data.weight), data.weight, 0)
-    rows = jnp.sum((weight > 0) * (1 if data.count is None else data.count), dtype=int)
-    return Experience.of(_codes(data.x, levels)[0], y, weight, rows, levels)
+    return Experience.of(_codes(data.x, levels)[0], y, weight, data.copies.sum(), levels)

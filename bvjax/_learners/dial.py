@@ -23,6 +23,13 @@ class Dial:
     breadth: int = 0
 
 
+def no_gradient(name: str) -> ValueError:
+    return ValueError(
+        f"`{name}` has no gradient, so it cannot be tuned. Try values with "
+        f"bv.sweep(learner, source, over={{{name!r}: [...]}})."
+    )
+
+
 def typical(sizes: Any) -> float:
     """The geometric mean of the positive `sizes`, or 1."""
     logs = _logs(sizes)

@@ -16,8 +16,7 @@ from bvjax._core.family import Family
 from bvjax._core.model import Model
 from bvjax._core.pytree import Configurable, Pytree, evolve, static
 from bvjax._core.status import CAUSES, FitError, Status
-from bvjax._host.messages import listing, suggestion
-from bvjax._learners.dial import Dial
+from bvjax._learners.dial import Dial, no_gradient
 
 
 class Learner(Configurable):
@@ -32,8 +31,7 @@ class Learner(Configurable):
         model = _solve(self, data, None if key is None else as_key(key))
         if not is_traced(model.status) and (status := Status(int(model.status))) != Status.OK:
             cause, remedy = CAUSES[status]
-            blame = f" Columns: {listing(model.culprits())}." if model.culprits() else ""
-            raise FitError(f"The fit is {cause}.{blame} {remedy}", status)
+            raise FitError(f"The fit is {cause}.{model.explanation()} {remedy}", status)
         return model
 
     def solve(self, data: Data, key: Array | None, head_start: Any = None) -> Model:
@@ -52,10 +50,7 @@ class Learner(Configurable):
         return None
 
     def setting(self, name: str) -> Any:
-        if name not in (names := self.setting_names()):
-            raise ValueError(
-                f"{type(self).__name__} has no setting {name!r}. {suggestion(name, names)}"
-            )
+        self.require_settings([name])
         return getattr(self, name)
 
     def with_setting(self, name: str, value: Any) -> "Learner":
@@ -68,10 +63,7 @@ class Learner(Configurable):
         if not leaves or not all(
             isinstance(leaf, Array) and leaf.dtype.kind == "f" for leaf in leaves
         ):
-            raise ValueError(
-                f"`{name}` has no gradient, so it cannot be tuned. Try values with "
-                f"bv.sweep(learner, source, over={{{name!r}: [...]}})."
-            )
+            raise no_gradient(name)
         return Dial(
             value, POSITIVE if all(np.all(np.asarray(leaf) > 0) for leaf in leaves) else REAL
         )
@@ -93,6 +85,15 @@ class Learner(Configurable):
     def merges_ties(self) -> bool:
         """Whether rows with equal `x` and offset count only by their total weight and mean."""
         return False
+
+    @property
+    def batch_size(self) -> int | None:
+        """How many fits should run at once, if not as many as possible."""
+        return None
+
+    def drawing_columns(self, share: float) -> "Learner | None":
+        """A learner that draws a random `share` of the columns for itself, if there is one."""
+        return None
 
     def cohort_key(self) -> Hashable:
         """Learners with equal keys are fitted together, by the first one's `cohort`."""

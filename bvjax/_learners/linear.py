@@ -13,8 +13,9 @@ from bvjax._core.design import Points
 from bvjax._core.family import Family
 from bvjax._core.links import Likelihood
 from bvjax._core.model import Layout, Model
-from bvjax._core.pytree import evolve, signature, static
+from bvjax._core.pytree import evolve, identity, signature, static
 from bvjax._core.status import Status
+from bvjax._host.messages import listing
 from bvjax._learners.features import Features, Setting
 from bvjax._learners.learner import Fits
 from bvjax._learners.summary import Summary, goodness_of_fit
@@ -120,7 +121,10 @@ class LinearModel(Model):
         eta += 0 if offset is None else offset
         return self._likelihood.link.inverse(jnp.where(self.status[..., None] == Status.OK, eta, 1))
 
-    def culprits(self) -> list[str]:
+    def explanation(self) -> str:
+        return f" Columns: {listing(names)}." if (names := self._culprits()) else ""
+
+    def _culprits(self) -> list[str]:
         features, (intercept, *blamed) = self._features, self._solution.blamed.tolist()
         terms = [*features.terms, *(f.term for f in features.expanded for _ in f.levels)]
         found = dict(zip([*features.names, *terms[len(features.names) :]], blamed, strict=True))
@@ -167,7 +171,7 @@ class LinearModel(Model):
 
 def all_but_penalty(learner: Any) -> Hashable:
     """A cohort key that is equal for linear learners which differ only in their penalties."""
-    return signature(learner), *map(id, jax.tree.leaves(learner.basis))
+    return signature(learner), identity(learner.basis)
 
 
 def penalty_fits(x: Points, features: Features, problem: Problem, solutions: Solution) -> Fits:

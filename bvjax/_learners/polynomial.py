@@ -11,7 +11,7 @@ from jax import Array
 from bvjax._core.arrays import as_count, finite_or_zero
 from bvjax._core.blocks import dot
 from bvjax._core.data import Data
-from bvjax._core.design import Points, refuse_factors, values_of
+from bvjax._core.design import Points
 from bvjax._core.families import Gaussian
 from bvjax._core.model import Layout, Model
 from bvjax._core.pytree import evolve, static
@@ -59,7 +59,9 @@ class PolynomialModel(Model):
 
     def means(self, x: Points, offset: Array | None, degrees: Sequence[int]) -> Array:
         """The predictions of the fits of these `degrees`, none above this one."""
-        sums = self._fit.recurrence.partial_sums(self._fit.coef, _variable(x, self._layout))
+        sums = self._fit.recurrence.partial_sums(
+            self._fit.coef, self._layout.variable(x, "Polynomial")
+        )
         return jnp.stack([sums[k] if offset is None else sums[k] + offset for k in degrees])
 
     def summarize(self, data: Data) -> Summary:
@@ -88,7 +90,7 @@ class Polynomial(Learner):
         layout, valid = Layout.of(data.x), data.is_valid(Gaussian())
         # Each array is made safe on its own, so that those which replicates share stay shared.
         y = data.y if data.offset is None else data.y - data.offset
-        x, y, weight = map(finite_or_zero, (_variable(data.x, layout), y, data.weight))
+        x, y, weight = map(finite_or_zero, (layout.variable(data.x, "Polynomial"), y, data.weight))
         weight = jnp.where((weight > 0).any(), jnp.maximum(weight, 0), 1)
         fit = polynomial.solve(self.degree, x, y, weight)
         return PolynomialModel(_status(valid, fit.resolved.all()), layout, fit)
@@ -122,22 +124,8 @@ def _status(valid: Array, resolved: Array) -> Array:
     return jnp.where(valid, status, Status.INVALID).astype(jnp.int32)
 
 
-def _origin(layout: Layout) -> float:
-    return 0.0 if layout.schema is None else layout.schema.origin[0]
-
-
-def _variable(x: Points, layout: Layout) -> Array:
-    refuse_factors(x, "Polynomial")
-    if x.shape[1:] not in [(), (1,)]:
-        raise ValueError(
-            f"Polynomial takes one variable, but `x` has shape {x.shape}. "
-            "Pass one column, or use Ridge with a `basis`."
-        )
-    return values_of(x, _origin(layout)).reshape(len(x))
-
-
 def _monomials(model: PolynomialModel) -> Array:
-    return model._fit.recurrence.monomials(_origin(model._layout))
+    return model._fit.recurrence.monomials(model._layout.origin[0])
 
 
 @jax.jit

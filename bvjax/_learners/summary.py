@@ -58,7 +58,7 @@ def goodness_of_fit(
     """The deviance, the dispersion and the residual degrees of freedom."""
     live = data.weight > 0
     y, mu = jnp.where(live, data.y, SAFE), jnp.where(live, mu, SAFE)
-    freedom = jnp.sum(live if data.count is None else live * data.count, dtype=int) - rank
+    freedom = data.copies.sum() - rank
     pearson = jnp.sum(data.weight * (y - mu) ** 2 / family.variance_function(mu))
     estimate = jnp.where(freedom > 0, pearson / freedom, jnp.nan)
     dispersion = jnp.ones(()) if family.has_unit_dispersion else estimate

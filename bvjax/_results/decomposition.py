@@ -24,6 +24,7 @@ class Terms(Pytree):
         noise: the error that would remain if the truth were known.
         bias2: the distance from the truth to the centroid of the predictions.
         variance: the mean distance from that centroid to a prediction.
+        variance_data, variance_seed: with several `seeds`, the parts of that from each.
         explainable: `bias2 + variance`, the error in estimating the truth.
         total: all three, the error in predicting an outcome.
         bias2_plus_noise: what real data can show of those two.
@@ -33,6 +34,8 @@ class Terms(Pytree):
     noise: Array | None
     bias2: Array | None
     variance: Array | None
+    variance_data: Array | None
+    variance_seed: Array | None
     explainable: Array | None
     total: Array | None
     bias2_plus_noise: Array | None

@@ -19,6 +19,8 @@ TERMS = {
     "bias2": "bias²",
     "bias2_plus_noise": "bias² + noise",
     "variance": "variance",
+    "variance_data": "variance from data",
+    "variance_seed": "variance from seed",
     "explainable": "bias² + variance",
     "total": "total",
     "train_error": "training error",

@@ -7,6 +7,7 @@ from jaxtyping import Float, Int
 
 from bvjax._core.arrays import SAFE
 from bvjax._core.blocks import dot
+from bvjax._core.data import renumbered
 from bvjax._core.family import Family
 from bvjax._core.moments import Estimate, Spread
 from bvjax._core.pytree import Pytree, evolve, static
@@ -37,6 +38,7 @@ class Scoring(Pytree):
     groups: Int[Array, " points"] | None = None
     is_sample: bool = static(default=False)
     ddof: int = static(default=1)
+    seeds: int = static(default=1)
 
     @property
     def share(self) -> Array:
@@ -55,7 +57,8 @@ class Scoring(Pytree):
         if self.is_sample:
             pull, weight = self.share * (term.pointwise - self.mean(term)), self.weight
             if self.groups is not None:
-                pull, weight = (jnp.bincount(self.groups, v, length=len(v)) for v in (pull, weight))
+                groups = renumbered(self.groups)
+                pull, weight = (jnp.bincount(groups, v, length=len(v)) for v in (pull, weight))
             units = jnp.sum(weight > 0)
             square += jnp.sum(pull**2) * units / (units - 1)
         return jnp.sqrt(square)
@@ -79,13 +82,21 @@ class Evidence(Pytree):
         """The terms that can be known, by name."""
         scoring, spread = self.scoring, self.spread
         assert spread.variance is not None
-        plug_in = Term(spread.variance.value, dot(spread.variance.errors, scoring.share))
+        plug_in = self._term(spread.variance)
         # Over R replicates the centroid is itself off by variance / R, which would count as bias².
         shortfall = (
             scoring.ddof / jnp.maximum(self.survivors - scoring.ddof, 0) if scoring.ddof else 0
         )
         correction = jax.tree.map(lambda values: values * shortfall, plug_in)
         terms = {"variance": plug_in + correction}
+        if spread.seed_variance is not None:
+            # Likewise, the centroid over S seeds holds 1 / S of their variance.
+            within = self._term(spread.seed_variance)
+            by_seed = jax.tree.map(
+                lambda values: values * scoring.seeds / (scoring.seeds - 1), within
+            )
+            whole = terms["variance"] + within
+            terms = {"variance": whole, "variance_seed": by_seed, "variance_data": whole - by_seed}
 
         if scoring.truth is not None:
             bias2 = self._distance_to_centroid(scoring.truth) - correction
@@ -109,6 +120,9 @@ class Evidence(Pytree):
         spread = evolve(self.spread, train_error=None)
         return evolve(self, scoring=evolve(self.scoring, weight=weight), spread=spread)
 
+    def _term(self, estimate: Estimate) -> Term:
+        return Term(estimate.value, dot(estimate.errors, self.scoring.share))
+
     def _distance_to_centroid(self, target: Array) -> Term:
         target, centroid = self.scoring.safe(target), self.spread.centroid
         assert centroid is not None
@@ -128,5 +142,4 @@ class Validation(Evidence):
 
     def terms(self) -> dict[str, Term]:
         assert self.held_out is not None
-        value, errors = jax.tree.map(self.scoring.safe, (self.held_out.value, self.held_out.errors))
-        return {"total": Term(value, dot(errors, self.scoring.share))}
+        return {"total": self._term(jax.tree.map(self.scoring.safe, self.held_out))}

@@ -58,7 +58,9 @@ class PolynomialFit(Pytree):
     resolved: Bool[Array, " degree+1"]  # whether this precision can tell qₖ from those before
 
 
-def _fit(degree: int, x: Array, y: Array, weight: Array, careful: bool = True) -> PolynomialFit:
+def fit_along_rows(
+    degree: int, x: Array, y: Array, weight: Array, careful: bool = True
+) -> PolynomialFit:
     """Fit along the first axis. Any further axis runs over replicates.
 
     The recurrence alone loses orthogonality at high degrees and at outlying points. A `careful`
@@ -115,7 +117,7 @@ def _fit_batch(degree: int, size: int, batched: list[bool], *arrays: Array) -> t
     def fit_block(block: list[Array]) -> PolynomialFit:
         # With replicates last, every sum over points runs down whole vectors of them.
         x, y, weight = (jnp.atleast_2d(array).T for array in block)
-        fit = functools.partial(_fit, degree, x, y, weight)
+        fit = functools.partial(fit_along_rows, degree, x, y, weight)
         if shares_points:
             fits = fit()
         else:
@@ -135,7 +137,7 @@ def _fit_batch(degree: int, size: int, batched: list[bool], *arrays: Array) -> t
 @functools.partial(jax.custom_jvp, nondiff_argnums=[0])
 def solve(degree: int, x: Array, y: Array, weight: Array) -> PolynomialFit:
     """Fit finite points, some of which have positive weight."""
-    solver = custom_vmap(lambda *arrays: _fit(degree, *arrays))
+    solver = custom_vmap(lambda *arrays: fit_along_rows(degree, *arrays))
     solver.def_vmap(functools.partial(_fit_batch, degree))
     return solver(x, y, weight)
 
@@ -143,4 +145,6 @@ def solve(degree: int, x: Array, y: Array, weight: Array) -> PolynomialFit:
 @solve.defjvp
 def _solve_jvp(degree: int, primals: Any, tangents: Any) -> Any:
     # The value must come from `solve`, so that `vmap` batches both in the same way.
-    return solve(degree, *primals), jax.jvp(functools.partial(_fit, degree), primals, tangents)[1]
+    return solve(degree, *primals), jax.jvp(
+        functools.partial(fit_along_rows, degree), primals, tangents
+    )[1]

@@ -9,6 +9,7 @@ from bvjax._core.arrays import is_traced
 from bvjax._core.data import Data, as_data
 from bvjax._core.family import Family
 from bvjax._core.model import Layout
+from bvjax._core.pytree import static
 from bvjax._core.samplers import multinomial
 from bvjax._sources.source import Source, Study
 
@@ -25,14 +26,23 @@ class Bootstrap(Source):
 
     def study(self, key: Array) -> Study:
         data = self.data
+        test, most = self.test.scrubbed(), _most_rows(data)
         if data.groups is None and not is_traced(data.weight) and np.asarray(data.weight).all():
-            return _BootstrapStudy(self.test.scrubbed(), data, None)
-        return _BootstrapStudy(self.test.scrubbed(), data, jnp.asarray(data.units()))
+            return _BootstrapStudy(test, data, None, most)
+        return _BootstrapStudy(test, data, jnp.asarray(data.units()), most)
+
+
+def _most_rows(data: Data) -> int:
+    """A resample of unequal groups varies in size, but all but never by more than this."""
+    if (sizes := data.unit_sizes()) is None:
+        return len(data) * (1 if data.groups is None else 2)
+    return int(sizes.sum() + 9 * sizes.std() * len(sizes) ** 0.5)
 
 
 class _BootstrapStudy(Study):
     pooled: Data
     units: Array | None  # what each row is drawn with, or −1; by default each row on its own
+    most_rows: int = static()
 
     @property
     def knows_truth(self) -> bool:
@@ -52,7 +62,7 @@ class _BootstrapStudy(Study):
             count = multinomial(key, rows, rows)
         else:
             count = multinomial(key, self.units.max() + 1, rows)[self.units] * (self.units >= 0)
-        return self.pooled.counted(count)
+        return self.pooled.counted(count, self.most_rows)
 
     def check(self, loss: Family) -> None:
         loss.require_outcomes(self.test.y, "test.y", self.test.weight)

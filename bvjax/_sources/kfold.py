@@ -52,8 +52,18 @@ class KFold(Source):
         order = xp.argsort(xp.where(absent, np.uint32(2**32 - 1), xp.asarray(lots)), stable=True)
         fold = xp.argsort(order)[:, units] % self.folds
         return _Folds(
-            data, data, jnp.asarray(fold.astype(np.min_scalar_type(self.folds))), self.folds
+            data,
+            data,
+            jnp.asarray(fold.astype(np.min_scalar_type(self.folds))),
+            self.folds,
+            self._most_rows(),
         )
+
+    def _most_rows(self) -> int:
+        """All but the smallest fold that there could be."""
+        if (sizes := self.data.unit_sizes()) is None:
+            return len(self.data)
+        return int(np.sort(sizes)[len(sizes) // self.folds :].sum())
 
 
 def _lots(key: Array, repeats: int, rows: int) -> Array:
@@ -86,13 +96,14 @@ class _Folds(_CrossValidation):
 
     fold: Int[Array, "repeats rows"]
     folds: int = static()
+    most_rows: int = static()
 
     @property
     def partitions(self) -> tuple[int, int]:
         return len(self.fold), self.folds
 
     def draw(self, key: Array, index: Array) -> Data:
-        return self.pooled.counted(~self._is_held(index))
+        return self.pooled.counted(~self._is_held(index), self.most_rows)
 
     def scored(self, index: Array) -> Data:
         return self.pooled.counted(self._is_held(index))

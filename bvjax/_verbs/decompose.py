@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import is_traced
+from bvjax._core.arrays import as_count, is_traced
 from bvjax._core.family import Family
 from bvjax._core.pytree import signature
 from bvjax._host.messages import suggestion
@@ -26,6 +26,7 @@ from bvjax._verbs.score import gather_evidence
 def decompose(
     learner: Learner,
     source: Source,
+    seeds: int = 1,
     *,
     key: Array,
     replicates: int = 1000,
@@ -37,6 +38,7 @@ def decompose(
     Args:
         learner: what is fitted to each training set.
         source: where training sets and scored points come from.
+        seeds: fits to each training set. Several part the variance into that of each.
         key: the only source of randomness.
         replicates: the number of training sets.
         loss: the family whose deviance is split. By default the simulation's, else the
@@ -44,7 +46,7 @@ def decompose(
         chunk: how many replicates are fitted at once. It changes results only by rounding.
     """
     pairs = [(as_learner(learner, "learner"), as_source(source, "source"))]
-    result = conclude(_only(_study(pairs, key, replicates, loss, chunk)))
+    result = conclude(_only(_study(pairs, key, replicates, loss, chunk, seeds)))
     describe.warn_of_failures(result)
     return result
 
@@ -58,6 +60,7 @@ def sweep(
     replicates: int = 1000,
     loss: Family | None = None,
     chunk: int | None = None,
+    seeds: int = 1,
 ) -> Sweep:
     """`decompose` at each setting of the learner or the source, on the same training sets.
 
@@ -75,7 +78,7 @@ def sweep(
             sources[where] = source.replace(**changes) if changes else source
         settings.append(setting)
         pairs.append((learner.replace(**{name: setting[name] for name in own}), sources[where]))
-    stacked = conclude(_study(pairs, key, replicates, loss, chunk))
+    stacked = conclude(_study(pairs, key, replicates, loss, chunk, seeds))
     result = Sweep.of(stacked, [learner for learner, _ in pairs], settings)
     describe.warn_of_failures(result, result.labels)
     return result
@@ -89,13 +92,14 @@ def compare(
     replicates: int = 1000,
     loss: Family | None = None,
     chunk: int | None = None,
+    seeds: int = 1,
 ) -> Sweep:
     """`decompose` for each of several named learners, on the same training sets."""
     if not isinstance(learners, Mapping) or not learners:
         raise ValueError('`learners` must map names to learners, as in {"line": bv.Polynomial()}.')
     source = as_source(source, "source")
     pairs = [(as_learner(one, f"learners[{name!r}]"), source) for name, one in learners.items()]
-    stacked = conclude(_study(pairs, key, replicates, loss, chunk))
+    stacked = conclude(_study(pairs, key, replicates, loss, chunk, seeds))
     result = Sweep.of(stacked, list(learners.values()), [{"name": name} for name in learners])
     describe.warn_of_failures(result, result.labels)
     return result
@@ -132,9 +136,11 @@ def _study(
     replicates: int,
     loss: Family | None,
     chunk: int | None,
+    seeds: int,
 ) -> Evidence:
     """Evidence on each pair, stacked. Learners that can share work and a source run together."""
     streams, loss = Streams.of(key), loss_of(pairs, loss)
+    seeds = as_count(seeds, "seeds", least=1)
     sources = {id(source): source for _, source in pairs}
     studies = {tag: source.study(streams.test_key) for tag, source in sources.items()}
     cohorts: dict[tuple[int, Hashable], list[int]] = {}
@@ -145,7 +151,9 @@ def _study(
         check_run(learners[0], study, loss)
 
     parts = [
-        gather_evidence(learners[0].cohort(learners), study, loss, streams, replicates, chunk)
+        gather_evidence(
+            learners[0].cohort(learners), study, loss, streams, replicates, chunk, seeds
+        )
         for study, learners in runs
     ]
     return parts[0] if len(parts) == 1 else _interleave(parts, list(cohorts.values()))

@@ -97,7 +97,7 @@ def _run_differentiably(job: Job, replicates: int, chunk: int) -> Any:
 
 @functools.partial(_run_differentiably.defjvp, symbolic_zeros=True)
 def _run_jvp(replicates: int, chunk: int, primals: tuple[Job], changes: Any) -> tuple[Any, Any]:
-    """The value has a run of its own, for the reason that `tangents.map_intact` gives."""
+    """The value has a run of its own, for the reason that `tangents.intact` gives."""
     state = run(primals[0], replicates, chunk)
     return state, primals[0].change(state, tangents.moving(changes), replicates, chunk)
 

@@ -15,7 +15,7 @@ from bvjax._core.arrays import (
 from bvjax._core.data import Data
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family, as_family
-from bvjax._core.moments import Tally
+from bvjax._core.moments import Replicate, Tally
 from bvjax._core.pytree import evolve
 from bvjax._core.status import Status
 from bvjax._results import describe
@@ -89,7 +89,7 @@ def _evidence(predictions: Array, scoring: Scoring) -> Evidence:
     wanted, zeros = jnp.ones(replicates, bool), jnp.zeros((replicates, 1))
     status = jnp.full_like(zeros, Status.OK, int)
     tally = Tally.empty(1, points).add(
-        loss, share, jnp.int32(0), wanted, status, predictions[:, None], zeros
+        loss, share, jnp.int32(0), wanted, Replicate(status, predictions[:, None], zeros, None)
     )
     spread = jax.tree.map(lambda leaf: leaf[0], tally.spread(loss, share))
     return Evidence(scoring, evolve(spread, train_error=None))

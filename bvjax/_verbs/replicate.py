@@ -11,6 +11,7 @@ from jax import Array, lax
 from bvjax._core.data import Data
 from bvjax._core.model import Model
 from bvjax._core.pytree import as_pytree
+from bvjax._core.tangents import map_intact
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._sources.source import Source, Study, as_source
 from bvjax._verbs import engine
@@ -59,7 +60,9 @@ class _Collector(engine.Job):
         def store(kept: Array, new: Array) -> Array:
             return lax.dynamic_update_slice_in_dim(kept, new, place, axis=0)
 
-        return jax.tree.map(store, state, jax.vmap(self._replicate)(indices))
+        return jax.tree.map(
+            store, state, map_intact(type(self)._replicate, self, indices, self.learner.batch_size)
+        )
 
     def merge(self, earlier: Any, later: Any) -> Any:
         return jax.tree.map(lambda *parts: jnp.concatenate(parts), earlier, later)

@@ -13,6 +13,7 @@ from bvjax._core.family import Family
 from bvjax._core.moments import count_causes
 from bvjax._core.pytree import evolve, static
 from bvjax._core.status import OUT_OF_RANGE, Status
+from bvjax._core.tangents import map_intact
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._results import describe
 from bvjax._sources.source import Source, Study, as_source
@@ -78,7 +79,7 @@ class Risk(engine.Sum):
         return chunk_size(chunk, replicates, self.study, predictions=0)
 
     def summand(self, indices: Array, wanted: Array) -> tuple[Array, Array]:
-        status, deviance = jax.vmap(self._replicate)(indices)
+        status, deviance = map_intact(type(self)._replicate, self, indices, self.learner.batch_size)
         cause = jnp.where((status == Status.OK) & ~jnp.isfinite(deviance), OUT_OF_RANGE, status)
         ok, folds = wanted & (cause == Status.OK), (self.study.partitions or (1, 1))[1]
         mean = jnp.where(ok, deviance, 0).sum() * (folds / self.study.test.weight.sum())

@@ -1,5 +1,6 @@
 """Fitting a cohort of learners to every replicate, and tallying their predictions."""
 
+import functools
 from typing import Any
 
 import jax
@@ -12,9 +13,10 @@ from bvjax._core.compiling import wide_jit
 from bvjax._core.data import Data
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family
-from bvjax._core.moments import Tally
+from bvjax._core.moments import Replicate, Tally
 from bvjax._core.pytree import evolve, static
 from bvjax._core.status import Status
+from bvjax._core.tangents import map_intact
 from bvjax._learners.learner import Cohort, Fits
 from bvjax._results.terms import Evidence
 from bvjax._sources.source import Study
@@ -34,9 +36,10 @@ class _Scorer(engine.Job):
     study: Study
     streams: Streams
     loss: Family = static()
+    seeds: int = static()
 
     def start(self, size: int) -> Tally:
-        return Tally.empty(self.cohort.size, len(self.study.test))
+        return Tally.empty(self.cohort.size, len(self.study.test), with_seeds=self.seeds > 1)
 
     def step(self, state: Tally, indices: Array, wanted: Array, place: Array) -> Tally:
         return self.add(state, indices, wanted)
@@ -51,18 +54,26 @@ class _Scorer(engine.Job):
         return evolve(jax.tree.map(tangents.zero_tangent, state), **moved)
 
     def add(self, tally: Tally, indices: Array, wanted: Array, is_anchored: bool = False) -> Tally:
-        results = jax.vmap(self._replicate)(indices)
-        return tally.add(
-            self.loss, self.study.test.share, indices[0], wanted, *results, is_anchored
+        results = map_intact(type(self)._replicate, self, indices, self.cohort.learner.batch_size)
+        return tally.add(self.loss, self.study.test.share, indices[0], wanted, results, is_anchored)
+
+    def _replicate(self, index: Array) -> Replicate:
+        data, key = self.streams.draw(self.study, index)
+        if self.seeds == 1:
+            return _fit((self, data), key)
+        keys = jax.random.split(key, self.seeds)
+        return map_intact(_fit, (self, data), keys, self.cohort.learner.batch_size).over_seeds(
+            self.loss
         )
 
-    def _replicate(self, index: Array) -> tuple[Array, Array, Array]:
-        data, key = self.streams.draw(self.study, index)
-        fits = self.cohort.fit(data, key, self.head_start)
-        train_error = jnp.zeros(self.cohort.size)
-        if self.study.can_score_training(self.loss):
-            train_error = _mean_deviance(self.loss, fits, data)
-        return fits.status, _predict(fits, self.study.test), train_error
+
+def _fit(shared: tuple[_Scorer, Data], key: Array) -> Replicate:
+    scorer, data = shared
+    fits = scorer.cohort.fit(data, key, scorer.head_start)
+    train_error = jnp.zeros(scorer.cohort.size)
+    if scorer.study.can_score_training(scorer.loss):
+        train_error = _mean_deviance(scorer.loss, fits, data)
+    return Replicate(fits.status, _predict(fits, scorer.study.test), train_error, None)
 
 
 class _AnchoredSums(engine.Sum):
@@ -74,20 +85,35 @@ class _AnchoredSums(engine.Sum):
     def summand(self, indices: Array, wanted: Array) -> dict[str, Array]:
         blank = evolve(self.scorer.start(0), anchor=self.anchor, farthest=self.anchor)
         tally = self.scorer.add(blank, indices, wanted, is_anchored=True)
-        return {name: getattr(tally, name) for name in ("natural", "deviance", "train_error")}
+        return {
+            name: getattr(tally, name)
+            for name in ("natural", "deviance", "train_error", "seed_variance")
+        }
 
 
 def gather_evidence(
-    cohort: Cohort, study: Study, loss: Family, streams: Streams, replicates: int, chunk: int | None
+    cohort: Cohort,
+    study: Study,
+    loss: Family,
+    streams: Streams,
+    replicates: int,
+    chunk: int | None,
+    seeds: int,
 ) -> Evidence:
     """Evidence on each learner of the cohort, stacked."""
     replicates = as_replicates(replicates, study, least=2)
-    chunk = chunk_size(chunk, replicates, study, cohort.size * len(study.test))
+    chunk = chunk_size(chunk, replicates, study, cohort.size * len(study.test) * seeds)
     reference, head_start = _rehearse(cohort, study, streams.rehearsal_key)
     parts = cohort, jax.lax.stop_gradient(head_start), study, streams, loss
     if study.partitions is not None:
+        if seeds > 1:
+            raise ValueError(
+                "KFold gives no variance for `seeds` to part. Use `repeats`, or Bootstrap."
+            )
         return Validator(*parts).evidence(replicates, chunk)
-    return _evidence(study, loss, engine.run(_Scorer(*parts), replicates, chunk), reference)
+    return _evidence(
+        study, loss, seeds, engine.run(_Scorer(*parts, seeds), replicates, chunk), reference
+    )
 
 
 @wide_jit
@@ -102,9 +128,14 @@ def _rehearse(cohort: Cohort, study: Study, key: Array) -> tuple[Array | None, A
     return _predict(fits, study.test) * void[:, None], head_start
 
 
-@wide_jit
-def _evidence(study: Study, loss: Family, tally: Tally, references: Array | None) -> Evidence:
-    scoring, spreads = scoring_of(study, loss), tally.spread(loss, study.test.share)
+@functools.partial(wide_jit, static_argnames="seeds")
+def _evidence(
+    study: Study, loss: Family, seeds: int, tally: Tally, references: Array | None
+) -> Evidence:
+    scoring, spreads = (
+        evolve(scoring_of(study, loss), seeds=seeds),
+        tally.spread(loss, study.test.share),
+    )
     if not study.can_score_training(loss):
         spreads = evolve(spreads, train_error=None)
     return jax.vmap(lambda *found: Evidence(scoring, *found))(spreads, references)

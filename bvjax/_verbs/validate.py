@@ -13,6 +13,7 @@ from bvjax._core.family import Family
 from bvjax._core.moments import Estimate, Spread, count_causes, mean_of_groups
 from bvjax._core.pytree import Pytree, evolve, static
 from bvjax._core.status import OUT_OF_RANGE, Status
+from bvjax._core.tangents import map_intact
 from bvjax._learners.learner import Cohort
 from bvjax._results.terms import Evidence, Validation
 from bvjax._sources.source import Study
@@ -44,7 +45,9 @@ class Validator(engine.Sum):
     def summand(self, indices: Array, wanted: Array) -> _Sums:
         assert self.study.partitions is not None
         repeats, folds = self.study.partitions
-        status, deviance, is_held, train_error = jax.vmap(self._replicate)(indices)
+        status, deviance, is_held, train_error = map_intact(
+            type(self)._replicate, self, indices, self.cohort.learner.batch_size
+        )
         in_range = jnp.isfinite(deviance.sum(axis=-1))
         cause = jnp.where((status == Status.OK) & ~in_range, OUT_OF_RANGE, status)
         ok = wanted[:, None] & (cause == Status.OK)

@@ -1,0 +1,120 @@
+"""Fitting scikit-learn estimators, and remembering the fits.
+
+A JAX model can hold only arrays. So it holds its training rows, and its fit is looked up here by
+their digest, or made again from them.
+"""
+
+import collections
+import dataclasses
+import hashlib
+import pickle
+import threading
+from typing import Any, NamedTuple
+
+import joblib
+import numpy as np
+from sklearn.base import clone, is_classifier
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import has_fit_parameter
+
+_FITS_PER_WORKER = 4
+_BATCHES_KEPT = 9  # one for each lane, and one more
+
+
+class Rows(NamedTuple):
+    x: np.ndarray
+    y: np.ndarray
+    weight: np.ndarray
+    copies: np.ndarray
+    seed: np.ndarray
+
+
+@dataclasses.dataclass(eq=False)
+class Workshop:
+    """One estimator's fits. Each is a fitted clone, or the error that it raised."""
+
+    estimator: Any
+    n_jobs: int | None
+
+    def __post_init__(self) -> None:
+        if not all(hasattr(self.estimator, name) for name in ("fit", "predict", "get_params")):
+            raise ValueError(
+                f"`estimator` must be a scikit-learn regressor, not {self.estimator!r}."
+            )
+        self.estimator = clone(self.estimator)
+        if is_classifier(self.estimator):
+            raise ValueError(
+                "`estimator` is a classifier, whose labels are not means. Pass a regressor."
+            )
+        workers = joblib.effective_n_jobs(self.n_jobs)
+        self.batch_size = 1 if workers == 1 else _FITS_PER_WORKER * workers
+        self._fits: collections.OrderedDict[bytes, Any] = collections.OrderedDict()
+        self._lock = threading.Lock()
+        try:
+            self._fingerprint: Any = joblib.hash((self.estimator, self.n_jobs))
+        except pickle.PicklingError:  # it holds a lambda, so it equals only itself
+            self._fingerprint = object()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Workshop) and self._fingerprint == other._fingerprint
+
+    def __hash__(self) -> int:
+        return hash(self._fingerprint)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Workshop, (self.estimator, self.n_jobs)
+
+    def fits(self, digests: list[bytes], batch: list[Rows]) -> list[Any]:
+        with self._lock:
+            found = {digest: self._fits[digest] for digest in digests if digest in self._fits}
+        missing = {
+            digest: rows for digest, rows in zip(digests, batch, strict=True) if digest not in found
+        }
+        if missing:
+            work = (joblib.delayed(_fit)(self.estimator, rows) for rows in missing.values())
+            parallel = joblib.Parallel(self.n_jobs if len(missing) > 1 else 1)
+            found |= zip(missing, parallel(work), strict=True)
+        with self._lock:
+            for digest, fit in found.items():
+                self._fits[digest] = fit
+                self._fits.move_to_end(digest)
+            while len(self._fits) > max(_BATCHES_KEPT * self.batch_size, len(found)):
+                self._fits.popitem(last=False)
+        return [found[digest] for digest in digests]
+
+
+def digest(rows: Rows) -> bytes:
+    found = hashlib.sha256()
+    for part in rows:
+        found.update(part.tobytes())
+    return found.digest()
+
+
+def _fit(estimator: Any, rows: Rows) -> Any:
+    estimator, drawn = clone(estimator), np.repeat(np.arange(len(rows.y)), rows.copies)
+    unseeded = [name for name, value in estimator.get_params().items() if value is None]
+    estimator.set_params(
+        **{name: int(rows.seed) for name in unseeded if name.endswith("random_state")}
+    )
+    try:
+        return estimator.fit(
+            rows.x[drawn], rows.y[drawn], **_weighting(estimator, rows.weight[drawn])
+        )
+    except Exception as error:  # any error is one failed replicate, as for the other learners
+        return error
+
+
+def _weighting(estimator: Any, weight: np.ndarray) -> dict[str, np.ndarray]:
+    prefix = ""
+    while isinstance(estimator, Pipeline):
+        name, estimator = estimator.steps[-1]
+        prefix += f"{name}__"
+    if (weight != 1).any() and has_fit_parameter(estimator, "sample_weight"):
+        return {f"{prefix}sample_weight": weight}
+    if (weight != weight[:1]).any():
+        raise ValueError(f"{type(estimator).__name__} takes no weights. Choose one that does.")
+    return {}
+
+
+def with_parameters(estimator: Any, parameters: dict[str, Any]) -> Any:
+    return clone(estimator).set_params(**parameters)

@@ -1,0 +1,78 @@
+"""Bagging, and so random forests."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bvjax._core.arrays import as_count
+from bvjax._core.data import Data
+from bvjax._core.design import Points
+from bvjax._core.family import Family
+from bvjax._core.model import Layout
+from bvjax._core.pytree import static
+from bvjax._core.tangents import map_intact
+from bvjax._learners.ensemble import Ensemble, EnsembleModel, Member, as_share
+from bvjax._learners.learner import Learner, as_learner
+from bvjax._learners.urn import Urn
+
+_CELLS_AT_ONCE = 2**22
+
+
+class BaggingModel(EnsembleModel):
+    """The arithmetic mean of its members' predictions."""
+
+    @property
+    def family(self) -> Family:
+        return self._members.model.family
+
+    def means(self, x: Points, offset: Array | None, sizes: Sequence[int]) -> Array:
+        sums = self._sums(lambda member: member.mean(x, offset), len(x), sizes)
+        return sums / np.array(sizes, sums.dtype)[:, None]
+
+
+class Bagging(Ensemble):
+    """The mean of `size` fits of `learner`, each to rows or groups drawn with replacement.
+
+    Args:
+        rows: how many are drawn, as a share of those that there are.
+        features: the share of the columns that each member sees. A `Tree` draws them anew for
+            each split, which makes a random forest.
+    """
+
+    counted_by: ClassVar[str] = "size"
+
+    size: int = static()
+
+    def __init__(
+        self, learner: Learner, size: int, *, rows: float = 1.0, features: float = 1.0
+    ) -> None:
+        self._set(
+            learner=as_learner(learner, "learner"),
+            size=as_count(size, "size", least=1),
+            rows=as_share(rows, "rows"),
+            features=as_share(features, "features"),
+        )
+
+    @property
+    def loss(self) -> Family | None:
+        return self.learner.loss
+
+    def check(self, data: Data) -> None:
+        self.learner.check(data)
+
+    def solve(self, data: Data, key: Array | None, head_start: Any = None) -> BaggingModel:
+        first, key = jax.random.split(self.require_key(key))
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(self.size))
+        shared = self, Urn.of(data), self.inner_head_start(data, first)
+        at_once = self.learner.batch_size or max(_CELLS_AT_ONCE // len(data), 1)
+        members = map_intact(_fit_member, shared, keys, at_once)
+        return BaggingModel(members.model.status.max(), Layout.of(data.x), members)
+
+
+def _fit_member(shared: tuple[Bagging, Urn, Any], key: Array) -> Member:
+    (bagging, urn, head_start), (row_key, fit_key) = shared, jax.random.split(key)
+    return bagging.fit_member(urn.with_replacement(row_key, bagging.rows), fit_key, head_start)

@@ -1,0 +1,157 @@
+"""Boosting, by Newton steps on the link scale."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from bvjax._core.arrays import POSITIVE, SAFE, Numbers, as_count, as_scalar, finite_or_zero
+from bvjax._core.data import Data
+from bvjax._core.design import Points
+from bvjax._core.families import Gaussian
+from bvjax._core.family import Family, as_family
+from bvjax._core.links import Likelihood
+from bvjax._core.model import Layout
+from bvjax._core.pytree import evolve, static
+from bvjax._core.status import Status
+from bvjax._core.tangents import intact
+from bvjax._learners.dial import Dial
+from bvjax._learners.ensemble import Ensemble, EnsembleModel, Member, as_share
+from bvjax._learners.learner import Learner, as_learner
+from bvjax._learners.urn import Urn
+
+_GAUSSIAN = Gaussian()
+_LONGEST_STEP = 4.0  # under a log or logit link, where a longer Newton step only overshoots
+_STEPS_TO_START = 40
+
+
+class BoostingModel(EnsembleModel):
+    """link(mean) = start + rate·(the sum of its members' steps) + offset."""
+
+    _start: Array
+    _rate: Array
+    _likelihood: Likelihood = static()
+
+    @property
+    def family(self) -> Family:
+        return self._likelihood.family
+
+    def means(self, x: Points, offset: Array | None, sizes: Sequence[int]) -> Array:
+        steps = self._sums(lambda m: _limited(self._likelihood, m.mean(x, None)), len(x), sizes)
+        eta = self._start + self._rate * steps + (0 if offset is None else offset)
+        return self._likelihood.link.inverse(eta)
+
+
+class Boosting(Ensemble):
+    """`rounds` fits of a weak `learner`, each to what the earlier ones leave of the deviance.
+
+    Args:
+        learner: is fitted by squared error, to working residuals with Fisher's weights.
+        family: whose deviance falls, under its default link.
+        rate: the share of each fit that is added.
+        rows: the chance that a row, or a group, takes part in a round.
+        features: the share of the columns in each round. A `Tree` draws them for each split.
+    """
+
+    counted_by: ClassVar[str] = "rounds"
+
+    rounds: int = static()
+    family: Family = static()
+    rate: Array
+
+    def __init__(
+        self,
+        learner: Learner,
+        rounds: int,
+        *,
+        family: Family = _GAUSSIAN,
+        rate: Numbers = 0.1,
+        rows: float = 1.0,
+        features: float = 1.0,
+    ) -> None:
+        if as_learner(learner, "learner").loss not in (None, _GAUSSIAN):
+            raise ValueError(
+                f"The weak learner fits residuals, so it cannot be under {learner.loss}. "
+                "Leave it Gaussian, and pass that `family` to Boosting."
+            )
+        self._set(
+            learner=learner,
+            rounds=as_count(rounds, "rounds", least=1),
+            family=as_family(family, "family"),
+            rate=as_scalar(rate, "rate", POSITIVE),
+            rows=as_share(rows, "rows"),
+            features=as_share(features, "features"),
+        )
+
+    @property
+    def loss(self) -> Family:
+        return self.family
+
+    def check(self, data: Data) -> None:
+        self.family.require_outcomes(data.y, "y", data.prior_weight)
+        self.learner.check(evolve(data, offset=None))
+
+    def dial(self, name: str, data: Data) -> Dial:
+        return Dial(self.rate, POSITIVE, 0.1) if name == "rate" else super().dial(name, data)
+
+    def solve(self, data: Data, key: Array | None, head_start: Any = None) -> BoostingModel:
+        if min(self.rows, self.features) < 1:
+            self.require_key(key)
+        return intact(_boost, (self, data, key))
+
+
+def _boost(arguments: tuple[Boosting, Data, Array | None]) -> BoostingModel:
+    boosting, data, key = arguments
+    likelihood = Likelihood(boosting.family, boosting.family.default_link)
+    valid = data.is_valid(boosting.family) & POSITIVE.holds(boosting.rate)
+    live, x = valid & (data.prior_weight > 0), jax.tree.map(finite_or_zero, data.x)
+    offset = 0 if data.offset is None else jnp.where(live, data.offset, 0)
+    y, weight = jnp.where(live, data.y, SAFE), jnp.where(live, data.prior_weight, ~valid)
+    rows = evolve(data, x=x, y=y, prior_weight=weight, offset=None)
+
+    def working(eta: Array) -> Data:
+        """Rows that were held out may have run far, and must not make the rest invalid."""
+        eta = jnp.where(rows.weight > 0, eta, 0)
+        if likelihood.is_least_squares:
+            return evolve(rows, y=y - eta)
+        curvature = likelihood.expected_curvature(eta) + jnp.finfo(eta.dtype).tiny ** 0.5
+        return evolve(
+            rows, y=-likelihood.score(y, eta) / curvature, prior_weight=weight * curvature
+        )
+
+    def toward_mean(_: Array, start: Array) -> Array:
+        residuals = working(start + offset)
+        return start + jnp.clip(jnp.sum(residuals.share * residuals.y), -1, 1)
+
+    mean = jnp.sum(rows.share * y)
+    start = likelihood.start(mean) - jnp.sum(rows.share * offset)
+    if data.offset is not None and not likelihood.is_least_squares:
+        start = lax.fori_loop(0, _STEPS_TO_START, toward_mean, start)
+    urn, head_start = Urn.of(rows), boosting.inner_head_start(working(start + offset), key)
+
+    @jax.checkpoint
+    def advance(eta: Array, number: Array) -> tuple[Array, Member]:
+        own, fit_key = working(eta), None
+        if key is not None:
+            row_key, fit_key = jax.random.split(jax.random.fold_in(key, number))
+            if boosting.rows < 1:
+                own = evolve(urn, data=evolve(own, groups=urn.data.groups)).without_replacement(
+                    row_key, boosting.rows
+                )
+        member = boosting.fit_member(own, fit_key, head_start)
+        return eta + boosting.rate * _limited(likelihood, member.mean(x, None)), member
+
+    members = lax.scan(advance, start + offset + 0 * y, jnp.arange(boosting.rounds))[1]
+    is_inside = (
+        rows.weight * (likelihood.pull(y) != likelihood.pull(y)[rows.weight.argmax()])
+    ).any()
+    is_inside |= likelihood.pull(y)[rows.weight.argmax()] == 0
+    status = jnp.where(is_inside, members.model.status.max(), Status.SEPARATED)
+    status = jnp.where(valid, status, Status.INVALID).astype(jnp.int32)
+    return BoostingModel(status, Layout.of(data.x), members, start, boosting.rate, likelihood)
+
+
+def _limited(likelihood: Likelihood, step: Array) -> Array:
+    return jnp.clip(step, -_LONGEST_STEP, _LONGEST_STEP) if likelihood.is_unitless else step

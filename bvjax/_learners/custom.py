@@ -1,0 +1,167 @@
+"""A learner from the user's own JAX code."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bvjax._core.arrays import as_floats, finite_or_zero, float_type, is_traced
+from bvjax._core.data import Data, as_data, refuse_offset
+from bvjax._core.design import Points, refuse_factors, values_of
+from bvjax._core.families import Gaussian
+from bvjax._core.model import Layout, Model
+from bvjax._core.pytree import Pytree, as_pytree, brief, evolve, static
+from bvjax._core.status import Status
+from bvjax._learners.learner import Learner
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fixed:
+    """Anything at all, as a static field."""
+
+    value: Any = dataclasses.field(hash=False)
+
+
+class _Parted(Pytree):
+    """A user's tree, whose leaves that are not arrays, such as activations, are static."""
+
+    arrays: list[Array | None]
+    rest: _Fixed = static()
+
+    @classmethod
+    def of(cls, tree: Any) -> "_Parted":
+        leaves, structure = jax.tree.flatten(tree)
+        arrays = [
+            leaf if isinstance(leaf, Array | np.ndarray | np.generic) else None for leaf in leaves
+        ]
+        others = [
+            leaf if array is None else None for leaf, array in zip(leaves, arrays, strict=True)
+        ]
+        return cls(arrays, _Fixed((structure, others)))
+
+    def joined(self) -> Any:
+        structure, others = self.rest.value
+        pairs = zip(self.arrays, others, strict=True)
+        return structure.unflatten([other if array is None else array for array, other in pairs])
+
+
+class CustomModel(Model):
+    _trained: _Parted
+    _apply: Callable[[Any, Array], Array]
+
+    @property
+    def trained(self) -> Any:
+        """What `train` gave."""
+        return self._trained.joined()
+
+    def mean(self, x: Points, offset: Array | None) -> Array:
+        refuse_offset(offset, "Custom")
+        values = values_of(x).reshape(len(x), *self._layout.row_shape)
+        means = self._apply(self.trained, values)
+        if getattr(means, "shape", None) != (len(x),):
+            given = f"shape {means.shape}" if hasattr(means, "shape") else type(means).__name__
+            raise ValueError(
+                f"`apply` gave {given} for {len(x):,} rows. "
+                f"It must give one mean for each row, in shape ({len(x)},)."
+            )
+        return means.astype(float_type())
+
+    def explanation(self) -> str:
+        return " `apply` gave NaN or infinity on the training rows." * int(
+            self.status == Status.NOT_CONVERGED
+        )
+
+
+class Custom(Learner):
+    """Any pure JAX code.
+
+    Args:
+        train: `train(data, key, **settings)` gives any pytree. `data` holds the drawn rows
+            themselves. Where their number varies, some are repeated at weight 0 to fill it out.
+        apply: `apply(that, x)` gives one mean for each row of `x`.
+        settings: floats and arrays are leaves, which `tune` can turn. The rest are static.
+    """
+
+    train: Callable[..., Any]
+    apply: Callable[[Any, Array], Array]
+    _settings: dict[str, _Parted]
+
+    def __init__(
+        self, train: Callable[..., Any], apply: Callable[[Any, Array], Array], **settings: Any
+    ) -> None:
+        self._set(
+            train=as_pytree(train, "train"),
+            apply=as_pytree(apply, "apply"),
+            _settings={name: _as_setting(value, name) for name, value in settings.items()},
+        )
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: value.joined() for name, value in self._settings.items()}
+
+    def setting_names(self) -> list[str]:
+        return ["train", "apply", *self._settings]
+
+    def setting(self, name: str) -> Any:
+        return self.settings[name] if name in self._settings else super().setting(name)
+
+    def with_setting(self, name: str, value: Any) -> Learner:
+        if name not in self._settings:
+            return super().with_setting(name, value)
+        own = evolve(self._settings[name], arrays=jax.tree.leaves(value))
+        return evolve(self, _settings=self._settings | {name: own})
+
+    def replace(self, **settings: Any) -> Self:
+        for name, value in settings.items():  # a float stays a leaf, even if typed as 1
+            if isinstance(self.setting(name), Array) and isinstance(value, int):
+                settings[name] = float(value)
+        return type(self)(**{"train": self.train, "apply": self.apply} | self.settings | settings)
+
+    def fit(self, data: Data, key: Array | None = None) -> Model:
+        if not is_traced(weight := as_data(data, "data").weight) and not np.asarray(weight).all():
+            data = data.take(np.flatnonzero(weight))
+        return super().fit(data, key)
+
+    def solve(self, data: Data, key: Array | None, head_start: Any = None) -> CustomModel:
+        refuse_factors(data.x, "Custom")
+        refuse_offset(data.offset, "Custom")
+        rows, fits = _drawn_rows(data)
+        trained = _Parted.of(self.train(rows, key, **self.settings))
+        model = CustomModel(jnp.int32(Status.OK), Layout.of(data.x), trained, self.apply)
+        status = jnp.where(
+            jnp.isfinite(model.mean(rows.x, None)).all(), Status.OK, Status.NOT_CONVERGED
+        )
+        status = jnp.where(data.is_valid(Gaussian()) & fits, status, Status.INVALID)
+        return evolve(model, status=status.astype(jnp.int32))
+
+    def __repr__(self) -> str:
+        settings = "".join(f", {name}={brief(value)}" for name, value in self.settings.items())
+        return f"Custom({brief(self.train)}, {brief(self.apply)}{settings})"
+
+
+def _as_setting(value: Any, name: str) -> _Parted:
+    def convert(leaf: Any) -> Any:
+        is_float = (
+            isinstance(leaf, float | np.ndarray | np.floating)
+            and np.asarray(leaf).dtype.kind == "f"
+        )
+        return as_floats(leaf, name) if is_float else leaf
+
+    return _Parted.of(jax.tree.map(convert, value))
+
+
+def _drawn_rows(data: Data) -> tuple[Data, Array]:
+    """Each row as often as it was drawn, and whether they fit in the room that there is."""
+    copies, most = data.copies, data.most_rows or len(data)
+    size, places = copies.sum(), jnp.arange(most)
+    drawn = jnp.repeat(jnp.arange(len(data)), copies, total_repeat_length=most)
+    # Padding is spread evenly over the rows, so that code which ignores weights is hardly moved.
+    spare = (places - size + 0.5) * size / jnp.maximum(most - size, 1)
+    rows = drawn[jnp.where(places < size, places, spare.astype(int))]
+    plain = evolve(data, x=values_of(data.x), count=None, most_rows=None)
+    taken = jax.tree.map(lambda leaf: finite_or_zero(leaf)[rows], plain)
+    return evolve(taken, prior_weight=taken.prior_weight * (places < size)), size <= most

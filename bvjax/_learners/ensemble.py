@@ -1,0 +1,166 @@
+"""What bagging and boosting share: an inner learner, and members on some rows and columns."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from bvjax._core.data import Data
+from bvjax._core.design import Points, refuse_factors, values_of
+from bvjax._core.model import Model
+from bvjax._core.pytree import Pytree, evolve, identity, static
+from bvjax._core.status import Status
+from bvjax._learners.dial import Dial
+from bvjax._learners.learner import Cohort, Fits, Learner
+
+
+class Member(Pytree):
+    model: Model
+    columns: Array | None
+
+    def mean(self, x: Points, offset: Array | None) -> Array:
+        return self.model.mean(_some_columns(x, self.columns), offset)
+
+
+class EnsembleModel(Model):
+    """Its first members make the ensemble of any smaller size."""
+
+    _members: Member
+
+    def mean(self, x: Points, offset: Array | None) -> Array:
+        return self.means(x, offset, [len(self._members.model.status)])[0]
+
+    def means(self, x: Points, offset: Array | None, sizes: Sequence[int]) -> Array:
+        raise NotImplementedError
+
+    def statuses(self, sizes: Sequence[int]) -> Array:
+        worst = lax.cummax(self._members.model.status)[np.array(sizes) - 1]
+        return jnp.where(self.status == self._members.model.status.max(), worst, self.status)
+
+    def explanation(self) -> str:
+        failed = np.flatnonzero(self._members.model.status)
+        if len(failed) == 0:
+            return ""
+        first = jax.tree.map(lambda leaf: leaf[failed[0]], self._members.model)
+        return f" Member {failed[0]} is the first to fail.{first.explanation()}"
+
+    def _sums(self, term: Any, rows: int, sizes: Sequence[int]) -> Array:
+        """Σ term(member) over the first members, for each of `sizes`."""
+
+        @jax.checkpoint
+        def add(sums: Array, each: tuple[Member, Array]) -> tuple[Array, None]:
+            return sums + jnp.where(each[1] < np.array(sizes)[:, None], term(each[0]), 0), None
+
+        numbers = jnp.arange(len(self._members.model.status))
+        return lax.scan(add, jnp.zeros((len(sizes), rows)), (self._members, numbers))[0]
+
+
+class Ensemble(Learner):
+    """The inner learner's settings are its own too, as "depth" or as "learner.depth"."""
+
+    counted_by: ClassVar[str]  # the setting that gives the number of members
+
+    learner: Learner
+    rows: float = static()
+    features: float = static()
+
+    @property
+    def batch_size(self) -> int:
+        return 1
+
+    def setting_names(self) -> list[str]:
+        own, inner = self.parameter_names(), self.learner.setting_names()
+        return [
+            *own,
+            *(name for name in inner if name not in own),
+            *(f"learner.{n}" for n in inner),
+        ]
+
+    def replace(self, **settings: Any) -> Self:
+        inner = {found: value for name, value in settings.items() if (found := self._inner(name))}
+        own = {name: value for name, value in settings.items() if not self._inner(name)}
+        learner = own.get("learner", self.learner)
+        return super().replace(**own | {"learner": learner.replace(**inner) if inner else learner})
+
+    def setting(self, name: str) -> Any:
+        return (
+            self.learner.setting(inner) if (inner := self._inner(name)) else super().setting(name)
+        )
+
+    def with_setting(self, name: str, value: Any) -> Learner:
+        if inner := self._inner(name):
+            return evolve(self, learner=self.learner.with_setting(inner, value))
+        return super().with_setting(name, value)
+
+    def dial(self, name: str, data: Data) -> Dial:
+        return (
+            self.learner.dial(inner, data)
+            if (inner := self._inner(name))
+            else super().dial(name, data)
+        )
+
+    def _inner(self, name: str) -> str | None:
+        is_inner = name in self.setting_names() and name not in self.parameter_names()
+        return name.removeprefix("learner.") if is_inner else None
+
+    def cohort_key(self) -> Hashable:
+        return identity(evolve(self, **{self.counted_by: 0}))
+
+    def cohort(self, learners: Sequence[Any]) -> Cohort:
+        sizes = tuple(getattr(learner, self.counted_by) for learner in learners)
+        return _Sizes(learners[int(np.argmax(sizes))], len(sizes), sizes)
+
+    def inner_head_start(self, data: Data, key: Array | None) -> Any:
+        """What members on all the columns can share."""
+        if self.features < 1 and self.learner.drawing_columns(self.features) is None:
+            return None
+        return self.learner.rehearse(*lax.stop_gradient((data, key)))[1]
+
+    def fit_member(self, data: Data, key: Array | None, head_start: Any) -> Member:
+        learner = self.learner.drawing_columns(self.features) if self.features < 1 else self.learner
+        if learner is not None:
+            return Member(learner.solve(data, key, head_start), None)
+        assert key is not None
+        column_key, key = jax.random.split(key)
+        width = math.prod(data.x.shape[1:])
+        drawn = jax.random.permutation(column_key, width)[: math.ceil(self.features * width - 1e-9)]
+        data = evolve(data, x=_some_columns(data.x, columns := jnp.sort(drawn)))
+        return Member(self.learner.solve(data, key), columns)
+
+    def require_key(self, key: Array | None) -> Array:
+        if key is None:
+            raise ValueError(f"{type(self).__name__} draws at random, so `fit` needs a `key`.")
+        return key
+
+
+class _Sizes(Cohort):
+    """The largest ensemble holds all the others."""
+
+    sizes: tuple[int, ...] = static()
+
+    def fit(self, data: Data, key: Array, head_start: Any) -> Fits:
+        model = self.learner.solve(data, key)
+        return Fits(
+            model.statuses(self.sizes), lambda x, offset: model.means(x, offset, self.sizes)
+        )
+
+
+def as_share(value: Any, name: str) -> float:
+    if isinstance(value, jax.core.Tracer) or np.ndim(value) or not 0 < value <= 1:
+        raise ValueError(f"`{name}` must be a plain number above 0 and at most 1, not {value!r}.")
+    return float(value)
+
+
+def worst_status(members: Member, valid: Array) -> Array:
+    return jnp.where(valid, members.model.status.max(), Status.INVALID).astype(jnp.int32)
+
+
+def _some_columns(x: Points, columns: Array | None) -> Points:
+    if columns is None:
+        return x
+    refuse_factors(x, "An ensemble with `features` below 1")
+    return values_of(x).reshape(len(x), -1)[:, columns]

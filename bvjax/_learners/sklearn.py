@@ -1,0 +1,172 @@
+"""Any scikit-learn regressor as a learner."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from bvjax._core.arrays import finite_or_zero
+from bvjax._core.data import Data, refuse_offset
+from bvjax._core.design import Points, refuse_factors, values_of
+from bvjax._core.families import Gaussian
+from bvjax._core.model import Layout, Model
+from bvjax._core.pytree import static
+from bvjax._core.status import Status
+from bvjax._host import extras
+from bvjax._learners.dial import Dial, no_gradient
+from bvjax._learners.learner import Learner
+
+
+class SklearnModel(Model):
+    """It keeps its training rows, from which its fit can always be made again."""
+
+    _rows: tuple[Array, ...]
+    _digest: Array
+    _workshop: Any = static()
+
+    @property
+    def estimator(self) -> Any:
+        """The fitted clone."""
+        rows = _host().Rows(*map(np.asarray, self._rows))
+        return self._workshop.fits([np.asarray(self._digest).tobytes()], [rows])[0]
+
+    def mean(self, x: Points, offset: Array | None) -> Array:
+        refuse_offset(offset, "Sklearn")
+
+        def predict(batch: list[list[np.ndarray]]) -> list[np.ndarray]:
+            rows = [_host().Rows(*each[2:]) for each in batch]
+            fits = self._workshop.fits([each[1].tobytes() for each in batch], rows)
+            pairs = zip(fits, batch, strict=True)
+            return [
+                np.full(len(x), np.nan) if isinstance(f, Exception) else f.predict(own[0])
+                for f, own in pairs
+            ]
+
+        return _on_host(
+            predict, (len(x),), np.dtype(self._rows[1].dtype), _matrix(x), self._digest, *self._rows
+        )
+
+    def explanation(self) -> str:
+        return f" {_complaint(self.estimator)}" if self.status == Status.NOT_CONVERGED else ""
+
+
+class Sklearn(Learner):
+    """A scikit-learn regressor, cloned and fitted on the host to the drawn rows themselves.
+
+    Its parameters are settings too. Any `random_state` that is `None` comes from the fit's key.
+    `n_jobs` is joblib's number of processes. There are no gradients.
+    """
+
+    _workshop: Any = static()
+
+    def __init__(self, estimator: Any, *, n_jobs: int | None = None) -> None:
+        self._set(_workshop=_host().Workshop(estimator, n_jobs))
+
+    @property
+    def estimator(self) -> Any:
+        return self._workshop.estimator
+
+    @property
+    def n_jobs(self) -> int | None:
+        return self._workshop.n_jobs
+
+    @property
+    def batch_size(self) -> int:
+        return self._workshop.batch_size
+
+    def setting_names(self) -> list[str]:
+        return [*self.parameter_names(), *self.estimator.get_params()]
+
+    def replace(self, **settings: Any) -> Self:
+        self.require_settings(settings)
+        own = {name: settings.pop(name) for name in self.parameter_names() if name in settings}
+        estimator = _host().with_parameters(own.get("estimator", self.estimator), settings)
+        return super().replace(**own | {"estimator": estimator})
+
+    def dial(self, name: str, data: Data) -> Dial:
+        raise no_gradient(name)
+
+    def solve(self, data: Data, key: Array | None, head_start: Any = None) -> SklearnModel:
+        refuse_factors(data.x, "Sklearn")
+        refuse_offset(data.offset, "Sklearn")
+        valid = data.is_valid(Gaussian())
+        seed = jnp.uint32(0) if key is None else jax.random.bits(key, (), jnp.uint32)
+        floats = map(finite_or_zero, (_matrix(data.x), data.y, data.prior_weight))
+        rows = (*floats, data.copies.astype(jnp.int32), seed)
+
+        def fit(batch: list[list[np.ndarray]]) -> list[np.ndarray]:
+            sets = [_host().Rows(*each) for each in batch]
+            fits = self._workshop.fits(digests := list(map(_host().digest, sets)), sets)
+            errors = [isinstance(each, Exception) for each in fits]
+            if any(errors):
+                warnings.warn(_complaint(fits[errors.index(True)]), RuntimeWarning, stacklevel=1)
+            return [
+                np.append(np.frombuffer(d, np.uint32), e)
+                for d, e in zip(digests, errors, strict=True)
+            ]
+
+        found = _on_host(fit, (9,), np.dtype(np.uint32), *rows)
+        status = jnp.where(
+            valid, jnp.where(found[8], Status.NOT_CONVERGED, Status.OK), Status.INVALID
+        )
+        return SklearnModel(
+            status.astype(jnp.int32), Layout.of(data.x), rows, found[:8], self._workshop
+        )
+
+    def __repr__(self) -> str:
+        return f"Sklearn({self.estimator!r}, n_jobs={self.n_jobs})"
+
+
+def _on_host(
+    function: Callable[..., Any], shape: tuple[int, ...], dtype: np.dtype, *arrays: Array
+) -> Array:
+    """Call `function` with a list of the argument lists that `vmap` has batched.
+
+    Arrays cross as 32-bit words, since XLA's threads do not see the caller's x64 setting.
+    """
+    layouts = [(array.shape, array.dtype) for array in arrays]
+
+    def callback(*words: Any) -> np.ndarray:
+        own = [np.asarray(each) for each in words]
+        batch = np.broadcast_shapes(*(each.shape[:-1] for each in own))
+        own = [np.broadcast_to(each, (*batch, each.shape[-1])) for each in own]
+        calls = [
+            [
+                np.ascontiguousarray(each[i]).view(kind).reshape(form)
+                for each, (form, kind) in zip(own, layouts, strict=True)
+            ]
+            for i in np.ndindex(batch)
+        ]
+        return np.array(function(calls), dtype).reshape(*batch, -1).view(np.uint32)
+
+    @jax.custom_jvp
+    def call(*arrays: Array) -> Array:
+        words = [lax.bitcast_convert_type(array, jnp.uint32).ravel() for array in arrays]
+        found = jax.ShapeDtypeStruct((shape[0] * dtype.itemsize // 4,), jnp.uint32)
+        found = jax.pure_callback(callback, found, *words, vmap_method="expand_dims")
+        return lax.bitcast_convert_type(
+            found.reshape(*shape, -1) if dtype.itemsize > 4 else found, dtype
+        )
+
+    call.defjvp(_refuse_gradient)
+    return call(*arrays)
+
+
+def _refuse_gradient(*_: Any) -> NoReturn:
+    raise ValueError("Sklearn fits on the host, so it has no gradient. Use bv.sweep, or bv.Custom.")
+
+
+def _matrix(x: Points) -> Array:
+    return values_of(x).reshape(len(x), np.prod(x.shape[1:], dtype=int))
+
+
+def _complaint(error: Exception) -> str:
+    return f"The estimator raised {type(error).__name__}: {error}"
+
+
+def _host() -> Any:
+    return extras.load(".estimators", "sklearn")

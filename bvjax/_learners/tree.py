@@ -1,0 +1,129 @@
+"""Regression trees."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from bvjax._core.arrays import SAFE, as_count, finite_or_zero
+from bvjax._core.blocks import sum_by_level
+from bvjax._core.data import Data
+from bvjax._core.design import Points
+from bvjax._core.families import Gaussian, PowerFamily
+from bvjax._core.family import Family, as_family
+from bvjax._core.model import Layout, Model
+from bvjax._core.pytree import evolve, static
+from bvjax._core.status import Status
+from bvjax._learners.learner import Learner
+from bvjax._solvers.tree import Grower, Splits
+
+_GAUSSIAN = Gaussian()
+_MOST_DEPTH = 64
+_MOST_ROWS = 2**24  # float32 counts them exactly
+
+
+class TreeModel(Model):
+    """Each leaf predicts the weighted mean of its rows."""
+
+    _splits: Splits
+    _means: Array
+    _family: Family = static()
+
+    @property
+    def family(self) -> Family:
+        return self._family
+
+    def mean(self, x: Points, offset: Array | None) -> Array:
+        means = jnp.take(self._means, self._splits.leaves(_matrix(self._layout, x)), mode="clip")
+        if offset is None:
+            return means
+        _require_offsets(self._family)
+        return means + offset if self._family == _GAUSSIAN else means * jnp.exp(offset)
+
+
+class Tree(Learner):
+    """Greedy splits, each at the midpoint that lowers the deviance most.
+
+    Args:
+        depth: the most splits between the root and a leaf.
+        family: whose deviance is lowered. No leaf has its mean on the edge of its range.
+        min_leaf: the fewest rows in a leaf, whatever their weights.
+    """
+
+    depth: int = static()
+    family: Family = static()
+    min_leaf: int = static()
+    _features: float = static()
+
+    def __init__(self, depth: int = 3, *, family: Family = _GAUSSIAN, min_leaf: int = 1) -> None:
+        if (depth := as_count(depth, "depth", least=0)) > _MOST_DEPTH:
+            raise ValueError(f"`depth` can be at most {_MOST_DEPTH}, not {depth}.")
+        family, min_leaf = as_family(family, "family"), as_count(min_leaf, "min_leaf", least=1)
+        self._set(depth=depth, family=family, min_leaf=min_leaf, _features=1.0)
+
+    @property
+    def loss(self) -> Family:
+        return self.family
+
+    @property
+    def batch_size(self) -> int:
+        return 1
+
+    def drawing_columns(self, share: float) -> "Tree":
+        return evolve(self, _features=share)
+
+    def check(self, data: Data) -> None:
+        self.family.require_outcomes(data.y, "y", data.prior_weight)
+
+    def rehearse(self, data: Data, key: Array | None, earlier: Any = None) -> tuple[Model, Array]:
+        order = _order(data)
+        return self.solve(data, key, order), order
+
+    def solve(self, data: Data, key: Array | None, head_start: Any = None) -> TreeModel:
+        if len(data) > _MOST_ROWS:
+            raise ValueError(f"Tree takes at most {_MOST_ROWS:,} rows. Merge or sample them.")
+        layout, valid = Layout.of(data.x), data.is_valid(self.family) & data.copies.any()
+        x, (y, weight) = finite_or_zero(_matrix(layout, data.x)), self._without_offset(data, valid)
+        tried = math.ceil(self._features * x.shape[1] - 1e-9)
+        rows = lax.stop_gradient((x, y, weight, jnp.where(weight > 0, data.copies, 0)))
+        grower = Grower(*rows, self.family, self.depth, self.min_leaf, tried)
+        order = _order(data) if head_start is None else head_start
+        splits, leaf = grower.grow(order, key if tried < x.shape[1] else None)
+
+        size, total = (sum_by_level(own, leaf, grower.nodes) for own in (weight, weight * y))
+        means = jnp.where(size > 0, total, SAFE) / jnp.where(size > 0, size, 1)
+        is_inside = self.family.means.holds(means).all()
+        status = jnp.where(valid, jnp.where(is_inside, Status.OK, Status.SEPARATED), Status.INVALID)
+        means = jnp.where(is_inside, means, SAFE)
+        return TreeModel(status.astype(jnp.int32), layout, splits, means, self.family)
+
+    def _without_offset(self, data: Data, valid: Array) -> tuple[Array, Array]:
+        """Outcomes and weights that have the same deviance without it."""
+        live = valid & (data.weight > 0)
+        y, weight = jnp.where(live, data.y, SAFE), jnp.where(live, data.weight, 0)
+        if data.offset is None:
+            return y, weight
+        _require_offsets(self.family)
+        offset = jnp.where(live, data.offset, 0)
+        if isinstance(self.family, PowerFamily):
+            return y * jnp.exp(-offset), weight * jnp.exp((2 - self.family.power) * offset)
+        return y - offset, weight
+
+
+def _require_offsets(family: Family) -> None:
+    if not isinstance(family, Gaussian | PowerFamily):
+        raise ValueError(
+            f"A Tree under {family} cannot take an offset. Use bv.Boosting, which can."
+        )
+
+
+def _matrix(layout: Layout, x: Points) -> Array:
+    """With at least one column."""
+    matrix = layout.matrix(x, "Tree")
+    return matrix if matrix.shape[1] else jnp.zeros((len(x), 1))
+
+
+def _order(data: Data) -> Array:
+    x = lax.stop_gradient(finite_or_zero(_matrix(Layout.of(data.x), data.x)))
+    return jnp.argsort(x.T, axis=1, stable=False).astype(jnp.int32)

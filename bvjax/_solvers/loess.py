@@ -1,0 +1,154 @@
+"""Local polynomial regression in one variable, with tricube weights."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+from jaxtyping import Float
+
+from bvjax._core.blocks import dot, inner, map_blocks, once, vmap_axes
+from bvjax._core.pytree import Pytree
+from bvjax._core.tangents import change_in, moving
+from bvjax._solvers import polynomial
+
+_PAIRS_PER_BLOCK = 2**16
+
+
+class Windows(Pytree):
+    """Every run of neighbours that holds the same number of rows, by its ends, in order."""
+
+    low: Float[Array, " n"]
+    high: Float[Array, " n"]  # infinite where too few rows are left
+    stretch: Float[Array, ""]
+
+    @classmethod
+    def of(cls, x: Array, copies: Array, span: Array) -> "Windows":
+        """Runs of a share `span` of the rows, each of which stands for some `copies`."""
+        low, copies = lax.sort((x, copies), num_keys=1, is_stable=False)
+        after = jnp.cumsum(copies)
+        last = jnp.searchsorted(after, after - copies + neighbours(after[-1], span))
+        return cls(low, jnp.take(low, last, fill_value=jnp.inf), jnp.sqrt(jnp.maximum(span, 1)))
+
+    def radius(self, points: Array) -> Array:
+        """The distance to the farthest neighbour, in the run that is best centred on each point."""
+        runs = jnp.searchsorted(self.low / 2 + self.high / 2, points) + jnp.array([[-1], [0]])
+        low, high = (jnp.take(ends, runs, mode="clip") for ends in (self.low, self.high))
+        return jnp.maximum(points - low, high - points).min(axis=0) * self.stretch
+
+
+def neighbours(rows: Any, span: Any) -> Any:
+    """R's rule, with room for the rounding of `span` in float32."""
+    slack = 1e-5 + jnp.finfo(span.dtype).eps * rows
+    return jnp.minimum(jnp.floor(rows * span + slack), rows).astype(int)
+
+
+def robustness(residual: Array, copies: Array) -> Array:
+    """Bisquare weights, on six times the median absolute residual."""
+    size = jnp.abs(residual)
+    ordered, counts = lax.sort((size, copies), num_keys=1)
+    after = jnp.cumsum(counts)
+    scale = (
+        3 * ordered[jnp.searchsorted(after, jnp.stack([after[-1] + 1, after[-1] + 2]) // 2)].sum()
+    )
+    u = jnp.where(scale > 0, size / jnp.where(scale > 0, scale, 1), 0)
+    return jnp.where(u > 0.999, 0, jnp.where(u <= 0.001, 1, (1 - u**2) ** 2))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=[0])
+def smooth(degree: int, rows: tuple[Array, Array, Array], queries: tuple[Array, Array]) -> Array:
+    """The local fits to `rows` (x, y and weight) at `queries` (points and their radii)."""
+    solver = custom_vmap(functools.partial(_smooth, degree))
+
+    @solver.def_vmap
+    def smooth_batch(size: int, batched: list[Any], *arguments: Any) -> tuple[Array, bool]:
+        if jax.tree.leaves(batched) == [
+            False,
+            True,
+            False,
+            False,
+            False,
+        ]:  # one smoother serves all
+            return jax.vmap(functools.partial(_smooth, degree), vmap_axes(batched))(
+                *arguments
+            ), True
+
+        def one(index: Array) -> Array:
+            own = jax.tree.map(lambda v, each: v[index] if each else v, list(arguments), batched)
+            return _smooth(degree, *own)
+
+        return lax.map(one, jnp.arange(size)), True
+
+    return solver(rows, queries)
+
+
+@functools.partial(smooth.defjvp, symbolic_zeros=True)
+def _smooth_jvp(degree: int, primals: Any, changes: Any) -> tuple[Array, Array]:
+    def carefully(arguments: Any) -> Array:
+        rows, queries = arguments
+        on_block = jax.checkpoint(functools.partial(_by_recurrence, degree, rows))
+        return map_blocks(on_block, queries, _PAIRS_PER_BLOCK // len(rows[0]))
+
+    return smooth(degree, *primals), change_in(carefully, primals, moving(changes))
+
+
+def _smooth(degree: int, rows: tuple[Array, Array, Array], queries: tuple[Array, Array]) -> Array:
+    x, y, weight = rows
+    most = max(_PAIRS_PER_BLOCK // len(x), 8)
+    share = weight / weight.sum()
+    centre, level = dot(share, x), dot(share, y)
+    unit = jnp.where(weight > 0, jnp.abs(x - centre), 0).max() + jnp.finfo(x.dtype).tiny ** 0.5
+    t = jnp.where(weight > 0, (x - centre) / unit, 0)
+    powers = once(jnp.stack([share * t**k for k in range(2 * degree + 1)]))
+    products = once(powers[: degree + 1] * (y - level))
+
+    def moments(block: tuple[Array, Array]) -> tuple[Array, Array]:
+        near = _tricube((x - block[0][:, None]) * (1 / block[1][:, None]))
+        return inner(near, powers), inner(near, products)
+
+    sums, targets = map_blocks(moments, queries, most)
+    fitted, is_accurate = _from_moments(sums.T, targets.T, (queries[0] - centre) / unit)
+    carefully = functools.partial(_by_recurrence, degree, rows)
+    return lax.cond(
+        is_accurate.all(), lambda: level + fitted, lambda: map_blocks(carefully, queries, most)
+    )
+
+
+def _from_moments(sums: Array, targets: Array, at: Array) -> tuple[Array, Array]:
+    """Solve each point's normal equations, which one product gave for all the points at once.
+
+    Narrow windows cancel in them, so this also says where enough digits survive.
+    """
+    size, limit = len(targets), max(1e-6, 2e4 * float(jnp.finfo(at.dtype).eps))
+    table = [[*sums[i : i + size], targets[i], at**i] for i in range(size)]
+    fitted, is_accurate = 0, True
+    for j in range(size):
+        pivot = table[j][j]
+        fitted += table[j][-2] * table[j][-1] / pivot
+        is_accurate &= pivot > limit * sums[2 * j]
+        for i in range(j + 1, size):
+            multiple = table[j][i] / pivot
+            table[i] = [
+                own - multiple * other for own, other in zip(table[i], table[j], strict=True)
+            ]
+    return jnp.asarray(fitted), jnp.asarray(is_accurate)
+
+
+def _by_recurrence(
+    degree: int, rows: tuple[Array, Array, Array], queries: tuple[Array, Array]
+) -> Array:
+    """Each window in its own orthogonal polynomials, of as high a degree as its points allow."""
+    (x, y, weight), (points, radius) = (each[:, None] for each in rows), queries
+    gap = x - points
+    near = weight * _tricube(gap / jnp.where(radius > 0, radius, 1)) * (jnp.abs(gap) < radius)
+    # A window of no width, or with rows only on its edge, takes the nearest rows alike.
+    distance = jnp.where(weight > 0, jnp.abs(gap), jnp.inf)
+    near = jnp.where(near.any(axis=0), near, weight * (distance == distance.min(axis=0)))
+    fit = polynomial.fit_along_rows(degree, gap, y, near)
+    return fit.recurrence.partial_sums(fit.coef, jnp.zeros_like(points))[-1]
+
+
+def _tricube(u: Array) -> Array:
+    return jnp.maximum(1 - jnp.abs(u) * u * u, 0) ** 3

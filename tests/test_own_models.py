@@ -1,0 +1,149 @@
+"""`Custom`, `Sklearn` and `seeds`."""
+
+import equinox
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from sklearn import ensemble, linear_model, neighbors, pipeline, preprocessing
+from support import agrees, close, figures, regression, trees_close
+
+import bvjax as bv
+
+X, MEAN, Y, WEIGHT = regression(bv.Gaussian(), rows=30)
+DATA = bv.Data(X, Y, WEIGHT)
+WORLD = bv.Simulation(lambda x: x[:, 0], X)
+SOURCES = {"simulation": WORLD, "bootstrap": bv.Bootstrap(DATA, DATA), "kfold": bv.KFold(DATA, 4)}
+
+
+def constant(level, x):
+    return jnp.full(len(x), level)
+
+
+def noisy_mean(data, key, spread):
+    return data.y.mean() + spread * jax.random.normal(key)
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_scikit_learns_ridge_equals_ours(name, key, precision):
+    source = jax.tree.map(lambda v: jnp.asarray(np.asarray(v)), SOURCES[name])
+    theirs, ours = (
+        bv.decompose(learner, source, key=key, replicates=12)
+        for learner in (bv.Sklearn(linear_model.Ridge(3)), bv.Ridge(3))
+    )
+    trees_close(figures(theirs), figures(ours), 10 * precision, 10 * precision)
+
+
+def test_processes_pipelines_and_parameters(key):
+    steps = pipeline.make_pipeline(preprocessing.FunctionTransformer(), linear_model.Ridge())
+    options = {"key": key, "replicates": 12}
+    curve = bv.sweep(
+        bv.Sklearn(steps, n_jobs=2), SOURCES["bootstrap"], {"ridge__alpha": [9]}, **options
+    )
+    close(curve.variance, bv.decompose(bv.Ridge(9), SOURCES["bootstrap"], **options).variance)
+    assert steps[-1].alpha == 1
+
+
+def test_a_forgotten_fit_is_made_again_from_its_key(key):
+    learner = bv.Sklearn(ensemble.ExtraTreesRegressor(2, max_depth=2))
+    model = learner.fit(DATA, key)
+    first = model.predict(X)
+    others = [learner.fit(DATA, other).predict(X) for other in jax.random.split(key, 12)]
+    assert (others[0] != first).any()
+    close(model.predict(X), first)
+    close(model.estimator.predict(X), first)
+
+
+@pytest.mark.filterwarnings("ignore:The estimator raised")
+def test_what_scikit_learn_cannot_do_is_named(key):
+    learner = bv.Sklearn(linear_model.Ridge())
+    with pytest.raises(ValueError, match="no gradient"):
+        jax.grad(lambda phi: bv.risk(learner, WORLD.replace(dispersion=phi), key=key))(1.0)
+    with pytest.raises(ValueError, match="`alpha` has no gradient"):
+        bv.tune(learner, WORLD, "alpha", key=key)
+    with pytest.raises(bv.FitError, match="KNeighborsRegressor takes no weights"):
+        bv.Sklearn(neighbors.KNeighborsRegressor()).fit(DATA)
+    with pytest.raises(ValueError, match="classifier"):
+        bv.Sklearn(linear_model.LogisticRegression())
+
+
+def test_code_that_ignores_weights_gets_the_drawn_rows(key):
+    y = np.r_[np.nan, 2.0 ** np.arange(12)]
+    data = bv.Data(y, y, np.r_[0, np.ones(12)])
+    plain = bv.Custom(lambda data, key: data.y.mean(), constant)
+    close(plain.fit(data).trained, np.nanmean(y))
+    for source in [bv.Bootstrap(data, data), bv.KFold(data, 4)]:
+        ours, theirs = (
+            bv.replicate(learner, source, key=key, replicates=9).predict([0])
+            for learner in (plain, bv.Polynomial(0))
+        )
+        close(ours, theirs)
+
+
+def test_padding_repeats_training_rows_at_weight_zero(key):
+    data = bv.Data(np.arange(11), np.arange(11), groups=np.arange(11) ** 2 // 20)
+    spy = bv.Custom(lambda data, key: (data.x, data.weight), lambda _, x: x)
+    for source in [bv.KFold(data, 3), bv.Bootstrap(data, data)]:
+        models, counts = bv.replicate(
+            spy, source, lambda m, d: (m, d.weight), key=key, replicates=20
+        )
+        for x, weight, count in zip(*models.trained, counts, strict=True):
+            close(np.bincount(x.astype(int), weight, 11), count)
+            assert (count[x.astype(int)] > 0).all()
+
+
+def test_a_model_may_hold_functions(key):
+    def train(data, key, width):
+        return equinox.nn.MLP(3, "scalar", width, 1, key=key)
+
+    learner = bv.Custom(train, lambda net, x: jax.vmap(net)(x), width=4)
+    result = bv.decompose(learner, WORLD, seeds=4, key=key, replicates=200)
+    agrees(result, "variance_data", 0)
+    assert result.variance_seed > 20 * result.se.variance_seed
+
+
+def test_seeds_part_the_variance(key):
+    learner = bv.Custom(noisy_mean, constant, spread=0.5)
+    result = bv.decompose(learner, WORLD, seeds=3, key=key, replicates=4000)
+    for name, value in {
+        "variance_seed": 0.25,
+        "variance_data": 1 / 30,
+        "bias2": X[:, 0].var(),
+    }.items():
+        agrees(result, name, value)
+    close(result.variance_seed + result.variance_data, result.variance)
+    assert "variance from seed" in repr(result)
+    assert bv.decompose(learner, WORLD, key=key).variance_seed is None
+
+
+def test_with_seeds_the_terms_still_add_up_under_a_deviance(key):
+    def train(data, key):
+        return data.y.mean() * jnp.exp(0.3 * jax.random.normal(key))
+
+    world = bv.Simulation(lambda x: 2 + 0 * x, np.zeros(5), family=bv.Gamma(), dispersion=0.5)
+    result = bv.decompose(bv.Custom(train, constant), world, 4, key=key, replicates=20_000)
+    # With a Gamma mean g of shape 10: E d(2, g·e^z) = 2(E log g/2 + E 2/g·E e^-z − 1).
+    agrees(
+        result,
+        "explainable",
+        2 * (jax.scipy.special.digamma(10.0) - np.log(10) + np.exp(0.045) / 0.9 - 1),
+    )
+    close(result.variance_seed, 0.09, 0.03)
+
+
+def test_a_new_value_of_a_setting_compiles_nothing(key, compiles_nothing):
+    learner = bv.Custom(noisy_mean, constant, spread=0.5)
+    before = learner.fit(DATA, key).trained
+    with compiles_nothing():
+        after = learner.replace(spread=1).fit(DATA, key).trained
+    close(after - Y.mean(), 2 * (before - Y.mean()))
+
+
+def test_a_wrong_shape_or_nan_is_named(key):
+    with pytest.raises(ValueError, match=r"`apply` gave shape \(30, 3\).*\(30,\)"):
+        bv.Custom(lambda data, key: 1.0, jnp.multiply).fit(DATA)
+    broken = bv.Custom(lambda data, key: jnp.log(-jnp.ones(())), constant)
+    with pytest.raises(bv.FitError, match="`apply` gave NaN"):
+        broken.fit(DATA)
+    with pytest.warns(RuntimeWarning, match="Your own code must not give NaN"):
+        bv.decompose(broken, WORLD, key=key)
