@@ -230,3 +230,18 @@ def test_k_is_given_swept_or_tuned(rated, run):
     assert "Write 50" in run(rated, "--k", "much", formula="claims ~ cred(town)")[2]
     assert "has none" in run(rated, "--k", "5", formula="claims ~ town")[2]
     assert main(["tune", str(rated), "claims ~ town"]) == 1
+
+
+def test_full_trust_in_a_gaussian_level_costs_a_finite_amount(tmp_path, capsys):
+    rng = np.random.default_rng(8)
+    frame = pd.DataFrame({"a": rng.choice(["007", "010"], 200)})
+    frame.assign(y=30 * (frame.a == "007") + rng.normal(size=200)).to_csv(tmp_path / "t.csv")
+    assert main(["tune", str(tmp_path / "t.csv"), "y ~ cred(a)", "--json"]) == 0
+    factor = json.loads(capsys.readouterr().out)["factors"]["a"]
+    assert factor["levels"] == ["007", "010"]
+    assert abs(factor["gain_over_trusting"]) < 0.01
+
+
+def test_codes_that_are_one_number_are_not_merged_silently(frame, tmp_path, run):
+    frame.assign(zone=["1.1", "1.10"] * 100).to_csv(tmp_path / "t.csv")
+    assert "'1.1' and '1.10'" in run(tmp_path / "t.csv", formula="claims ~ C(zone)")[2]

@@ -99,6 +99,9 @@ def test_what_float32_cannot_resolve_is_refused(name, float32):
     latitude, y = rng.uniform(45, 45.1, 500), rng.normal(size=500)
     with pytest.raises(bv.FitError, match=r"ILL_CONDITIONED.*x1.*float64"):
         LEAST_SQUARES[name].fit(bv.Data(np.c_[latitude, latitude**2], y))
+    year = rng.integers(2005, 2021, 500).astype(float)
+    with pytest.raises(bv.FitError, match="ILL_CONDITIONED"):
+        LEAST_SQUARES[name].fit(bv.Data(np.c_[year, year**2, year**3], y))
     frame = pd.DataFrame({"t": 2020 + np.arange(500) % 5, "stamp": 1.7e9 + np.arange(500), "y": y})
     with pytest.raises(ValueError, match=r"t \*\* 3.*float32 cannot tell"):
         bv.Data.from_frame(frame, "y ~ t + I(t**2) + I(t**3)")
@@ -115,6 +118,14 @@ def test_ridge_stands_columns_of_any_size_in_float32(shape, float32):
     rows, target = np.r_[centred, 2**0.5 * np.eye(shape[1])], np.r_[y, np.zeros(shape[1])]
     expected = centred @ (np.linalg.lstsq(rows / norms, target)[0] / norms) + y.mean()
     close(bv.Ridge(2).fit(bv.Data(x, y)).predict(x), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("penalty", [1e-2, 1e-6])
+def test_a_small_penalty_shares_a_repeated_column_evenly_in_float32(penalty, float32):
+    x = np.random.default_rng(0).normal(size=(400, 2))
+    y = np.random.default_rng(1).poisson(np.exp(0.3 * x[:, 0]))
+    half = POISSON.fit(bv.Data(x, y)).coef[0] / 2
+    close(POISSON.replace(penalty=penalty).fit(bv.Data(x[:, [0, 0, 1]], y)).coef[:2], half, 5e-3)
 
 
 def test_many_columns_are_factorized_in_panels():

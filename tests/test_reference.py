@@ -93,10 +93,8 @@ def test_nist_to_seven_digits_or_as_many_as_lapacks_qr(data_folder, name):
     fits = [(bv.GLM(bv.Gaussian()), columns), (bv.Ridge(0), columns)]
     fits += [] if name == "Longley" else [(bv.Polynomial(certified["degree"]), x)]
     for learner, predictors in fits:
-        # Filip's powers, once rounded, fix only 7.6 digits. QR gets 7 to 8, by the order of rows.
-        allowance = name == "Filip" and predictors is columns
         summary = learner.fit(data := bv.Data(predictors, y)).summary(data)
-        assert digits(summary.coef, certified["coefficients"]) >= wanted - allowance, learner
+        assert digits(summary.coef, certified["coefficients"]) >= wanted, learner
         close(summary.std_error, certified["std_errors"], 1e-5, 1e-8)
 
 

@@ -84,6 +84,16 @@ def test_workers_compensation_needs_a_k_in_the_millions(data_folder, key):
         assert 1e5 < found.learner.k < 1e9
 
 
+@pytest.mark.parametrize("learner", [bv.Ridge(), bv.GLM(bv.Gaussian())], ids=["ridge", "glm"])
+def test_one_penalty_for_columns_of_very_different_size(learner, key, float32):
+    rng = np.random.default_rng(0)
+    x = np.c_[rng.lognormal(size=200) * 1e9, rng.integers(2, size=200)]
+    source = bv.KFold(bv.Data(x, x[:, 1] + 0.1 * rng.normal(size=200)))
+    found = bv.tune(learner.replace(), source, key=key)
+    assert found.converged
+    assert found.risk <= bv.risk(learner.replace(penalty=0.01), source, key=key) * (1 + 1e-5)
+
+
 def test_l1_and_a_penalty_for_each_column(key):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(50, 8))

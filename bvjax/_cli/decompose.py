@@ -38,10 +38,12 @@ def run(options: argparse.Namespace) -> None:
     if not model.has_factors(train):
         if options.k is not None or "k" in over:
             raise ValueError("k belongs to cred() terms, and the formula has none.")
+    elif options.k is not None and "k" in over:
+        raise ValueError("Pass --k or --sweep k=..., not both.")
     elif options.k is not None:
         learner = learner.replace(k=_k(options.k))
     elif "k" not in over:
-        learner = model.tune_k(learner, train, key).learner
+        learner = model.tune_k(learner, train, key, options.groups).learner
         heading += f" By cross-validation, k = {brief(learner.k)}."
     with warnings.catch_warnings():
         if not options.json:  # the table says it all
@@ -102,7 +104,7 @@ def _source(options: argparse.Namespace, learner: GLM, key: Array) -> tuple[Sour
     known = model.data(frame, options, formula := f"{response.strip()} ~ {terms.strip()}")
     truth = learner.replace(penalty=0)
     if model.has_factors(known):
-        truth = model.tune_k(truth, known, key).learner
+        truth = model.tune_k(truth, known, key, options.groups).learner
     world = Simulation.from_model(truth.fit(known), known).replace(x=data.x)
     return world, data, f"Simulation on {len(data):,} rows from the fit of {formula}."
 

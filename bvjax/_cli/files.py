@@ -21,8 +21,11 @@ _LOOKS_NUMERIC = re.compile(
 _LOOKS_LIKE_DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}([ T].*)?")
 
 
-def read(path: Path, where: str | None) -> Any:
-    """The file's rows for which `where` holds, indexed by their place in the file."""
+def read(path: Path, where: str | None, labels: Iterable[str] = ()) -> Any:
+    """The file's rows for which `where` holds, indexed by their place in the file.
+
+    The columns that are only `labels` keep their text where numbers would lose some of it.
+    """
     if not path.exists():
         raise ValueError(f"There is no file {str(path)!r}. Check the path.")
     is_parquet = path.suffix.lower() in (".parquet", ".pq")
@@ -40,7 +43,25 @@ def read(path: Path, where: str | None) -> Any:
         return rows if decimal is None else _typed_frame(rows, decimal)
 
     # Typed again after the choice, which may have left out the text among a column's numbers.
-    return typed(frame if where is None else frame[_chosen(typed(frame), where)])
+    chosen = frame if where is None else frame[_chosen(typed(frame), where)]
+    result = typed(chosen)
+    for name in labels if decimal else ():
+        if list(result.columns).count(name) == 1 and result[name].dtype == float:
+            text = chosen[name].astype(str).str.strip().where(result[name].notna())
+            result[name] = _as_labels(name, text, result[name])
+    return result
+
+
+def _as_labels(name: str, text: Any, numbers: Any) -> Any:
+    if (spellings := text.groupby(numbers).unique()).map(len).max() > 1:
+        alike = next(own for own in spellings if len(own) > 1)
+        raise ValueError(
+            f"Column {name!r} has {alike[0]!r} and {alike[1]!r}, which are one number. If they are "
+            "one level, write them alike; if two, put a letter before each code."
+        )
+    return (
+        text.astype("category") if any(re.match(r"0\d", own[0]) for own in spellings) else numbers
+    )
 
 
 def refuse_numbers_as_text(frame: Any, names: Iterable[str]) -> None:
@@ -82,7 +103,7 @@ def _read_csv(path: Path) -> tuple[Any, str]:
         raise ValueError(f"the first line holds only {''.join(names)!r}. Remove any title.")
     with warnings.catch_warnings():
         warnings.simplefilter("error", pandas.errors.ParserWarning)  # of fields that it drops
-        text = load(sep=separator, dtype="category", skipinitialspace=True, low_memory=False)
+        text = load(sep=separator, dtype=str, skipinitialspace=True).astype("category")
     text.index = pandas.RangeIndex(2, len(text) + 2, name="line")
     text = text[(text != "").any(axis=1)]
     fields = (text[key].cat.categories.astype(str).str.strip() for key in text)

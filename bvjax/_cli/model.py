@@ -70,20 +70,26 @@ def _family(options: argparse.Namespace) -> Family:
 
 
 def frame(options: argparse.Namespace) -> Any:
-    return files.read(options.file, options.where)
+    truth = [f"y ~ {options.truth.rpartition('~')[2]}"] if getattr(options, "truth", None) else []
+    every, numeric = (
+        {name for formula in [options.formula, *truth] for name in _variables(formula, skip)}
+        for skip in (False, True)
+    )
+    numeric |= {options.exposure, options.weight, options.offset}
+    return files.read(options.file, options.where, (every | {options.groups}) - numeric - {None})
+
+
+def _variables(formula: str, skip_factors: bool) -> list[str]:
+    formulas = extras.load(".formulas")
+    sides = formulas.parse(formula)
+    return [name for side in sides for name in formulas.variables(side, skip_factors=skip_factors)]
 
 
 def data(frame: Any, options: argparse.Namespace, formula: str | None = None) -> Data:
     formula, family = formula or options.formula, _family(options)
     roles = {role: getattr(options, role) for role in _ROLES}
     numeric = [roles[role] for role in ("exposure", "weight", "offset") if roles[role]]
-    formulas = extras.load(".formulas")
-    read = [
-        name
-        for side in formulas.parse(formula)
-        for name in formulas.variables(side, skip_factors=True)
-    ]
-    files.refuse_numbers_as_text(frame, read + numeric)
+    files.refuse_numbers_as_text(frame, _variables(formula, skip_factors=True) + numeric)
     data = Data.from_frame(frame, formula, **roles)
     # The library would count rows from 0, after the split. These are the file's.
     y = np.asarray(data.y)
@@ -101,7 +107,13 @@ def has_factors(data: Data) -> bool:
     return isinstance(data.x, Design) and bool(data.x.schema.factors)
 
 
-def tune_k(learner: GLM, data: Data, key: Array) -> Tuning:
+def tune_k(learner: GLM, data: Data, key: Array, groups: str | None) -> Tuning:
+    for factor in data.x.schema.factors if isinstance(data.x, Design) else ():
+        if groups in factor.columns:
+            raise ValueError(
+                f"With --groups {groups}, no held-out level of {factor.term} is seen in training, "
+                "so its k cannot be tuned. Drop one of the two."
+            )
     try:
         return tune(learner, KFold(data, FOLDS), "k", key=key)
     except FitError:

@@ -12,6 +12,7 @@ from jax import Array
 
 from bvjax._cli import model
 from bvjax._core.data import Data
+from bvjax._core.links import Likelihood
 from bvjax._core.status import FitError
 from bvjax._core.ties import merge_ties
 from bvjax._host.tables import Table, number, with_error
@@ -32,7 +33,7 @@ def run(options: argparse.Namespace) -> None:
         raise ValueError('The formula has no factor to tune. Mark one, as in "y ~ cred(Region)".')
     split_key, key = jax.random.split(jax.random.key(options.seed))
     train, test = data.split(split_key)
-    found = model.tune_k(learner, train, key)
+    found = model.tune_k(learner, train, key, options.groups)
     cells = merge_ties(train)[0]
     factors = _factors(found.learner, cells, test)
     figures = {
@@ -60,7 +61,7 @@ def _factors(learner: GLM, train: Data, test: Data) -> dict[str, dict[str, Any]]
     scoring = _scoring(learner, test)
     tuned, credibilities, k = _held_out(learner, train, test), fitted.summary(train).z, learner.k
     assert isinstance(k, dict)
-    is_log = (learner.link or learner.family.default_link) == "log"
+    is_log = learner.likelihood.link_name == "log"
 
     def gain(name: str, multiple: float) -> tuple[float, float]:
         z = np.asarray(credibilities[name])
@@ -73,13 +74,9 @@ def _factors(learner: GLM, train: Data, test: Data) -> dict[str, dict[str, Any]]
         return float(scoring.mean(difference)), float(scoring.standard_error(difference))
 
     def factor(name: str) -> dict[str, Any]:
-        ignoring, trusting = gain(name, _IGNORED), gain(name, _TRUSTED)
-        # A level with no claims, trusted fully, predicts none, so one claim costs without end.
-        if (
-            trusting[0] - gain(name, 100 * _TRUSTED)[0]
-            > 0.01 * abs(trusting[0]) + 1e-3 * trusting[1]
-        ):
-            trusting = math.inf, math.nan
+        ignoring = gain(name, _IGNORED)
+        is_endless = _rules_out_an_outcome(learner.likelihood, train, test, name)
+        trusting = (math.inf, math.nan) if is_endless else gain(name, _TRUSTED)
         effects = fitted.effects[name]
         return {
             "k": k[name],
@@ -92,6 +89,20 @@ def _factors(learner: GLM, train: Data, test: Data) -> dict[str, dict[str, Any]]
         }
 
     return {name: factor(name) for name in credibilities}
+
+
+def _rules_out_an_outcome(likelihood: Likelihood, train: Data, test: Data, name: str) -> bool:
+    """Whether a level with no claims, which full trust gives none, has one that was held out."""
+
+    def has_other(rows: Any, edge: int) -> np.ndarray:
+        factor = next(factor for factor in rows.x.schema.factors if factor.name == name)
+        is_other = (likelihood.pull(rows.y) != edge) & (rows.weight > 0)
+        return np.bincount(rows.x.codes_of(factor), is_other, len(factor) + 1) > 0
+
+    is_seen = has_other(train, edge=2)
+    return any(
+        (is_seen & ~has_other(train, edge) & has_other(test, edge)).any() for edge in (-1, 1)
+    )
 
 
 def _scoring(learner: GLM, test: Data) -> Scoring:

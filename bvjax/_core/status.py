@@ -32,11 +32,12 @@ CAUSES: dict[int, tuple[str, str]] = {
     ),
     Status.SEPARATED: (
         "SEPARATED: no finite estimate exists, as for a level with no claims",
-        "Add a penalty, mark the factor with cred(), or merge rare levels.",
+        "For a rare level, add a penalty, mark the factor with cred(), or merge levels. With no "
+        "claim at all, use more data.",
     ),
     Status.ILL_CONDITIONED: (
         "ILL_CONDITIONED: this precision cannot give a trustworthy answer",
-        "Use float64, or centre and scale columns before taking their powers and products, or "
+        "Leave float32 for float64, centre columns before taking their powers and products, "
         "remove nearly collinear ones, or raise a penalty or k that is nearly 0.",
     ),
     Status.INVALID: (

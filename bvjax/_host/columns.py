@@ -77,7 +77,11 @@ def numbers(column: pd.Series, role: str) -> np.ndarray:
 
 
 def _from_polars(column: Any) -> pd.Series:
-    converted = column.to_pandas()
+    if column.dtype.is_nested():
+        raise ValueError(
+            f"Column {column.name!r} holds a {column.dtype}. Make plain columns of it."
+        )
+    converted = (column.cast(float) if str(column.dtype).endswith("128") else column).to_pandas()
     # Of polars' two categorical types, only Enum declares an order.
     if type(column.dtype).__name__ == "Categorical":
         return converted.cat.reorder_categories(sorted(converted.cat.categories))

@@ -85,6 +85,10 @@ def parse(formula: str) -> tuple[Formula, Formula]:
             "and pass intercept=False to the learner."
         )
     for factor in (factor for term in terms for factor in term.factors):
+        if factor.eval_method.value == "python" and re.search(
+            r"\^\s*\d", factor.expr.split("`")[-1]
+        ):
+            raise ValueError(f"In {factor.expr}, Python does not read ^ as a power. Write **.")
         if (function := factor.expr.partition("(")[0]) in _FROM_R and "(" in factor.expr:
             raise ValueError(f"A formula has no {function}(). {_FROM_R[function]}")
     return parsed.lhs, terms
@@ -101,6 +105,8 @@ def part_credibility(terms: Formula) -> tuple[Formula, list[list[str]]]:
                 "as in cred(a), or cred(a, b) for the crossed factor."
             )
     crossed = [[found.strip("`") for found in re.findall(name, str(term))[1:]] for term in marked]
+    if len({frozenset(names) for names in crossed}) < len(crossed):
+        raise ValueError("The formula has the same cred() factor twice. Remove one.")
     return Formula([term for term in terms if term not in marked]), crossed
 
 

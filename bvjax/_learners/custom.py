@@ -29,7 +29,7 @@ class _Fixed:
 class _Parted(Pytree):
     """A user's tree, whose leaves that are not arrays, such as activations, are static."""
 
-    arrays: list[Array | None]
+    arrays: list[Any]
     rest: _Fixed = static()
 
     @classmethod

@@ -14,7 +14,7 @@ class Dial:
 
     Attributes:
         scale: a like tree of the values at which the setting starts to tell, if they are known.
-        breadth: how many powers of ten to either side of `scale` its parts may tell.
+        breadth: how many powers of ten to either side of `scale`, or else of `value`, to search.
     """
 
     value: Any
@@ -38,7 +38,7 @@ def typical(sizes: Any) -> float:
 
 def breadth(sizes: Any) -> int:
     logs = _logs(sizes)
-    return min(int(np.abs(logs - logs.mean()).max()), 6) if logs.size else 0
+    return min(int(np.abs(logs - logs.mean()).max()), 15) if logs.size else 0
 
 
 def _logs(sizes: Any) -> np.ndarray:

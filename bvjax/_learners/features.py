@@ -170,8 +170,8 @@ class Features(Pytree):
         _require_known(list(k), known, "k", "cred() factor")
         if missing := [factor.term for factor in self.factors if factor.name not in k]:
             raise ValueError(
-                f"There is no `k` for {listing(missing)}. Pass one to bv.GLM, or let "
-                'bv.tune(learner, bv.KFold(data), over="k", key=key) find it.'
+                f"There is no `k` for {listing(missing)}. Give each factor one, or "
+                'tune it: bv.tune(learner, bv.KFold(data), over="k", key=key).'
             )
         return [jnp.full(len(factor), as_floats(k[factor.name], "k")) for factor in self.factors]
 

@@ -91,10 +91,10 @@ class GLM(Learner):
     def is_linear(self) -> bool | Array:
         leaves = jax.tree.leaves(self.l1)
         xp: Any = jnp if is_traced(leaves) else np
-        return self._likelihood.is_least_squares and sum(map(xp.sum, leaves)) == 0
+        return self.likelihood.is_least_squares and sum(map(xp.sum, leaves)) == 0
 
     @property
-    def _likelihood(self) -> Likelihood:
+    def likelihood(self) -> Likelihood:
         return Likelihood(self.family, self.link or self.family.default_link)
 
     def check(self, data: Data) -> None:
@@ -130,7 +130,7 @@ class GLM(Learner):
     def pose(self, data: Data) -> tuple[Features, Problem]:
         features = Features.of(data.x, self.basis, self.terms, self.intercept)
         penalty = penalty_of(features, self.penalty, self.l1, self.k)
-        return features, pose(data, features, penalty, self._likelihood, self.intercept)
+        return features, pose(data, features, penalty, self.likelihood, self.intercept)
 
     def cohort_key(self) -> Hashable:
         return all_but_penalty(self)

@@ -64,9 +64,8 @@ class Learner(Configurable):
             isinstance(leaf, Array) and leaf.dtype.kind == "f" for leaf in leaves
         ):
             raise no_gradient(name)
-        return Dial(
-            value, POSITIVE if all(np.all(np.asarray(leaf) > 0) for leaf in leaves) else REAL
-        )
+        is_positive = all(np.all(np.asarray(leaf) > 0) for leaf in leaves)
+        return Dial(value, POSITIVE, breadth=9) if is_positive else Dial(value, REAL)
 
     def check(self, data: Data) -> None:
         """Raise if concrete `data` does not suit this learner."""

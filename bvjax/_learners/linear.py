@@ -122,7 +122,9 @@ class LinearModel(Model):
         return self._likelihood.link.inverse(jnp.where(self.status[..., None] == Status.OK, eta, 1))
 
     def explanation(self) -> str:
-        return f" Columns: {listing(names)}." if (names := self._culprits()) else ""
+        if (names := self._culprits()) == ["Intercept"] and self.status == Status.SEPARATED:
+            return " Every outcome is alike and on the edge of the range, which no penalty mends."
+        return f" Columns: {listing(names)}." if names else ""
 
     def _culprits(self) -> list[str]:
         features, (intercept, *blamed) = self._features, self._solution.blamed.tolist()

@@ -23,7 +23,8 @@ def penalty_dial(name: str, value: Any, features: Features, sizes: tuple[Array, 
         if not features.factors:
             raise ValueError("`k` belongs to cred() terms, and the model has none. Add one.")
         parts = {factor: np.asarray(own) for factor, own in features.by_factor(sizes[0]).items()}
-        value = {factor: typical(own) for factor, own in parts.items()} if value is None else value
+        if value is None or isinstance(value, Mapping):
+            value = {factor: typical(own) for factor, own in parts.items()} | dict(value or {})
         every = np.concatenate(list(parts.values()))
     else:
         # Beyond the pull of the data, `l1` leaves nothing.

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -14,6 +15,7 @@ from bvjax._core.families import Gaussian, PowerFamily
 from bvjax._core.family import Family, as_family
 from bvjax._core.model import Layout, Model
 from bvjax._core.pytree import evolve, static
+from bvjax._core.sorting import argsort
 from bvjax._core.status import Status
 from bvjax._learners.learner import Learner
 from bvjax._solvers.tree import Grower, Splits
@@ -125,5 +127,4 @@ def _matrix(layout: Layout, x: Points) -> Array:
 
 
 def _order(data: Data) -> Array:
-    x = lax.stop_gradient(finite_or_zero(_matrix(Layout.of(data.x), data.x)))
-    return jnp.argsort(x.T, axis=1, stable=False).astype(jnp.int32)
+    return jax.vmap(argsort)(finite_or_zero(_matrix(Layout.of(data.x), data.x)).T)

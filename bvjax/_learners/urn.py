@@ -20,8 +20,8 @@ class Urn(Pytree):
     def of(cls, data: Data) -> "Urn":
         copies = data.copies
         if data.groups is not None:
-            data = evolve(data, groups=renumbered(data.groups))
-            copies = jax.ops.segment_max(copies, data.groups, len(data)).clip(0)
+            data = evolve(data, groups=(groups := renumbered(data.groups)))
+            copies = jax.ops.segment_max(copies, groups, len(data)).clip(0)
         most = data.most_rows or len(data)
         return cls(
             data, jnp.repeat(jnp.arange(len(data)), copies, total_repeat_length=most), copies.sum()

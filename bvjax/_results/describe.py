@@ -75,7 +75,7 @@ def warn_of_failures(result: Any, labels: Callable[[], list[str]] | None = None)
 
 def warn_of_void_risk(outcomes: Any) -> None:
     if not is_traced(outcomes) and (failed := np.asarray(outcomes)[1:].sum()):
-        message = f"{failed:,} replicates failed, so the risk is NaN. {causes(outcomes)}"
+        message = f"{failed:,} of the replicates failed, so the risk is NaN. {causes(outcomes)}"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 

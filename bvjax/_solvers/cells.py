@@ -49,7 +49,10 @@ class CellColumns(Columns):
 
     def times(self, coef: Array) -> Array:
         by_cell = jnp.take(dot(coef, self.table), self.cell, axis=-1, mode="clip")
-        return dot(coef[..., np.array(self.rows)], self.z) + by_cell
+        return dot(self.rows_of(coef), self.z) + by_cell
+
+    def rows_of(self, coef: Array) -> Array:
+        return coef[..., np.array(self.rows)]
 
     def sums(self, values: Array) -> Array:
         by_cell = dot(self.table, self._by_cell(values))

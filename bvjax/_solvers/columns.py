@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 
 from bvjax._core.arrays import NON_NEGATIVE, finite_or_zero
 from bvjax._core.blocks import dot, inner, sum_blocks
-from bvjax._core.pytree import Pytree, static
+from bvjax._core.pytree import Pytree, evolve, static
 
 ROWS_PER_BLOCK = 4096
 _ROWS_TO_SAMPLE = 2**14
@@ -61,8 +61,22 @@ class Columns(Pytree):
 
     def times(self, coef: Array) -> Array:
         """The linear predictor, for coefficients along the last axis."""
-        dense, effects = coef[..., : len(self.z)], coef[..., len(self.z) :]
-        return dot(dense, self.z) + sum_of_effects(effects, self.codes, self.levels)
+        effects = sum_of_effects(coef[..., len(self.z) :], self.codes, self.levels)
+        return dot(self.rows_of(coef), self.z) + effects
+
+    def times_exactly(self, coef: Array) -> Array:
+        """`times` for terms that cancel. Their leading bits multiply and add without rounding."""
+        info = jnp.finfo(coef.dtype)
+        leading = evolve(self, z=jax.lax.reduce_precision(self.z, info.nexp, info.nmant // 2 - 1))
+        size = jnp.frexp(jnp.abs(coef).max(axis=-1, keepdims=True))[1]
+        step = jnp.ldexp(jnp.ones((), coef.dtype), size - info.nmant // 3 - 1)
+        rough = jnp.round(coef / step) * step
+        rest = leading.times(coef - rough) + dot(self.rows_of(coef), self.z - leading.z)
+        return leading.times(rough) + rest
+
+    def rows_of(self, coef: Array) -> Array:
+        """The coefficients of the rows of `z`."""
+        return coef[..., : len(self.z)]
 
     def sums(self, values: Float[Array, " n"]) -> Array:
         """The transpose of `times`."""

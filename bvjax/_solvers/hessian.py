@@ -95,7 +95,7 @@ class Hessian(Pytree):
         size, levels = self.columns.width, self.columns.levels
 
         def summand(columns: Columns, weight: Array, score: Array) -> list[Array]:
-            z = columns.z if directions is None else columns.times(directions.T)
+            z = columns.z if directions is None else columns.times_exactly(directions.T)
             sums = [*moments_of(z, weight, score), *map(columns.level_sums, (score, weight))]
             if levels:
                 sums.append(jax.ops.segment_sum((z * weight).T, columns.codes[0], levels[0]))

@@ -11,6 +11,7 @@ from jaxtyping import Float
 
 from bvjax._core.blocks import dot, inner, map_blocks, once, vmap_axes
 from bvjax._core.pytree import Pytree
+from bvjax._core.sorting import argsort
 from bvjax._core.tangents import change_in, moving
 from bvjax._solvers import polynomial
 
@@ -27,7 +28,7 @@ class Windows(Pytree):
     @classmethod
     def of(cls, x: Array, copies: Array, span: Array) -> "Windows":
         """Runs of a share `span` of the rows, each of which stands for some `copies`."""
-        low, copies = lax.sort((x, copies), num_keys=1, is_stable=False)
+        low, copies = x[order := argsort(x)], copies[order]
         after = jnp.cumsum(copies)
         last = jnp.searchsorted(after, after - copies + neighbours(after[-1], span))
         return cls(low, jnp.take(low, last, fill_value=jnp.inf), jnp.sqrt(jnp.maximum(span, 1)))
@@ -48,8 +49,7 @@ def neighbours(rows: Any, span: Any) -> Any:
 def robustness(residual: Array, copies: Array) -> Array:
     """Bisquare weights, on six times the median absolute residual."""
     size = jnp.abs(residual)
-    ordered, counts = lax.sort((size, copies), num_keys=1)
-    after = jnp.cumsum(counts)
+    ordered, after = size[order := argsort(size)], jnp.cumsum(copies[order])
     scale = (
         3 * ordered[jnp.searchsorted(after, jnp.stack([after[-1] + 1, after[-1] + 2]) // 2)].sum()
     )
@@ -101,14 +101,13 @@ def _smooth(degree: int, rows: tuple[Array, Array, Array], queries: tuple[Array,
     centre, level = dot(share, x), dot(share, y)
     unit = jnp.where(weight > 0, jnp.abs(x - centre), 0).max() + jnp.finfo(x.dtype).tiny ** 0.5
     t = jnp.where(weight > 0, (x - centre) / unit, 0)
-    powers = once(jnp.stack([share * t**k for k in range(2 * degree + 1)]))
-    products = once(powers[: degree + 1] * (y - level))
+    powers = [share * t**k for k in range(2 * degree + 1)]
+    terms = once(jnp.stack(powers + [power * (y - level) for power in powers[: degree + 1]]))
 
-    def moments(block: tuple[Array, Array]) -> tuple[Array, Array]:
-        near = _tricube((x - block[0][:, None]) * (1 / block[1][:, None]))
-        return inner(near, powers), inner(near, products)
+    def moments(block: tuple[Array, Array]) -> Array:
+        return inner(_tricube((x - block[0][:, None]) * (1 / block[1][:, None])), terms)
 
-    sums, targets = map_blocks(moments, queries, most)
+    sums, targets = jnp.split(map_blocks(moments, queries, most), [len(powers)], axis=1)
     fitted, is_accurate = _from_moments(sums.T, targets.T, (queries[0] - centre) / unit)
     carefully = functools.partial(_by_recurrence, degree, rows)
     return lax.cond(
@@ -123,7 +122,7 @@ def _from_moments(sums: Array, targets: Array, at: Array) -> tuple[Array, Array]
     """
     size, limit = len(targets), max(1e-6, 2e4 * float(jnp.finfo(at.dtype).eps))
     table = [[*sums[i : i + size], targets[i], at**i] for i in range(size)]
-    fitted, is_accurate = 0, True
+    fitted, is_accurate = jnp.zeros_like(at), jnp.ones_like(at, bool)
     for j in range(size):
         pivot = table[j][j]
         fitted += table[j][-2] * table[j][-1] / pivot
@@ -133,7 +132,7 @@ def _from_moments(sums: Array, targets: Array, at: Array) -> tuple[Array, Array]
             table[i] = [
                 own - multiple * other for own, other in zip(table[i], table[j], strict=True)
             ]
-    return jnp.asarray(fitted), jnp.asarray(is_accurate)
+    return fitted, is_accurate
 
 
 def _by_recurrence(

@@ -132,7 +132,10 @@ def _untrusted(problem: Problem, spectrum: _Spectrum, coef: Array, variation: Ar
     terms = coef**2 * spectrum.diagonal
     rounding = eps**0.7 * jnp.sqrt((variation + terms.sum()) * (spectrum.diagonal + penalty))
     off = ~(jnp.abs(problem.gradient(scaling, coef)) <= rounding)
-    variances = dot(spectrum.gains(penalty), spectrum.vt**2)
+    gains = spectrum.gains(penalty)
+    if len(problem.data) > len(coef):  # a direction that seems flat may be lost in the grain
+        gains = jnp.where((gains == 0) & (spectrum.noise > 0), 1e-3 / spectrum.noise, gains)
+    variances = dot(gains, spectrum.vt**2)
     grainy = is_grainy(scaling.grain**2 * variances, spectrum.total_weight)
     return off | jnp.append(False, grainy | is_cancelling(terms[1:], variation))
 

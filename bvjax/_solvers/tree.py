@@ -5,6 +5,7 @@ positions in every column, running sums score every split at once, and a level c
 however many nodes it has. No column is binned.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from bvjax._core.arrays import SAFE
-from bvjax._core.blocks import running_sum
+from bvjax._core.blocks import once, running_sum
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family
 from bvjax._core.pytree import Pytree, static
@@ -88,7 +89,7 @@ class Grower(Pytree):
             gain = jnp.where(_pick(self._draw_columns(key, gain, own), own, axis=1), gain, -1)
 
         # Of splits that are equal but for rounding, the first column's wins.
-        best = jax.ops.segment_max(gain.max(axis=0), own, self.nodes, indices_are_sorted=True)
+        best = jax.ops.segment_max(_greatest(gain), own, self.nodes, indices_are_sorted=True)
         is_best = gain >= _pick(jnp.maximum(best, 0), own) * (1 - jnp.finfo(gain.dtype).eps ** 0.7)
         column = jnp.where(is_best, jnp.arange(width, dtype=jnp.int32)[:, None], width).min(axis=0)
         chosen = jax.ops.segment_min(column, own, self.nodes, indices_are_sorted=True)
@@ -163,6 +164,11 @@ def _partition(level: _Level, first: Array, sizes: Array) -> Array:
     return moved.set(order.ravel(), unique_indices=True, mode="promise_in_bounds").reshape(
         order.shape
     )
+
+
+def _greatest(rows: Array) -> Array:
+    """`rows.max(axis=0)`, which XLA's CPU does ten times slower for a few long rows."""
+    return functools.reduce(jnp.maximum, once(rows)) if len(rows) <= 32 else rows.max(axis=0)
 
 
 def _pick(values: Array, places: Array, axis: int = 0) -> Array:

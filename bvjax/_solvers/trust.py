@@ -11,7 +11,7 @@ _MOST_GRAIN = 0.03  # as a share of the part of a column that others do not expl
 
 def flatness() -> float:
     """A column depends on others if they explain all but this share of its length."""
-    return max(16 * float(jnp.finfo(float_type()).eps), 1e-12)
+    return max(4 * float(jnp.finfo(float_type()).eps), 1e-12)
 
 
 def is_grainy(whitened_grain: Array, total_weight: Array) -> Array:

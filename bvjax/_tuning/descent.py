@@ -10,21 +10,51 @@ import numpy as np
 import optax
 
 from bvjax._core.arrays import float_type
+from bvjax._host.progress import progress_bar
 from bvjax._tuning.landscape import Landscape, Point
+from bvjax._tuning.survey import escape
 
 _LBFGS = optax.scale_by_lbfgs(memory_size=20)
 _lbfgs_init, _lbfgs_update = jax.jit(_LBFGS.init), jax.jit(_LBFGS.update)
+# Gradients, as shares of one a grid step from the optimum: where to stop, and what will do.
+_STOP, _ENOUGH = 1e-4, 2e-3
 _LONGEST_TURN = 0.6  # radians
 _SHORTEST_TURN = 1e-5
 _MAX_TRIES = 20
 
 
 @dataclasses.dataclass(frozen=True)
-class Kink:
+class _Kink:
     """The end of a descent: the risk rises on both sides, as where `l1` drops a column."""
 
 
-def quasi_newton(landscape: Landscape, point: Point, unit: float) -> Iterator[Point | Kink]:
+def descend(
+    landscape: Landscape, start: Point, unit: float, optimizer: Any, steps: int
+) -> tuple[list[Point], bool]:
+    """The points on the way, and whether the last is a minimum."""
+
+    def moves_from(point: Point) -> Iterator[Point | _Kink]:
+        if optimizer is None:
+            return _quasi_newton(landscape, point, unit)
+        return _with_optimizer(landscape, point, unit, optimizer)
+
+    def is_level(share: float) -> bool:
+        return bool(np.abs(path[-1].gradient).max() <= share * unit)
+
+    path, moves = [start], moves_from(start)
+    with progress_bar(steps, "steps") as report:
+        while len(path) <= steps:
+            found = None if is_level(_STOP) else next(moves, None)
+            if not isinstance(found, Point):
+                if (lower := escape(landscape, path[-1])) is None:
+                    return path, found is not None or is_level(_ENOUGH)
+                found, moves = lower, moves_from(lower)
+            path.append(found)
+            report(1)
+    return path, is_level(_ENOUGH)
+
+
+def _quasi_newton(landscape: Landscape, point: Point, unit: float) -> Iterator[Point | _Kink]:
     """L-BFGS, with a line search on the host so that every fit starts warm."""
     state, is_fresh = _lbfgs_init(point.angles), True
     while True:
@@ -45,7 +75,7 @@ def quasi_newton(landscape: Landscape, point: Point, unit: float) -> Iterator[Po
             state, is_fresh = _lbfgs_init(point.angles), True
 
 
-def _search(landscape: Landscape, start: Point, direction: np.ndarray) -> Point | Kink | None:
+def _search(landscape: Landscape, start: Point, direction: np.ndarray) -> Point | _Kink | None:
     """A point along `direction` that is lower and less steep; `None` if failures bar the way."""
     size, slope = np.abs(direction).max(), start.gradient @ direction
     # Near the optimum values differ by rounding alone, and only slopes can tell.
@@ -71,10 +101,10 @@ def _search(landscape: Landscape, start: Point, direction: np.ndarray) -> Point 
         else:
             share = low_slope / (low_slope - own) if length == high and own > 0 else 0.5
             length = low + np.clip(share, 0.1, 0.9) * (high - low)
-    return lowest or (None if is_barred else Kink())
+    return lowest or (None if is_barred else _Kink())
 
 
-def with_optimizer(
+def _with_optimizer(
     landscape: Landscape, point: Point, unit: float, optimizer: Any
 ) -> Iterator[Point]:
     """The optimizer's own steps, halved where a replicate fails. It sees the risk in `unit`s."""

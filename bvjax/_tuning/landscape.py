@@ -54,7 +54,6 @@ class Landscape:
             for allowed in (PROPORTION, REAL)
         )
         self.scale = np.where(self.start != 0, np.abs(self.start), 1.0)
-        self.is_hinted = self.is_share.copy()
         # Numbers that move together while their scale is sought, and how broadly.
         self.groups: list[tuple[np.ndarray, int]] = []
         for name, dial in dials.items():
@@ -62,7 +61,6 @@ class Landscape:
                 self.scale[names == name] = np.concatenate(
                     list(map(np.ravel, jax.tree.leaves(dial.scale)))
                 )
-                self.is_hinted[names == name] = True
             if dial.allowed != REAL:
                 self.groups.append((names == name, dial.breadth))
 

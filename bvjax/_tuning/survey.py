@@ -8,22 +8,14 @@ _POWERS = (-3, 1)  # of ten, around a scale
 _FARTHEST = 11
 
 
-def _find_unknown_scales(landscape: Landscape) -> None:
-    """Where the learner knows no scale, take the best of a wide grid around the start."""
-    angles = landscape.middle()
-    for group, _ in landscape.groups:
-        if not landscape.is_hinted[group].any():
-            powers = sorted(range(1 - _FARTHEST, _FARTHEST), key=abs)  # a tie keeps the start
-            best = least([_visit(landscape, angles, group, power) for power in powers])
-            landscape.scale[group] = landscape.values(best.angles)[group]
-
-
 def survey(landscape: Landscape) -> tuple[list[Point], float]:
     """The points of a grid, and a size of gradient that is typical a step away from the best."""
-    _find_unknown_scales(landscape)
-    angles, points, slopes = landscape.middle(), [], []
     for group, breadth in landscape.groups:
-        grid = _scan(landscape, angles, group, breadth)
+        if breadth > 1:
+            _find_scale(landscape, group, breadth)
+    angles, points, slopes = landscape.middle(), [], []
+    for group, _ in landscape.groups:
+        grid = _scan(landscape, angles, group)
         place = grid.index(best := least(grid))
         beside = grid[max(place - 1, 0) : place] + grid[place + 1 : place + 2]
         sizes = [np.abs(point.gradient[group]).max() for point in beside]
@@ -32,12 +24,48 @@ def survey(landscape: Landscape) -> tuple[list[Point], float]:
         if group.sum() > 1 and np.isfinite(best.value):
             points.append(landscape.visit(np.where(group, _best_of_each(grid), best.angles)))
         angles = least(points).angles
-    # A start on a bound has no gradient in its angle, and so is no place to descend from.
-    own = landscape.angles(landscape.start)
-    if (np.abs(np.sin(2 * own)) > 0.02)[~landscape.is_free].all():
-        points.append(landscape.visit(own))
+    points = _with_own_start(landscape, points)
     slopes.append(np.abs(least(points).gradient[landscape.is_free]).max(initial=0))
     return points, max(slopes)
+
+
+def escape(landscape: Landscape, point: Point) -> Point | None:
+    """A lower point, found by easing a number that has no gradient, as an `l1` that is too high."""
+    best = point
+    for number in np.flatnonzero((point.gradient == 0) & ~landscape.is_free):
+        alone = np.arange(len(point.angles)) == number
+        best = least([best, *(_visit(landscape, best.angles, alone, p) for p in (0, -1, -3))])
+    return best if _is_below(best, point) else None
+
+
+def _find_scale(landscape: Landscape, group: np.ndarray, breadth: int) -> None:
+    """Move a group's scale to the best of a wide grid. Among equals, the nearest wins."""
+    scale, grid = landscape.scale[group], {}
+    for power in sorted(range(_POWERS[0] - breadth, breadth + 2), key=abs):
+        landscape.scale[group] = scale * 10.0**power
+        grid[power] = landscape.visit(landscape.middle())
+    best = least(list(grid.values()))
+    power = next(power for power, point in grid.items() if not _is_below(best, point))
+    landscape.scale[group] = scale * 10.0**power
+
+
+def _with_own_start(landscape: Landscape, points: list[Point]) -> list[Point]:
+    """The learner's own values alone, if they beat the grid. On a bound they have no gradient."""
+    start, scale = landscape.start, landscape.scale.copy()
+    if (~landscape.is_free & ((start == 0) | (landscape.is_share & (start == 1)))).any():
+        return points
+    is_far = ~landscape.is_share & (np.abs(np.sin(2 * landscape.angles(start))) < 0.02)
+    landscape.scale = np.where(is_far & ~landscape.is_free, start, scale)
+    own = landscape.visit(landscape.angles(start))
+    if not points or _is_below(own, least(points)):
+        return [own]
+    landscape.scale = scale
+    return points
+
+
+def _is_below(point: Point, other: Point) -> bool:
+    """By more than rounding."""
+    return point.value + 1e-6 * abs(point.value) < other.value
 
 
 def least(points: list[Point]) -> Point:
@@ -48,15 +76,15 @@ def _visit(landscape: Landscape, angles: np.ndarray, group: np.ndarray, power: f
     return landscape.visit(np.where(group, np.arctan(10 ** (power / 2)), angles))
 
 
-def _scan(landscape: Landscape, angles: np.ndarray, group: np.ndarray, breadth: int) -> list[Point]:
+def _scan(landscape: Landscape, angles: np.ndarray, group: np.ndarray) -> list[Point]:
     """Move a group together, over more powers of ten for as long as an end is clearly the best."""
-    low, high = _POWERS[0] - breadth, _POWERS[1] + breadth
+    low, high = _POWERS
     stride = 0.5 if len(angles) == 1 else 1
     powers = np.arange(high, low - stride / 2, -stride)
     grid = [_visit(landscape, angles, group, power) for power in powers][::-1]
 
     def leads_on(end: Point, before: Point) -> bool:
-        return end is least(grid) and before.value - end.value > 1e-6 * abs(end.value)
+        return end is least(grid) and _is_below(end, before)
 
     while low > -_FARTHEST and leads_on(grid[0], grid[1]):
         grid.insert(0, _visit(landscape, angles, group, low := low - 1))

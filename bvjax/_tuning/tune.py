@@ -14,7 +14,6 @@ from bvjax._core.compiling import is_transformed
 from bvjax._core.family import Family
 from bvjax._core.pytree import evolve
 from bvjax._core.status import FitError
-from bvjax._host.progress import progress_bar
 from bvjax._learners.learner import Dial, Learner
 from bvjax._results import describe
 from bvjax._results.tuning import Tuning
@@ -23,9 +22,6 @@ from bvjax._tuning.landscape import Landscape, Point
 from bvjax._tuning.survey import least, survey
 from bvjax._verbs.plan import as_replicates, warm_up
 from bvjax._verbs.risk import Risk, risk
-
-# Gradients, as shares of one a grid step from the optimum: where to stop, and what will do.
-_STOP, _ENOUGH = 1e-4, 2e-3
 
 
 def tune(
@@ -46,7 +42,7 @@ def tune(
         over: a setting's name, or several. A scalar stays one scalar, a dict or an array is tuned
             entry by entry, and a GLM's `k=None` becomes one value for each `cred` term. The
             values that the learner holds need not be near the best.
-        optimizer: any optax optimizer. It moves angles of size about 1, so 0.05 is a usual rate.
+        optimizer: any optax optimizer. It moves angles of size about 1, so 0.02 is a usual rate.
             By default L-BFGS, which needs none.
         steps: the most steps that it may take.
     """
@@ -54,26 +50,16 @@ def tune(
 
     if is_transformed((learner, source, key)):
         raise ValueError("`tune` cannot run under jit, vmap or grad. Call it bare, or use `risk`.")
+    if optimizer is not None and not hasattr(optimizer, "update"):
+        raise ValueError(f"`optimizer` must be one such as optax.adam(0.02), not {optimizer!r}.")
     job, steps = Risk.of(learner, source, key, loss), as_count(steps, "steps", least=0)
     job, dials = _dialled(job, [over] if isinstance(over, str) else list(over))
     landscape, constant = _landscape(job, dials, replicates, chunk)
 
     points, unit = survey(landscape)
     _require_a_slope(points, dials)
-    path, is_kink = [least(points)], False
-    if optimizer is None:
-        moves = descent.quasi_newton(landscape, path[0], unit)
-    else:
-        moves = descent.with_optimizer(landscape, path[0], unit, optimizer)
-    with progress_bar(steps, "steps") as report:
-        while len(path) <= steps and _steepness(path[-1]) > _STOP * unit:
-            if not isinstance(found := next(moves, None), Point):
-                is_kink = found is not None
-                break
-            path.append(found)
-            report(1)
-
-    end = path[-1] if _steepness(path[-1]) <= _ENOUGH * unit else least(path)
+    path, converged = descent.descend(landscape, least(points), unit, optimizer, steps)
+    end = path[-1] if converged else least(path)
     tuned = jax.tree.map(jnp.asarray, landscape.learner(end.angles))
     value: Any = end.value + constant
     if job.study.knows_truth:
@@ -86,7 +72,6 @@ def tune(
     elif job.study.has_reference:
         value = risk(tuned, source, key=key, replicates=replicates, loss=loss, chunk=chunk)
     history = [point.value + constant for point in path]
-    converged = bool(is_kink or _steepness(end) <= _ENOUGH * unit)
     return Tuning(
         tuned, as_floats(value, "risk"), converged, as_floats(history, "history"), tuple(dials)
     )
@@ -130,7 +115,3 @@ def _require_a_slope(points: list[Point], dials: dict[str, Dial]) -> None:
             f"The risk has no gradient in {', '.join(dials)}. Check that the model uses it, or try "
             "values with bv.sweep."
         )
-
-
-def _steepness(point: Point) -> float:
-    return float(np.abs(point.gradient).max())
