@@ -58,12 +58,16 @@ def test_every_term_has_two_derivatives_in_either_mode(verb, key):
     close(jax.jit(jax.jacrev(jax.jacrev(function)))(0.0), curvature, 1e-7, 1e-12)
 
 
-@pytest.mark.parametrize("verb", ["sweep", "replicate"])
+@pytest.mark.parametrize("verb", ["sweep", "replicate", "the caller's"])
 def test_loops_over_fits_keep_second_derivatives(verb, key):
     options = {"key": key, "replicates": 6, "chunk": 3}
 
     def figure(data):
         source = bv.Bootstrap(data, DATA)
+        if verb == "the caller's":
+            outcomes = jnp.stack([data.y, data.y**2])
+            coef = jax.lax.map(lambda y: bv.Ridge().fit(bv.Data(data.x, y)).coef, outcomes)
+            return jnp.sum(coef**2)
         if verb == "replicate":
             return jnp.sum(bv.replicate(bv.Ridge(), source, **options).coef ** 2)
         curve = bv.sweep(bv.GLM(bv.Gamma()), source, {"penalty": [1, 9]}, **options)

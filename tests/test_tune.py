@@ -10,8 +10,10 @@ from support import close
 
 import bvjax as bv
 
-# Ten rows in two balanced levels with means ±1, and noise variance k = 6.
-BALANCED = bv.Simulation(lambda x: 2 * x - 1, np.arange(10) % 2, dispersion=6)
+
+def balanced():
+    """Ten rows in two levels with means ±1, and noise variance k = 6."""
+    return bv.Simulation(lambda x: 2 * x - 1, np.arange(10) % 2, dispersion=6)
 
 
 def portfolio(family, rows=600):
@@ -32,16 +34,16 @@ def no_worse_than_a_grid(found, source, name, grid, key, **options):
 
 
 def test_a_balanced_simulation_gives_n_over_n_plus_k(key, precision):
-    options = {"key": key, "replicates": 40_000}
-    by_z = bv.tune(bv.Credibility(2), BALANCED, "z", **options)
+    options, world = {"key": key, "replicates": 40_000}, balanced()
+    by_z = bv.tune(bv.Credibility(2), world, "z", **options)
     # The best Z for these replicates is a ratio of means, whose standard error is 0.002.
     close(by_z.learner.z, 10 / 16, atol=4 * 0.002)
-    by_k = bv.tune(bv.Credibility(2), BALANCED, "k", **options)
+    by_k = bv.tune(bv.Credibility(2), world, "k", **options)
     close(5 / (5 + by_k.learner.k), by_z.learner.z, 1e-4)
     assert by_z.converged
     assert by_k.converged
     assert by_z.risk != by_z.history[-1]
-    close(by_z.risk, bv.exact(by_z.learner, BALANCED).total, atol=4 * 0.005)
+    close(by_z.risk, bv.exact(by_z.learner, world).total, atol=4 * 0.005)
     assert "Converged" in repr(by_z)
 
 
@@ -59,7 +61,7 @@ def test_ridge_finds_its_closed_form_from_any_start(start, key, precision):
     ("truth", "z"), [(jnp.zeros_like, 0), (lambda x: 1e4 * x, 1)], ids=["0", "1"]
 )
 def test_an_optimum_on_a_bound_counts_as_converged(truth, z, key):
-    world = BALANCED.replace(truth=truth)
+    world = balanced().replace(truth=truth)
     for name in ("z", "k"):
         found = bv.tune(bv.Credibility(2), world, name, key=key, replicates=40_000)
         assert found.converged
@@ -132,14 +134,14 @@ def test_any_leaf_of_any_learner(start, key):
 
 @pytest.mark.parametrize("optimizer", [optax.adam(0.02), optax.lbfgs()], ids=["adam", "lbfgs"])
 def test_any_optax_optimizer(optimizer, key):
-    expected = bv.tune(bv.Credibility(2), BALANCED, "z", key=key).learner.z
-    found = bv.tune(bv.Credibility(2), BALANCED, "z", optimizer, key=key)
+    expected = bv.tune(bv.Credibility(2), balanced(), "z", key=key).learner.z
+    found = bv.tune(bv.Credibility(2), balanced(), "z", optimizer, key=key)
     assert found.converged
     close(found.learner.z, expected, 1e-3)
 
 
 def test_a_search_that_is_cut_short_says_so(key):
-    found = bv.tune(bv.Credibility(2), BALANCED, "z", optax.sgd(1e-6), 3, key=key)
+    found = bv.tune(bv.Credibility(2), balanced(), "z", optax.sgd(1e-6), 3, key=key)
     assert not found.converged
     assert len(found.history) == 4
     assert "Did not converge" in repr(found)
@@ -160,11 +162,13 @@ def test_bad_use_is_named(key):
         r"`degree` has no gradient.*bv.sweep": (bv.Polynomial(), source, "degree"),
         "Did you mean 'penalty'": (bv.Ridge(), source, "penality"),
         r"cred\(\) terms": (bv.GLM(bv.Gaussian()), source, "k"),
-        "`z` is given": (bv.Credibility(2, z=1), BALANCED, "k"),
+        "`z` is given": (bv.Credibility(2, z=1), balanced(), "k"),
         "no gradient in penalty": (bv.Ridge(), bv.KFold(bv.Data(np.ones(9), np.arange(9)))),
     }
     for message, arguments in faults.items():
         with pytest.raises(ValueError, match=message):
             bv.tune(*arguments, key=key)
     with pytest.raises(bv.FitError, match=r"every value.*outside the range"):
-        bv.tune(bv.Credibility(2), BALANCED.replace(truth=jnp.exp), "z", key=key, loss=bv.Poisson())
+        bv.tune(
+            bv.Credibility(2), balanced().replace(truth=jnp.exp), "z", key=key, loss=bv.Poisson()
+        )

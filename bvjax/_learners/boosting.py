@@ -137,18 +137,14 @@ def _boost(arguments: tuple[Boosting, Data, Array | None]) -> BoostingModel:
         if key is not None:
             row_key, fit_key = jax.random.split(jax.random.fold_in(key, number))
             if boosting.rows < 1:
-                own = evolve(urn, data=evolve(own, groups=urn.data.groups)).without_replacement(
-                    row_key, boosting.rows
-                )
+                drawn = urn.without_replacement(row_key, boosting.rows)
+                own = evolve(own, count=drawn.count, most_rows=drawn.most_rows)
         member = boosting.fit_member(own, fit_key, head_start)
         return eta + boosting.rate * _limited(likelihood, member.mean(x, None)), member
 
     members = lax.scan(advance, start + offset + 0 * y, jnp.arange(boosting.rounds))[1]
-    is_inside = (
-        rows.weight * (likelihood.pull(y) != likelihood.pull(y)[rows.weight.argmax()])
-    ).any()
-    is_inside |= likelihood.pull(y)[rows.weight.argmax()] == 0
-    status = jnp.where(is_inside, members.model.status.max(), Status.SEPARATED)
+    on_one_edge = [((likelihood.pull(y) == edge) | (rows.weight == 0)).all() for edge in (-1, 1)]
+    status = jnp.where(jnp.logical_or(*on_one_edge), Status.SEPARATED, members.model.status.max())
     status = jnp.where(valid, status, Status.INVALID).astype(jnp.int32)
     return BoostingModel(status, Layout.of(data.x), members, start, boosting.rate, likelihood)
 

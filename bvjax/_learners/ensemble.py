@@ -13,7 +13,6 @@ from bvjax._core.data import Data
 from bvjax._core.design import Points, refuse_factors, values_of
 from bvjax._core.model import Model
 from bvjax._core.pytree import Pytree, evolve, identity, static
-from bvjax._core.status import Status
 from bvjax._learners.dial import Dial
 from bvjax._learners.learner import Cohort, Fits, Learner
 
@@ -153,10 +152,6 @@ def as_share(value: Any, name: str) -> float:
     if isinstance(value, jax.core.Tracer) or np.ndim(value) or not 0 < value <= 1:
         raise ValueError(f"`{name}` must be a plain number above 0 and at most 1, not {value!r}.")
     return float(value)
-
-
-def worst_status(members: Member, valid: Array) -> Array:
-    return jnp.where(valid, members.model.status.max(), Status.INVALID).astype(jnp.int32)
 
 
 def _some_columns(x: Points, columns: Array | None) -> Points:

@@ -74,19 +74,3 @@ class Objective(Pytree):
         )
         found = reached <= ceiling
         return jnp.where(found, length, 0), jnp.where(found, reached, value)
-
-    def resistance(self, step: Array, move: Array) -> Array:
-        """How much of a step anything resists. At 0 it gains forever, so no optimum exists.
-
-        A tiny rate is never mistaken for this, because a row with any claim resists.
-        """
-        if not self.likelihood.is_unitless:
-            return jnp.array(jnp.inf)
-        pull = self.likelihood.pull(self.y)
-        gain = jnp.minimum(jnp.max(pull * move), 1)
-        from_rows = jnp.max(jnp.where(pull == 0, jnp.abs(move), -pull * move)) / gain
-        is_penalized = (self.penalty.l2 > 0) | (self.penalty.l1 > 0)
-        penalized = jnp.max(jnp.where(is_penalized, jnp.abs(step), 0))
-        from_penalty = penalized / jnp.minimum(gain, jnp.abs(step).max())
-        is_long = (gain > 0.01) & jnp.isfinite(step).all()
-        return jnp.where(is_long, jnp.maximum(from_rows, from_penalty), jnp.inf)

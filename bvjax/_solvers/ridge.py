@@ -42,6 +42,15 @@ class _Spectrum(Pytree):
         curvature = self.values**2 + penalty
         return jnp.where(curvature > self.noise, 1 / curvature, 0)
 
+    def is_limit(self, penalty: Array) -> Array:
+        """Whether the penalty is as good as 0."""
+        return penalty <= jnp.finfo(penalty.dtype).eps * self.noise.max(initial=0) ** 0.5
+
+    def beyond(self, penalty: Array) -> Array | float:
+        """The gain in the directions that V leaves out."""
+        is_wide = len(self.values) < len(self.mean)
+        return 1 / jnp.where(self.is_limit(penalty), jnp.inf, penalty) if is_wide else 0
+
     def solve(self, penalty: Array, vector: Array, beyond: Array | float = 0) -> Array:
         """H⁻¹·vector, with a gain of `beyond` in the directions that V leaves out."""
         reduced = vector[1:] - self.mean * vector[0]
@@ -119,19 +128,25 @@ def _solver(problem: Problem, spectrum: _Spectrum) -> Solution:
         along = spectrum.gains(penalty) * spectrum.values * dot(target - level, spectrum.u)
         coef = spectrum.with_level(total, dot(along, spectrum.vt))
 
-    blamed = _untrusted(problem, spectrum, coef, dot(weight, (target - level) ** 2))
+    gradient = problem.gradient(scaling, coef)
+    blamed = _untrusted(problem, spectrum, coef, gradient, dot(weight, (target - level) ** 2))
+    # This adds 0, with the derivative that is right where JAX drops the rule: see `intact`.
+    step = spectrum.solve(penalty, gradient, spectrum.beyond(penalty))
+    coef -= step - lax.stop_gradient(step)
     status = jnp.where(blamed.any(), Status.ILL_CONDITIONED, Status.OK)
     status = jnp.where(problem.is_valid(), status, Status.INVALID).astype(jnp.int32)
     coef = jnp.where(status == Status.OK, coef, 0)
     return Solution(coef, scaling, jnp.zeros_like(blamed), blamed, jnp.int32(1), status)
 
 
-def _untrusted(problem: Problem, spectrum: _Spectrum, coef: Array, variation: Array) -> Array:
+def _untrusted(
+    problem: Problem, spectrum: _Spectrum, coef: Array, gradient: Array, variation: Array
+) -> Array:
     """The columns that are off their optimum, or that rounding decides."""
     scaling, penalty, eps = spectrum.scaling, _penalty(problem), jnp.finfo(coef.dtype).eps
     terms = coef**2 * spectrum.diagonal
     rounding = eps**0.7 * jnp.sqrt((variation + terms.sum()) * (spectrum.diagonal + penalty))
-    off = ~(jnp.abs(problem.gradient(scaling, coef)) <= rounding)
+    off = ~(jnp.abs(gradient) <= rounding)
     gains = spectrum.gains(penalty)
     if len(problem.data) > len(coef):  # a direction that seems flat may be lost in the grain
         gains = jnp.where((gains == 0) & (spectrum.noise > 0), 1e-3 / spectrum.noise, gains)
@@ -145,9 +160,7 @@ def _response(
 ) -> Array:
     scaling, coef = solution.scaling, solution.coef
     penalty = lax.stop_gradient(_penalty(problem))
-    is_limit = penalty <= jnp.finfo(coef.dtype).eps * spectrum.noise.max(initial=0) ** 0.5
-    is_wide = len(spectrum.values) < len(spectrum.mean)
-    beyond = jnp.where(is_limit, 0, 1 / penalty) if is_wide else 0
+    beyond = spectrum.beyond(penalty)
 
     def curvature(problem: Problem, vector: Array) -> Array:
         return _without_outcomes(problem).gradient(scaling, vector)
@@ -164,7 +177,9 @@ def _response(
     turn = change(lambda problem: curvature(evolve(problem, penalty=unpenalized), source))
     turn = turn[1:] - spectrum.mean * turn[0]
     turn -= dot((spectrum.gains(penalty) > 0) * dot(spectrum.vt, turn), spectrum.vt)
-    return moved + spectrum.with_level(jnp.zeros(()), jnp.where(is_limit, turn, 0))
+    return moved + spectrum.with_level(
+        jnp.zeros(()), jnp.where(spectrum.is_limit(penalty), turn, 0)
+    )
 
 
 def _without_outcomes(problem: Problem) -> Problem:

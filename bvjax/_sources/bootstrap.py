@@ -7,11 +7,10 @@ from jax import Array
 
 from bvjax._core.arrays import is_traced
 from bvjax._core.data import Data, as_data
-from bvjax._core.family import Family
 from bvjax._core.model import Layout
 from bvjax._core.pytree import static
 from bvjax._core.samplers import multinomial
-from bvjax._sources.source import Source, Study
+from bvjax._sources.source import Resampling, Source, Study
 
 
 class Bootstrap(Source):
@@ -39,22 +38,9 @@ def _most_rows(data: Data) -> int:
     return int(sizes.sum() + 9 * sizes.std() * len(sizes) ** 0.5)
 
 
-class _BootstrapStudy(Study):
-    pooled: Data
+class _BootstrapStudy(Resampling):
     units: Array | None  # what each row is drawn with, or −1; by default each row on its own
     most_rows: int = static()
-
-    @property
-    def knows_truth(self) -> bool:
-        return False
-
-    @property
-    def test_is_sample(self) -> bool:
-        return True
-
-    @property
-    def drawn_cells(self) -> int:
-        return len(self.pooled) // 2 + 1  # counts are bytes, but are drawn from wider numbers
 
     def draw(self, key: Array, index: Array) -> Data:
         key, rows = jax.random.fold_in(key, index), len(self.pooled)
@@ -63,7 +49,3 @@ class _BootstrapStudy(Study):
         else:
             count = multinomial(key, self.units.max() + 1, rows)[self.units] * (self.units >= 0)
         return self.pooled.counted(count, self.most_rows)
-
-    def check(self, loss: Family) -> None:
-        loss.require_outcomes(self.test.y, "test.y", self.test.weight)
-        loss.require_outcomes(self.pooled.y, "data.y", self.pooled.weight)

@@ -13,7 +13,7 @@ from bvjax._core.data import Data, as_data
 from bvjax._core.family import Family
 from bvjax._core.pytree import evolve, static
 from bvjax._core.ties import merge_ties, weight_and_mean, weighted
-from bvjax._sources.source import Source, Study
+from bvjax._sources.source import Resampling, Source, Study
 
 _MOST_LABELS = 10**9  # repeats × rows
 _MOST_MERGED_CELLS = 2**25
@@ -72,26 +72,7 @@ def _lots(key: Array, repeats: int, rows: int) -> Array:
     )
 
 
-class _CrossValidation(Study):
-    pooled: Data
-
-    @property
-    def knows_truth(self) -> bool:
-        return False
-
-    @property
-    def test_is_sample(self) -> bool:
-        return True
-
-    @property
-    def drawn_cells(self) -> int:
-        return len(self.pooled)
-
-    def check(self, loss: Family) -> None:
-        loss.require_outcomes(self.pooled.y, "data.y", self.pooled.weight)
-
-
-class _Folds(_CrossValidation):
+class _Folds(Resampling):
     """Replicate number repeat·folds + f leaves out fold f."""
 
     fold: Int[Array, "repeats rows"]
@@ -136,7 +117,7 @@ class _Folds(_CrossValidation):
         return _MergedFolds(pooled, pooled, weights, means, folds), within / weight.sum()
 
 
-class _MergedFolds(_CrossValidation):
+class _MergedFolds(Resampling):
     """One row for each distinct `x`, with its weight and mean outside and inside training."""
 
     weight: Float[Array, "2 replicates cells"]

@@ -72,6 +72,28 @@ class Study(Pytree):
         return True
 
 
+class Resampling(Study):
+    """A study of real rows, whose truth is not known."""
+
+    pooled: Data
+
+    @property
+    def knows_truth(self) -> bool:
+        return False
+
+    @property
+    def test_is_sample(self) -> bool:
+        return True
+
+    @property
+    def drawn_cells(self) -> int:
+        return len(self.pooled) // 2 + 1  # counts are bytes, but are drawn from wider numbers
+
+    def check(self, loss: Family) -> None:
+        loss.require_outcomes(self.pooled.y, "data.y", self.pooled.weight)
+        loss.require_outcomes(self.test.y, "test.y", self.test.weight)
+
+
 class Source(Configurable):
     """Hands out training sets."""
 

@@ -1,0 +1,56 @@
+"""What a Newton step shows of a fit: that it is over, or which columns are at fault."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from bvjax._core.blocks import dot
+from bvjax._solvers import trust
+from bvjax._solvers.columns import Scaling
+from bvjax._solvers.objective import Objective
+from bvjax._solvers.step import Step
+
+
+def is_last(objective: Objective, step: Step, eta: Array) -> Array:
+    """Whether η moves so little that the error after it, about its square, is rounding."""
+    eps = jnp.finfo(eta.dtype).eps
+    noise = jnp.minimum(eps * jnp.sqrt(step.inverse.cancellation().max()), trust.MOST_ROUNDING)
+    tolerance = (jnp.sqrt(eps) + noise) * objective.unit(eta) + 16 * eps * jnp.abs(eta)
+    return (jnp.abs(step.move) <= tolerance).all() & ~step.is_partial
+
+
+def grainy(step: Step, scaling: Scaling) -> Array:
+    """The columns whose own part is hardly more than the rounding of their stored values."""
+    whitening = step.inverse.whitening[1 : len(step.dependent)]
+    return trust.is_grainy(dot(scaling.grain**2, whitening**2), step.hessian.weight.sum())
+
+
+def cancelling(objective: Objective, step: Step, coef: Array, eta: Array) -> Array:
+    """The columns whose terms cancel so far in η that its rounding would show."""
+    terms = (coef**2 * (step.inverse.diagonal - step.hessian.l2))[: len(step.dependent)]
+    variation = jnp.abs(jnp.sum(step.hessian.weight * objective.unit(eta) ** 2))
+    return trust.is_cancelling(terms.at[0].set(0), variation)
+
+
+def resistance(objective: Objective, step: Step) -> Array:
+    """How much of a step anything resists. At 0 it gains forever, so no optimum exists.
+
+    A tiny rate is never mistaken for this, because a row with any claim resists.
+    """
+    if not objective.likelihood.is_unitless:
+        return jnp.array(jnp.inf)
+    pull, move, size = objective.likelihood.pull(objective.y), step.move, jnp.abs(step.change)
+    gain = jnp.minimum(jnp.max(pull * move), 1)
+    from_rows = jnp.max(jnp.where(pull == 0, jnp.abs(move), -pull * move)) / gain
+    is_penalized = (objective.penalty.l2 > 0) | (objective.penalty.l1 > 0)
+    from_penalty = jnp.where(is_penalized, size, 0).max() / jnp.minimum(gain, size.max())
+    is_long = (gain > 0.01) & jnp.isfinite(size).all()
+    return jnp.where(is_long, jnp.maximum(from_rows, from_penalty), jnp.inf)
+
+
+def running_away(step: Step, scaling: Scaling) -> Array:
+    """The columns that carry a separating step, with the intercept as the user knows it."""
+    change = step.change[: len(step.dependent)]
+    reach = jnp.abs(change) * jnp.sqrt(step.inverse.diagonal[: len(change)])
+    shifts = change[1:] * scaling.centre / scaling.spread
+    level = jnp.abs(change[0] - shifts.sum()) > 0.01 * jnp.maximum(jnp.abs(shifts).sum(), 1)
+    return jnp.append(level, reach[1:] > 0.01 * reach.max())
