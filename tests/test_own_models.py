@@ -5,8 +5,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from sklearn import ensemble, linear_model, neighbors, pipeline, preprocessing
-from support import agrees, close, figures, regression, trees_close
+from sklearn import ensemble, linear_model, model_selection, neighbors, pipeline, preprocessing
+from support import agrees, close, figures, mean_agrees, regression, trees_close
 
 import bvjax as bv
 
@@ -145,5 +145,37 @@ def test_a_wrong_shape_or_nan_is_named(key):
     broken = bv.Custom(lambda data, key: jnp.log(-jnp.ones(())), constant)
     with pytest.raises(bv.FitError, match="`apply` gave NaN"):
         broken.fit(DATA)
-    with pytest.warns(RuntimeWarning, match="Your own code must not give NaN"):
+    with pytest.warns(RuntimeWarning, match="must not raise or give NaN"):
         bv.decompose(broken, WORLD, key=key)
+
+
+def test_a_bootstraps_total_averages_over_seeds(key):
+    zeros = bv.Data(X, 0 * Y)
+    learner, source = bv.Custom(noisy_mean, constant, spread=1.0), bv.Bootstrap(zeros, zeros)
+    results = jax.vmap(lambda key: bv.decompose(learner, source, key=key, replicates=64))(
+        jax.random.split(key, 400)
+    )
+    mean_agrees(results.total, 1)
+    mean_agrees(results.se.total**2, 2 / 32)
+    close(
+        bv.risk(learner, source, key=jax.random.split(key, 400)[0], replicates=64), results.total[0]
+    )
+
+
+def test_bagging_uneven_groups_keeps_every_weight(key):
+    data = bv.Data(X, Y, WEIGHT, groups=np.maximum(np.arange(30), 25))
+    mean = bv.Custom(lambda data, key: jnp.average(data.y, weights=data.weight), constant)
+    learners = mean, bv.Ridge(1e20)
+    close(*(bv.Bagging(learner, 50).fit(data, key).predict(X) for learner in learners))
+
+
+@pytest.mark.filterwarnings("ignore:The estimator raised")
+def test_an_error_in_predicting_is_a_failed_replicate(key):
+    learner, source = bv.Sklearn(neighbors.KNeighborsRegressor()), bv.KFold(bv.Data(X, Y), 3)
+    with pytest.warns(RuntimeWarning, match="3 of 6 replicates failed"):
+        assert bv.sweep(learner, source, {"n_neighbors": [25, 1]}, key=key).best == 1
+
+
+def test_weights_pass_through_a_search():
+    search = model_selection.GridSearchCV(linear_model.Ridge(), {"alpha": [50]})
+    close(*(learner.fit(DATA).predict(X) for learner in (bv.Sklearn(search), bv.Ridge(50))))

@@ -51,7 +51,7 @@ class Data(Pytree):
     offset: Array | None
     groups: Array | None
     count: Array | None
-    most_rows: int | None = static()  # a bound on the sum of `count`
+    most_rows: int | None = static()  # room for the rows that `count` draws
 
     def __init__(
         self,

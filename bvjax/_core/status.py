@@ -27,12 +27,12 @@ OUT_OF_RANGE = len(Status)
 # Each cause of failure, and its remedy.
 CAUSES: dict[int, tuple[str, str]] = {
     Status.NOT_CONVERGED: (
-        "NOT_CONVERGED: no optimum was found inside the family's range",
-        "For a GLM, use the default link or add a penalty. Your own code must not give NaN.",
+        "NOT_CONVERGED: no usable fit was found",
+        "A GLM may need its default link or a penalty. Your own code must not raise or give NaN.",
     ),
     Status.SEPARATED: (
         "SEPARATED: no finite estimate exists, as for a level with no claims",
-        "For a rare level, add a penalty, mark the factor with cred(), or merge levels. With no "
+        "For a rare level in a GLM, add a penalty, mark it with cred(), or merge levels. With no "
         "claim at all, use more data.",
     ),
     Status.ILL_CONDITIONED: (

@@ -7,8 +7,10 @@ their digest, or made again from them.
 import collections
 import dataclasses
 import hashlib
+import inspect
 import pickle
 import threading
+import warnings
 from typing import Any, NamedTuple
 
 import joblib
@@ -90,12 +92,28 @@ def digest(rows: Rows) -> bytes:
     return found.digest()
 
 
+def unseeded(estimator: Any) -> list[str]:
+    parameters = estimator.get_params().items()
+    return [name for name, value in parameters if value is None and name.endswith("random_state")]
+
+
+def predict(fit: Any, x: np.ndarray) -> np.ndarray:
+    """NaN if fitting or predicting raised."""
+    if not isinstance(fit, Exception):
+        try:
+            return np.reshape(fit.predict(x), len(x))
+        except Exception as error:
+            warnings.warn(complaint(error), RuntimeWarning, stacklevel=1)
+    return np.full(len(x), np.nan)
+
+
+def complaint(error: Exception) -> str:
+    return f"The estimator raised {type(error).__name__}: {str(error).rstrip('.')}."
+
+
 def _fit(estimator: Any, rows: Rows) -> Any:
     estimator, drawn = clone(estimator), np.repeat(np.arange(len(rows.y)), rows.copies)
-    unseeded = [name for name, value in estimator.get_params().items() if value is None]
-    estimator.set_params(
-        **{name: int(rows.seed) for name in unseeded if name.endswith("random_state")}
-    )
+    estimator.set_params(**dict.fromkeys(unseeded(estimator), int(rows.seed)))
     try:
         return estimator.fit(
             rows.x[drawn], rows.y[drawn], **_weighting(estimator, rows.weight[drawn])
@@ -109,10 +127,14 @@ def _weighting(estimator: Any, weight: np.ndarray) -> dict[str, np.ndarray]:
     while isinstance(estimator, Pipeline):
         name, estimator = estimator.steps[-1]
         prefix += f"{name}__"
-    if (weight != 1).any() and has_fit_parameter(estimator, "sample_weight"):
+    passes_on = inspect.getfullargspec(inspect.unwrap(estimator.fit)).varkw is not None
+    if (weight != 1).any() and (passes_on or has_fit_parameter(estimator, "sample_weight")):
         return {f"{prefix}sample_weight": weight}
     if (weight != weight[:1]).any():
-        raise ValueError(f"{type(estimator).__name__} takes no weights. Choose one that does.")
+        raise ValueError(
+            f"{type(estimator).__name__} takes no weights, which the data or Boosting gave it. "
+            "Choose one that does."
+        )
     return {}
 
 

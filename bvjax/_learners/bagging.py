@@ -15,7 +15,7 @@ from bvjax._core.family import Family
 from bvjax._core.model import Layout
 from bvjax._core.pytree import static
 from bvjax._core.tangents import map_intact
-from bvjax._learners.ensemble import Ensemble, EnsembleModel, Member, as_share
+from bvjax._learners.ensemble import Ensemble, EnsembleModel, Member, as_share, first_failure
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._learners.urn import Urn
 
@@ -61,6 +61,10 @@ class Bagging(Ensemble):
     def loss(self) -> Family | None:
         return self.learner.loss
 
+    @property
+    def is_random(self) -> bool:
+        return True
+
     def check(self, data: Data) -> None:
         self.learner.check(data)
 
@@ -70,7 +74,7 @@ class Bagging(Ensemble):
         shared = self, Urn.of(data), self.inner_head_start(data, first)
         at_once = self.learner.batch_size or max(_CELLS_AT_ONCE // len(data), 1)
         members = map_intact(_fit_member, shared, keys, at_once)
-        return BaggingModel(members.model.status.max(), Layout.of(data.x), members)
+        return BaggingModel(first_failure(members), Layout.of(data.x), members)
 
 
 def _fit_member(shared: tuple[Bagging, Urn, Any], key: Array) -> Member:

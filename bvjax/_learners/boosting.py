@@ -18,7 +18,7 @@ from bvjax._core.pytree import evolve, static
 from bvjax._core.status import Status
 from bvjax._core.tangents import intact
 from bvjax._learners.dial import Dial
-from bvjax._learners.ensemble import Ensemble, EnsembleModel, Member, as_share
+from bvjax._learners.ensemble import Ensemble, EnsembleModel, Member, as_share, first_failure
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._learners.urn import Urn
 
@@ -89,6 +89,10 @@ class Boosting(Ensemble):
     def loss(self) -> Family:
         return self.family
 
+    @property
+    def is_random(self) -> bool:
+        return min(self.rows, self.features) < 1 or self.learner.is_random
+
     def check(self, data: Data) -> None:
         self.family.require_outcomes(data.y, "y", data.prior_weight)
         self.learner.check(evolve(data, offset=None))
@@ -144,7 +148,7 @@ def _boost(arguments: tuple[Boosting, Data, Array | None]) -> BoostingModel:
 
     members = lax.scan(advance, start + offset + 0 * y, jnp.arange(boosting.rounds))[1]
     on_one_edge = [((likelihood.pull(y) == edge) | (rows.weight == 0)).all() for edge in (-1, 1)]
-    status = jnp.where(jnp.logical_or(*on_one_edge), Status.SEPARATED, members.model.status.max())
+    status = jnp.where(jnp.logical_or(*on_one_edge), Status.SEPARATED, first_failure(members))
     status = jnp.where(valid, status, Status.INVALID).astype(jnp.int32)
     return BoostingModel(status, Layout.of(data.x), members, start, boosting.rate, likelihood)
 

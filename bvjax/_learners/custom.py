@@ -16,6 +16,7 @@ from bvjax._core.families import Gaussian
 from bvjax._core.model import Layout, Model
 from bvjax._core.pytree import Pytree, as_pytree, brief, evolve, static
 from bvjax._core.status import Status
+from bvjax._learners.dial import Dial
 from bvjax._learners.learner import Learner
 
 
@@ -103,6 +104,10 @@ class Custom(Learner):
     def settings(self) -> dict[str, Any]:
         return {name: value.joined() for name, value in self._settings.items()}
 
+    @property
+    def is_random(self) -> bool:
+        return True
+
     def setting_names(self) -> list[str]:
         return ["train", "apply", *self._settings]
 
@@ -114,6 +119,14 @@ class Custom(Learner):
             return super().with_setting(name, value)
         own = evolve(self._settings[name], arrays=jax.tree.leaves(value))
         return evolve(self, _settings=self._settings | {name: own})
+
+    def dial(self, name: str, data: Data) -> Dial:
+        if type(value := self.setting(name)) is int:
+            raise ValueError(
+                f"`{name}` is an integer, so it is static. Write {float(value)} to tune it, or try "
+                "values with bv.sweep."
+            )
+        return super().dial(name, data)
 
     def replace(self, **settings: Any) -> Self:
         for name, value in settings.items():  # a float stays a leaf, even if typed as 1
@@ -129,13 +142,18 @@ class Custom(Learner):
     def solve(self, data: Data, key: Array | None, head_start: Any = None) -> CustomModel:
         refuse_factors(data.x, "Custom")
         refuse_offset(data.offset, "Custom")
-        rows, fits = _drawn_rows(data)
-        trained = _Parted.of(self.train(rows, key, **self.settings))
+        rows = _drawn_rows(data)
+        try:
+            trained = _Parted.of(self.train(rows, key, **self.settings))
+        except TypeError as error:
+            if key is None:
+                error.add_note("`fit` was given no key. If `train` uses one, call fit(data, key).")
+            raise
         model = CustomModel(jnp.int32(Status.OK), Layout.of(data.x), trained, self.apply)
         status = jnp.where(
             jnp.isfinite(model.mean(rows.x, None)).all(), Status.OK, Status.NOT_CONVERGED
         )
-        status = jnp.where(data.is_valid(Gaussian()) & fits, status, Status.INVALID)
+        status = jnp.where(data.is_valid(Gaussian()), status, Status.INVALID)
         return evolve(model, status=status.astype(jnp.int32))
 
     def __repr__(self) -> str:
@@ -154,9 +172,15 @@ def _as_setting(value: Any, name: str) -> _Parted:
     return _Parted.of(jax.tree.map(convert, value))
 
 
-def _drawn_rows(data: Data) -> tuple[Data, Array]:
-    """Each row as often as it was drawn, and whether they fit in the room that there is."""
-    copies, most = data.copies, data.most_rows or len(data)
+def _drawn_rows(data: Data) -> Data:
+    """Each row as often as it was drawn. Copies for which there is no room become weight."""
+    wanted, most = data.copies, data.most_rows or len(data)
+    is_drawn = wanted > 0
+    room = jnp.clip((most - is_drawn.sum()) / jnp.maximum(jnp.sum(wanted - is_drawn), 1), 0, 1)
+    copies = jnp.where(
+        wanted.sum() <= most, wanted, is_drawn + ((wanted - is_drawn) * room).astype(int)
+    )
+    data = evolve(data, prior_weight=data.prior_weight * wanted / jnp.maximum(copies, 1))
     size, places = copies.sum(), jnp.arange(most)
     drawn = jnp.repeat(jnp.arange(len(data)), copies, total_repeat_length=most)
     # Padding is spread evenly over the rows, so that code which ignores weights is hardly moved.
@@ -164,4 +188,4 @@ def _drawn_rows(data: Data) -> tuple[Data, Array]:
     rows = drawn[jnp.where(places < size, places, spare.astype(int))]
     plain = evolve(data, x=values_of(data.x), count=None, most_rows=None)
     taken = jax.tree.map(lambda leaf: finite_or_zero(leaf)[rows], plain)
-    return evolve(taken, prior_weight=taken.prior_weight * (places < size)), size <= most
+    return evolve(taken, prior_weight=taken.prior_weight * (places < size))

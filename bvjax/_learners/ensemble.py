@@ -13,6 +13,7 @@ from bvjax._core.data import Data
 from bvjax._core.design import Points, refuse_factors, values_of
 from bvjax._core.model import Model
 from bvjax._core.pytree import Pytree, evolve, identity, static
+from bvjax._core.status import Status
 from bvjax._learners.dial import Dial
 from bvjax._learners.learner import Cohort, Fits, Learner
 
@@ -37,8 +38,10 @@ class EnsembleModel(Model):
         raise NotImplementedError
 
     def statuses(self, sizes: Sequence[int]) -> Array:
-        worst = lax.cummax(self._members.model.status)[np.array(sizes) - 1]
-        return jnp.where(self.status == self._members.model.status.max(), worst, self.status)
+        """Those of the smaller ensembles. A failure that is no member's is that of all."""
+        is_members = self.status == first_failure(self._members)
+        has_failed = jnp.cumsum(self._members.model.status)[np.array(sizes) - 1] > 0
+        return jnp.where(is_members & ~has_failed, Status.OK, self.status)
 
     def explanation(self) -> str:
         failed = np.flatnonzero(self._members.model.status)
@@ -128,7 +131,12 @@ class Ensemble(Learner):
         width = math.prod(data.x.shape[1:])
         drawn = jax.random.permutation(column_key, width)[: math.ceil(self.features * width - 1e-9)]
         data = evolve(data, x=_some_columns(data.x, columns := jnp.sort(drawn)))
-        return Member(self.learner.solve(data, key), columns)
+        try:
+            return Member(self.learner.solve(data, key), columns)
+        except ValueError as error:
+            raise ValueError(
+                f"With `features` below 1, a member sees only some columns, without names. {error}"
+            ) from None
 
     def require_key(self, key: Array | None) -> Array:
         if key is None:
@@ -152,6 +160,11 @@ def as_share(value: Any, name: str) -> float:
     if isinstance(value, jax.core.Tracer) or np.ndim(value) or not 0 < value <= 1:
         raise ValueError(f"`{name}` must be a plain number above 0 and at most 1, not {value!r}.")
     return float(value)
+
+
+def first_failure(members: Member) -> Array:
+    status = members.model.status
+    return status[jnp.argmax(status != Status.OK)]
 
 
 def _some_columns(x: Points, columns: Array | None) -> Points:

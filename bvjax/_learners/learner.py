@@ -86,6 +86,11 @@ class Learner(Configurable):
         return False
 
     @property
+    def is_random(self) -> bool:
+        """Whether a fit may depend on its key."""
+        return False
+
+    @property
     def batch_size(self) -> int | None:
         """How many fits should run at once, if not as many as possible."""
         return None

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from bvjax._core.arrays import POSITIVE, Numbers, as_count, as_scalar, finite_or_zero, is_traced
 from bvjax._core.data import Data
@@ -85,9 +85,7 @@ class Loess(Learner):
         x, y, weight = map(finite_or_zero, (layout.variable(data.x, "Loess"), y, data.weight))
         has_window = POSITIVE.holds(self.span) & (loess.neighbours(copies.sum(), self.span) > 0)
         weight, copies = jnp.where(has_window, weight, 1), jnp.where(has_window, copies, 1)
-        windows = loess.Windows.of(
-            x, copies, jnp.where(has_window, lax.stop_gradient(self.span), 1)
-        )
+        windows = loess.Windows.of(x, copies, jnp.where(has_window, self.span, 1))
         status = jnp.where(data.is_valid(Gaussian()) & has_window, Status.OK, Status.INVALID)
         model = LoessModel(status.astype(jnp.int32), layout, x, y, weight, windows, self.degree)
         for _ in range(_REWEIGHTINGS * self.robust):

@@ -40,18 +40,16 @@ class SklearnModel(Model):
         def predict(batch: list[list[np.ndarray]]) -> list[np.ndarray]:
             rows = [_host().Rows(*each[2:]) for each in batch]
             fits = self._workshop.fits([each[1].tobytes() for each in batch], rows)
-            pairs = zip(fits, batch, strict=True)
-            return [
-                np.full(len(x), np.nan) if isinstance(f, Exception) else f.predict(own[0])
-                for f, own in pairs
-            ]
+            return [_host().predict(fit, own[0]) for fit, own in zip(fits, batch, strict=True)]
 
         return _on_host(
             predict, (len(x),), np.dtype(self._rows[1].dtype), _matrix(x), self._digest, *self._rows
         )
 
     def explanation(self) -> str:
-        return f" {_complaint(self.estimator)}" if self.status == Status.NOT_CONVERGED else ""
+        return (
+            f" {_host().complaint(self.estimator)}" if self.status == Status.NOT_CONVERGED else ""
+        )
 
 
 class Sklearn(Learner):
@@ -78,6 +76,10 @@ class Sklearn(Learner):
     def batch_size(self) -> int:
         return self._workshop.batch_size
 
+    @property
+    def is_random(self) -> bool:
+        return bool(_host().unseeded(self.estimator))
+
     def setting_names(self) -> list[str]:
         return [*self.parameter_names(), *self.estimator.get_params()]
 
@@ -102,8 +104,10 @@ class Sklearn(Learner):
             sets = [_host().Rows(*each) for each in batch]
             fits = self._workshop.fits(digests := list(map(_host().digest, sets)), sets)
             errors = [isinstance(each, Exception) for each in fits]
-            if any(errors):
-                warnings.warn(_complaint(fits[errors.index(True)]), RuntimeWarning, stacklevel=1)
+            if any(errors) and sets[errors.index(True)].copies.any():
+                warnings.warn(
+                    _host().complaint(fits[errors.index(True)]), RuntimeWarning, stacklevel=1
+                )
             return [
                 np.append(np.frombuffer(d, np.uint32), e)
                 for d, e in zip(digests, errors, strict=True)
@@ -162,10 +166,6 @@ def _refuse_gradient(*_: Any) -> NoReturn:
 
 def _matrix(x: Points) -> Array:
     return values_of(x).reshape(len(x), np.prod(x.shape[1:], dtype=int))
-
-
-def _complaint(error: Exception) -> str:
-    return f"The estimator raised {type(error).__name__}: {error}"
 
 
 def _host() -> Any:

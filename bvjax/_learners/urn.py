@@ -31,10 +31,7 @@ class Urn(Pytree):
         most = max(round(share * len(self.balls)), 1)
         drawn = self.balls[jax.random.randint(key, (most,), 0, self.size, jnp.int32)]
         is_wanted = jnp.arange(most) < jnp.maximum(jnp.round(share * self.size), 1)
-        # Groups may be larger than their mean.
-        return self._taken(
-            drawn, is_wanted, most if self.data.groups is None else 2 * len(self.balls)
-        )
+        return self._taken(drawn, is_wanted, most if self.data.groups is None else len(self.balls))
 
     def without_replacement(self, key: Array, share: float) -> Data:
         """Each ball with this chance, or all of them if that would take none."""

@@ -67,12 +67,12 @@ class Scoring(Pytree):
 class Evidence(Pytree):
     """All that a run found about one learner: enough to score any segment of the points.
 
-    `reference` holds the predictions of the fit to real data that the replicates resampled.
+    `reference` holds the deviances of the fit to the real data that the replicates resampled.
     """
 
     scoring: Scoring
     spread: Spread
-    reference: Float[Array, " points"] | None = None
+    reference: Estimate | None = None
 
     @property
     def survivors(self) -> Array:
@@ -106,8 +106,11 @@ class Evidence(Pytree):
                 terms |= {"noise": noise, "bias2_plus_noise": bias2 + noise}
         elif scoring.y is not None and self.reference is not None:
             # Scoring the resampled fits instead would count the variance twice.
-            pair = scoring.safe(scoring.y), scoring.safe(self.reference)
-            total = self._fixed(scoring.loss.unit_deviance(*pair))
+            total = self._term(self.reference)
+            # Its seeds are not the replicates', so it takes the last few of their groups.
+            total = Term(
+                total.pointwise, jnp.pad(total.errors, (len(plug_in.errors) - len(total.errors), 0))
+            )
             return terms | {"total": total, "bias2_plus_noise": total - terms["variance"]}
         elif scoring.y is not None:
             terms["bias2_plus_noise"] = self._distance_to_centroid(scoring.y) - correction

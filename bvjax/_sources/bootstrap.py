@@ -32,10 +32,10 @@ class Bootstrap(Source):
 
 
 def _most_rows(data: Data) -> int:
-    """A resample of unequal groups varies in size, but all but never by more than this."""
+    """A resample of unequal groups varies in size, but seldom by more than this."""
     if (sizes := data.unit_sizes()) is None:
-        return len(data) * (1 if data.groups is None else 2)
-    return int(sizes.sum() + 9 * sizes.std() * len(sizes) ** 0.5)
+        return len(data)
+    return int(sizes.sum() + 4 * sizes.std() * len(sizes) ** 0.5)
 
 
 class _BootstrapStudy(Resampling):

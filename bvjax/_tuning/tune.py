@@ -20,7 +20,7 @@ from bvjax._results.tuning import Tuning
 from bvjax._sources.source import Source
 from bvjax._tuning.landscape import Landscape, Point
 from bvjax._tuning.survey import least, survey
-from bvjax._verbs.plan import as_replicates, warm_up
+from bvjax._verbs.plan import as_replicates, reference_fits, warm_up
 from bvjax._verbs.risk import Risk, risk
 
 
@@ -98,7 +98,7 @@ def _landscape(
     """What is minimized, and the rest of the risk, which no setting changes."""
     count, constant = as_replicates(replicates, job.study, least=1), float(job.noise() or 0)
     if job.study.has_reference:
-        job, count = job.reference(), 1
+        job, count = job.reference(), reference_fits(job.learner, count)
     elif job.learner.merges_ties:
         study, within = job.study.merged(job.loss)
         job, constant = evolve(job, study=study), constant + within

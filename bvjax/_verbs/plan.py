@@ -43,6 +43,9 @@ class Streams(Pytree):
         """A replicate's training set, and the key for fitting it."""
         return study.draw(self.data_key, index), jax.random.fold_in(self.fit_key, index)
 
+    def reference_key(self, index: Array) -> Array:
+        return jax.random.fold_in(self.rehearsal_key, index)
+
 
 @jax.jit
 def _split(key: Array) -> Streams:
@@ -55,6 +58,11 @@ def as_replicates(replicates: int, study: Study, least: int) -> int:
     if (count := as_count(replicates, "replicates", least)) > MOST_REPLICATES:
         raise ValueError(f"`replicates` can be at most {MOST_REPLICATES:,}, not {count:,}.")
     return count
+
+
+def reference_fits(learner: Learner, replicates: int) -> int:
+    """How many fits to the real data give a bootstrap's total, each with a key of its own."""
+    return min(replicates, GROUPS) if learner.is_random else 1
 
 
 def loss_of(pairs: Sequence[tuple[Learner, Source]], loss: Family | None) -> Family:

@@ -19,7 +19,15 @@ from bvjax._results import describe
 from bvjax._sources.source import Source, Study, as_source
 from bvjax._verbs import engine
 from bvjax._verbs.deviance import scoring_of, total_deviance
-from bvjax._verbs.plan import Streams, as_replicates, check_run, chunk_size, loss_of, rehearse
+from bvjax._verbs.plan import (
+    Streams,
+    as_replicates,
+    check_run,
+    chunk_size,
+    loss_of,
+    reference_fits,
+    rehearse,
+)
 
 
 def risk(
@@ -44,7 +52,7 @@ def risk(
     count = as_replicates(replicates, job.study, least=1)
     job = evolve(job, head_start=rehearse(learner, job.study, job.streams))
     if job.study.has_reference:  # the replicates then decide only whether there is a figure
-        value, outcomes = _run(job.reference(), 1, 1)
+        value, outcomes = _run(job.reference(), reference_fits(learner, count), 1)
         outcomes += _run(lax.stop_gradient(job), count, job.chunk(chunk, count))[1]
     else:
         value, outcomes = _run(job, count, job.chunk(chunk, count))
@@ -60,7 +68,7 @@ class Risk(engine.Sum):
     study: Study
     streams: Streams
     loss: Family = static()
-    is_reference: bool = static(default=False)  # the one fit to real data, and not to resamples
+    is_reference: bool = static(default=False)  # fits to the real data, and not to resamples
 
     @classmethod
     def of(cls, learner: Learner, source: Source, key: Array, loss: Family | None) -> "Risk":
@@ -88,7 +96,7 @@ class Risk(engine.Sum):
     def _replicate(self, index: Array) -> tuple[Array, Array]:
         data, key = self.streams.draw(self.study, index)
         if self.is_reference and self.study.pooled is not None:
-            data, key = self.study.pooled, self.streams.rehearsal_key
+            data, key = self.study.pooled, self.streams.reference_key(index)
         model = self.learner.solve(data, key, self.head_start)
         return model.status, total_deviance(self.loss, model.mean, self.study.scored(index))
 

@@ -13,7 +13,7 @@ from bvjax._core.compiling import wide_jit
 from bvjax._core.data import Data
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family
-from bvjax._core.moments import Replicate, Tally
+from bvjax._core.moments import Replicate, Tally, mean_of_groups
 from bvjax._core.pytree import evolve, static
 from bvjax._core.status import Status
 from bvjax._core.tangents import map_intact
@@ -21,11 +21,12 @@ from bvjax._learners.learner import Cohort, Fits
 from bvjax._results.terms import Evidence
 from bvjax._sources.source import Study
 from bvjax._verbs import engine
-from bvjax._verbs.deviance import scoring_of, total_deviance
-from bvjax._verbs.plan import Streams, as_replicates, chunk_size
+from bvjax._verbs.deviance import deviances, scoring_of, total_deviance
+from bvjax._verbs.plan import Streams, as_replicates, chunk_size, reference_fits
 from bvjax._verbs.validate import Validator
 
 _ROWS_PER_BLOCK = 1024
+_REFERENCE_GROUPS = 8
 
 
 class _Scorer(engine.Job):
@@ -91,6 +92,31 @@ class _AnchoredSums(engine.Sum):
         }
 
 
+class _Reference(engine.Sum):
+    """Fits to the real data under several keys: the sums of their deviances, and their counts."""
+
+    cohort: Cohort
+    head_start: Any
+    study: Study
+    streams: Streams
+    loss: Family = static()
+
+    def summand(self, indices: Array, wanted: Array) -> tuple[Array, Array]:
+        (index,), data = indices, self.study.pooled
+        assert data is not None
+        fits = self.cohort.fit(data, self.streams.reference_key(index), self.head_start)
+        return _reference_sums(self.loss, fits, self.study.test, index)
+
+
+def _reference_sums(
+    loss: Family, fits: Fits, test: Data, index: Array | int
+) -> tuple[Array, Array]:
+    deviance = deviances(loss, lambda *_: _predict(fits, test), test)
+    deviance *= jnp.where(fits.status == Status.OK, 1, jnp.nan)[:, None]
+    count = (jnp.arange(_REFERENCE_GROUPS) == index % _REFERENCE_GROUPS).astype(deviance.dtype)
+    return deviance[:, None] * count[:, None], count
+
+
 def gather_evidence(
     cohort: Cohort,
     study: Study,
@@ -103,7 +129,7 @@ def gather_evidence(
     """Evidence on each learner of the cohort, stacked."""
     replicates = as_replicates(replicates, study, least=2)
     chunk = chunk_size(chunk, replicates, study, cohort.size * len(study.test) * seeds)
-    reference, head_start = _rehearse(cohort, study, streams.rehearsal_key)
+    reference, head_start = _rehearse(cohort, study, loss, streams.rehearsal_key)
     parts = cohort, jax.lax.stop_gradient(head_start), study, streams, loss
     if study.partitions is not None:
         if seeds > 1:
@@ -111,34 +137,35 @@ def gather_evidence(
                 "KFold gives no variance for `seeds` to part. Use `repeats`, or Bootstrap."
             )
         return Validator(*parts).evidence(replicates, chunk)
+    if reference is not None and (count := reference_fits(cohort.learner, replicates)) > 1:
+        reference = engine.run(_Reference(*parts), count, 1)
     return _evidence(
         study, loss, seeds, engine.run(_Scorer(*parts, seeds), replicates, chunk), reference
     )
 
 
 @wide_jit
-def _rehearse(cohort: Cohort, study: Study, key: Array) -> tuple[Array | None, Any]:
-    """The predictions of the fits to real data, if there is any, and a head start."""
+def _rehearse(cohort: Cohort, study: Study, loss: Family, key: Array) -> tuple[Any, Any]:
+    """The sums of the fits to real data, if there is any, and a head start."""
     if study.pooled is None:
         return None, None
     fits, head_start = cohort.rehearse(study.pooled, key)
     if not study.has_reference:
         return None, head_start
-    void = jnp.where(fits.status == Status.OK, 1, jnp.nan)
-    return _predict(fits, study.test) * void[:, None], head_start
+    return _reference_sums(loss, fits, study.test, 0), head_start
 
 
 @functools.partial(wide_jit, static_argnames="seeds")
-def _evidence(
-    study: Study, loss: Family, seeds: int, tally: Tally, references: Array | None
-) -> Evidence:
+def _evidence(study: Study, loss: Family, seeds: int, tally: Tally, reference: Any) -> Evidence:
     scoring, spreads = (
         evolve(scoring_of(study, loss), seeds=seeds),
         tally.spread(loss, study.test.share),
     )
     if not study.can_score_training(loss):
         spreads = evolve(spreads, train_error=None)
-    return jax.vmap(lambda *found: Evidence(scoring, *found))(spreads, references)
+    if reference is not None:
+        reference = jax.vmap(mean_of_groups, (0, None))(reference[0], reference[1][:, None])
+    return jax.vmap(lambda *found: Evidence(scoring, *found))(spreads, reference)
 
 
 def _predict(fits: Fits, rows: Data) -> Array:
