@@ -168,6 +168,23 @@ def portfolio_bootstrap(replicates):
     )
 
 
+def territory_fit(rows):
+    """One fit with a credibility factor of 20 rows a level. The peer is a tenth of the work."""
+    import pandas as pd
+
+    def fit_of(rows):
+        rng = np.random.default_rng(0)
+        frame = pd.DataFrame({"t": rng.integers(rows // 20, size=rows), "x": rng.normal(size=rows)})
+        frame["a"], frame["y"] = (
+            rng.choice(list("abcdef"), rows),
+            rng.poisson(np.exp(np.sin(frame.t) / 2) / 5),
+        )
+        data = bv.Data.from_frame(frame, "y ~ x + a + cred(t)")
+        return lambda: bv.GLM(bv.Poisson(), k=8).fit(data)
+
+    return Case(fit_of(rows), 1, lambda: {"a tenth of it": (fit_of(rows // 10), 1)})
+
+
 def factor_tuning(extra=""):
     """A penalty for each of five factors, against glum's one for all, on the same five folds."""
     factors = ["veh_body", "C(veh_age)", "gender", "area", "C(agecat)"]
@@ -303,6 +320,7 @@ ROWS = {
         1,
         3,
     ),
+    "territory": ("400,000 rows, 20,000 levels", lambda: territory_fit(400_000), 1 / 12, 0.1),
     "gradient 1": ("of risk in one penalty, 2,000×10", lambda: risk_gradient(10), 1 / 3, 0.5),
     "gradient 100": ("in 100 penalties, 2,000×100", lambda: risk_gradient(100), 1 / 3, 0.5),
 }

@@ -37,6 +37,17 @@ def test_narrow_and_wide_windows_equal_weighted_least_squares(span, precision):
     close(found, [local(point) for point in x[:60]], atol=10 * precision)
 
 
+@pytest.mark.parametrize("span", [0.03, 0.5])
+def test_a_batch_of_outcomes_shares_its_windows(span, precision):
+    rng = np.random.default_rng(0)
+    x, outcomes = rng.uniform(size=300), rng.normal(size=(5, 300))
+
+    def fitted(y):
+        return bv.Loess(span).fit(bv.Data(x, y)).predict(x)
+
+    close(jax.vmap(fitted)(outcomes), [fitted(y) for y in outcomes], atol=10 * precision)
+
+
 def test_a_window_of_no_width_averages_its_ties(precision):
     x, y = np.array([0, 0, 0, 1, 2, 3]), np.array([1, 2, 6, 4, 5, 6])
     for seed in range(4):

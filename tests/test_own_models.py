@@ -48,7 +48,7 @@ def test_a_forgotten_fit_is_made_again_from_its_key(key):
     learner = bv.Sklearn(ensemble.ExtraTreesRegressor(2, max_depth=2))
     model = learner.fit(DATA, key)
     first = model.predict(X)
-    others = [learner.fit(DATA, other).predict(X) for other in jax.random.split(key, 12)]
+    others = [learner.fit(DATA, other).predict(X) for other in jax.random.split(key, 40)]
     assert (others[0] != first).any()
     close(model.predict(X), first)
     close(model.estimator.predict(X), first)

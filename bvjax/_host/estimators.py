@@ -19,8 +19,10 @@ from sklearn.base import clone, is_classifier
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
+from bvjax._host import machine
+
 _FITS_PER_WORKER = 4
-_BATCHES_KEPT = 9  # one for each lane, and one more
+_BATCHES_KEPT = min(machine.cores(), 8) + 1  # one for each lane, and one more
 
 
 class Rows(NamedTuple):
@@ -48,8 +50,7 @@ class Workshop:
             raise ValueError(
                 "`estimator` is a classifier, whose labels are not means. Pass a regressor."
             )
-        workers = joblib.effective_n_jobs(self.n_jobs)
-        self.batch_size = 1 if workers == 1 else _FITS_PER_WORKER * workers
+        self.batch_size = _FITS_PER_WORKER * joblib.effective_n_jobs(self.n_jobs)
         self._fits: collections.OrderedDict[bytes, Any] = collections.OrderedDict()
         self._lock = threading.Lock()
         try:

@@ -16,6 +16,10 @@ from bvjax._core.tangents import change_in, moving
 from bvjax._solvers import polynomial
 
 _PAIRS_PER_BLOCK = 2**16
+_POINTS_PER_TILE = 16
+
+_Rows = tuple[Array, Array, Array]  # x, y and weight
+_Queries = tuple[Array, Array]  # points, and the radii of their windows
 
 
 class Windows(Pytree):
@@ -58,22 +62,15 @@ def robustness(residual: Array, copies: Array) -> Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=[0])
-def smooth(degree: int, rows: tuple[Array, Array, Array], queries: tuple[Array, Array]) -> Array:
-    """The local fits to `rows` (x, y and weight) at `queries` (points and their radii)."""
+def smooth(degree: int, rows: _Rows, queries: _Queries) -> Array:
+    """The local fits to `rows` at the `queries`."""
     solver = custom_vmap(functools.partial(_smooth, degree))
 
     @solver.def_vmap
     def smooth_batch(size: int, batched: list[Any], *arguments: Any) -> tuple[Array, bool]:
-        if jax.tree.leaves(batched) == [
-            False,
-            True,
-            False,
-            False,
-            False,
-        ]:  # one smoother serves all
-            return jax.vmap(functools.partial(_smooth, degree), vmap_axes(batched))(
-                *arguments
-            ), True
+        if jax.tree.leaves(batched) == [False, True, False, False, False]:
+            on_one_design = functools.partial(_smooth, degree, is_shared=True)
+            return jax.vmap(on_one_design, vmap_axes(batched))(*arguments), True
 
         def one(index: Array) -> Array:
             own = jax.tree.map(lambda v, each: v[index] if each else v, list(arguments), batched)
@@ -94,32 +91,48 @@ def _smooth_jvp(degree: int, primals: Any, changes: Any) -> tuple[Array, Array]:
     return smooth(degree, *primals), change_in(carefully, primals, moving(changes))
 
 
-def _smooth(degree: int, rows: tuple[Array, Array, Array], queries: tuple[Array, Array]) -> Array:
-    x, y, weight = rows
-    most = max(_PAIRS_PER_BLOCK // len(x), 8)
-    share = weight / weight.sum()
-    centre, level = dot(share, x), dot(share, y)
-    unit = jnp.where(weight > 0, jnp.abs(x - centre), 0).max() + jnp.finfo(x.dtype).tiny ** 0.5
-    t = jnp.where(weight > 0, (x - centre) / unit, 0)
+def _smooth(degree: int, rows: _Rows, queries: _Queries, is_shared: bool = False) -> Array:
+    """By the quickest of three ways that keeps its digits. `is_shared` is for a batch of `y`."""
+    by_moments = functools.partial(_by_moments, degree, rows, is_shared)
+
+    def on_tile(tile: _Queries) -> Array:
+        fitted, is_accurate = by_moments(tile)
+        return lax.cond(
+            is_accurate.all(), lambda: fitted, lambda: _by_recurrence(degree, rows, tile)
+        )
+
+    def by_tiles() -> Array:
+        order = argsort(queries[0])
+        found = map_blocks(on_tile, (queries[0][order], queries[1][order]), _POINTS_PER_TILE)
+        return found.at[order].set(found)
+
+    most = max(_PAIRS_PER_BLOCK // len(rows[0]), _POINTS_PER_TILE)
+    fitted, is_accurate = map_blocks(by_moments, queries, most)
+    return lax.cond(is_accurate.all(), lambda: fitted, by_tiles)
+
+
+def _by_moments(
+    degree: int, rows: _Rows, is_shared: bool, queries: _Queries
+) -> tuple[Array, Array]:
+    """One product gives the normal equations of all the points, around a centre that they share."""
+    (x, y, weight), (points, radius) = rows, queries
+    share, centre = weight / weight.sum(), points.mean()
+    level, unit = dot(share, y), jnp.max(jnp.abs(points - centre) + radius)
+    t = jnp.clip((x - centre) * (1 / unit), -1, 1)  # rows beyond are in no window
     powers = [share * t**k for k in range(2 * degree + 1)]
-    terms = once(jnp.stack(powers + [power * (y - level) for power in powers[: degree + 1]]))
-
-    def moments(block: tuple[Array, Array]) -> Array:
-        return inner(_tricube((x - block[0][:, None]) * (1 / block[1][:, None])), terms)
-
-    sums, targets = jnp.split(map_blocks(moments, queries, most), [len(powers)], axis=1)
-    fitted, is_accurate = _from_moments(sums.T, targets.T, (queries[0] - centre) / unit)
-    carefully = functools.partial(_by_recurrence, degree, rows)
-    return lax.cond(
-        is_accurate.all(), lambda: level + fitted, lambda: map_blocks(carefully, queries, most)
+    products = [power * (y - level) for power in powers[: degree + 1]]
+    near = _tricube((x - points[:, None]) * (1 / radius[:, None]))
+    # Apart, the powers are not batched with `y`, and so neither is the verdict on accuracy.
+    parts = [powers, products] if is_shared else [powers + products]
+    sums = [own for part in parts for own in inner(near, once(jnp.stack(part))).T]
+    fitted, is_accurate = _from_moments(
+        sums[: len(powers)], sums[len(powers) :], (points - centre) / unit
     )
+    return level + fitted, is_accurate
 
 
-def _from_moments(sums: Array, targets: Array, at: Array) -> tuple[Array, Array]:
-    """Solve each point's normal equations, which one product gave for all the points at once.
-
-    Narrow windows cancel in them, so this also says where enough digits survive.
-    """
+def _from_moments(sums: list[Array], targets: list[Array], at: Array) -> tuple[Array, Array]:
+    """Solve normal equations, and say where enough digits survive: a narrow window cancels."""
     size, limit = len(targets), max(1e-6, 2e4 * float(jnp.finfo(at.dtype).eps))
     table = [[*sums[i : i + size], targets[i], at**i] for i in range(size)]
     fitted, is_accurate = jnp.zeros_like(at), jnp.ones_like(at, bool)
@@ -135,9 +148,7 @@ def _from_moments(sums: Array, targets: Array, at: Array) -> tuple[Array, Array]
     return fitted, is_accurate
 
 
-def _by_recurrence(
-    degree: int, rows: tuple[Array, Array, Array], queries: tuple[Array, Array]
-) -> Array:
+def _by_recurrence(degree: int, rows: _Rows, queries: _Queries) -> Array:
     """Each window in its own orthogonal polynomials, of as high a degree as its points allow."""
     (x, y, weight), (points, radius) = (each[:, None] for each in rows), queries
     gap = x - points
