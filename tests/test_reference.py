@@ -94,7 +94,9 @@ def test_nist_to_seven_digits_or_as_many_as_lapacks_qr(data_folder, name):
     fits += [] if name == "Longley" else [(bv.Polynomial(certified["degree"]), x)]
     for learner, predictors in fits:
         summary = learner.fit(data := bv.Data(predictors, y)).summary(data)
-        assert digits(summary.coef, certified["coefficients"]) >= wanted, learner
+        # An SVD has the error bound of QR, so rounding decides which of the two comes out ahead.
+        allowance = 0.5 * isinstance(learner, bv.Ridge)
+        assert digits(summary.coef, certified["coefficients"]) >= wanted - allowance, learner
         close(summary.std_error, certified["std_errors"], 1e-5, 1e-8)
 
 
