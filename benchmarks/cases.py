@@ -243,16 +243,11 @@ def loess_study(rows=500, points=100, replicates=2000, span=0.75):
         models, data = bv.replicate(learner, world, _both, key=KEY, replicates=50)
         sets = list(zip(np.asarray(data.x), np.asarray(data.y), strict=True))
 
-        def loop(**options):
-            return [peers.loess(x, y, test, span, **options) for x, y in sets]
+        def loop(surface):
+            return [peers.loess(x, y, test, span, surface) for x, y in sets]
 
-        bare = {"trace_hat": "approximate"}
-        agree(models.predict(test), loop(surface="direct", **bare))
-        return {
-            "R's code, defaults": (loop, 50),
-            "R's code, direct": (lambda: loop(surface="direct", **bare), 50),
-            "(interpolated, bare)": (lambda: loop(**bare), 50),
-        }
+        agree(models.predict(test), loop("direct"))
+        return {way: (lambda way=way: loop(way), 50) for way in ("interpolate", "direct")}
 
     return Case(
         lambda: bv.decompose(learner, world, key=KEY, replicates=replicates), replicates, others

@@ -134,11 +134,11 @@ def glum_search(x, y, weight, penalized, held):
     return model.fit(np.asfortranarray(x), y, sample_weight=weight)
 
 
-def loess(x, y, test, span, **options):
-    """The C and Fortran behind R's loess. By default it interpolates, and so only approximates."""
+def loess(x, y, test, span, surface):
+    """The C and Fortran behind R's loess. To interpolate, its default, only approximates."""
     from skmisc.loess import loess
 
-    model = loess(x, y, span=span, **options)
+    model = loess(x, y, span=span, surface=surface, trace_hat="approximate")
     model.fit()
     return model.predict(test).values.copy()
 
