@@ -40,6 +40,21 @@ def test_wide_ridge_gradients_equal_finite_differences(penalty):
     close(jax.jacrev(coef)(0.0), (coef(1e-6) - coef(-1e-6)) / 2e-6, 1e-6, 1e-8)
 
 
+def test_the_least_norm_fit_keeps_second_derivatives_in_the_callers_loop():
+    x, y, direction = (
+        rng(0).normal(size=(5, 9)),
+        rng(1).normal(size=(2, 5)),
+        rng(2).normal(size=(5, 9)),
+    )
+
+    def size(step):
+        coef = jax.lax.map(lambda y: bv.Ridge(0).fit(bv.Data(x + step * direction, y)).coef, y)
+        return jnp.sum(coef**2)
+
+    both = jax.jit(lambda step: jax.jvp(jax.grad(size), (step,), (1.0,)))
+    close(both(0.0)[1], (both(1e-5)[0] - both(-1e-5)[0]) / 2e-5, 1e-5)
+
+
 def test_ridge_gradient_at_repeated_singular_values(precision):
     gradient = jax.grad(lambda x: bv.Ridge(2, intercept=False).fit(bv.Data(x, [3, 6])).coef.sum())
     close(gradient(jnp.eye(2)), [[1 / 3, 0], [1, 2 / 3]], atol=precision)

@@ -96,6 +96,16 @@ def test_one_penalty_for_columns_of_very_different_size(learner, key, float32):
     assert found.risk <= bv.risk(learner.replace(penalty=0.01), source, key=key) * (1 + 1e-5)
 
 
+def test_the_fresh_risk_is_that_of_the_tuned_learner(key, float32):
+    rng = np.random.default_rng(0)
+    x = np.c_[rng.lognormal(size=200) * 1e12, rng.integers(2, size=200)]
+    world = bv.Simulation(lambda x: x[:, 1], x, dispersion=0.01)
+    found = bv.tune(bv.Ridge(), world, key=key)
+    exact = bv.exact(found.learner, world)
+    # The error of three coefficients is a chi-square, averaged over 1,000 replicates.
+    close(found.risk, exact.total, atol=4 * exact.explainable * (2 / 3000) ** 0.5)
+
+
 def test_l1_and_a_penalty_for_each_column(key):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(50, 8))

@@ -3,6 +3,7 @@
 So under `jax.vmap` one decomposition serves every penalty, and on a fixed design every outcome.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -46,16 +47,14 @@ class _Spectrum(Pytree):
         """Whether the penalty is as good as 0."""
         return penalty <= jnp.finfo(penalty.dtype).eps * self.noise.max(initial=0) ** 0.5
 
-    def beyond(self, penalty: Array) -> Array | float:
-        """The gain in the directions that V leaves out."""
-        is_wide = len(self.values) < len(self.mean)
-        return 1 / jnp.where(self.is_limit(penalty), jnp.inf, penalty) if is_wide else 0
+    @property
+    def is_wide(self) -> bool:
+        return len(self.values) < len(self.mean)
 
-    def solve(self, penalty: Array, vector: Array, beyond: Array | float = 0) -> Array:
-        """H⁻¹·vector, with a gain of `beyond` in the directions that V leaves out."""
+    def solve(self, penalty: Array, vector: Array) -> Array:
+        """H⁻¹·vector, within the directions of V."""
         reduced = vector[1:] - self.mean * vector[0]
-        slopes = dot((self.gains(penalty) - beyond) * dot(self.vt, reduced), self.vt)
-        return self.with_level(vector[0], slopes + beyond * reduced)
+        return self.with_level(vector[0], dot(self.gains(penalty) * dot(self.vt, reduced), self.vt))
 
     def with_level(self, total: Array, slopes: Array) -> Array:
         level = total / self.total_weight - dot(self.mean, slopes)
@@ -77,7 +76,6 @@ def _decompose(problem: Problem) -> _Spectrum:
         mean = dot(weight, z[:, 1:]) / total * problem.intercept
         diagonal = jnp.sum((root * z) ** 2, axis=0)
         u, values, vt, noise = _svd(root * (z[:, 1:] - mean), diagonal[1:])
-        u *= root
     else:
         inverse = Hessian(columns, weight, jnp.zeros(width + 1)).invert(jnp.ones(width + 1, bool))
         mean, diagonal, u = inverse.root[1:, 0] / jnp.sqrt(total), inverse.diagonal, None
@@ -125,14 +123,21 @@ def _solver(problem: Problem, spectrum: _Spectrum) -> Solution:
 
         coef = lax.fori_loop(0, _REFINEMENTS, refine, zeros.at[0].set(level))
     else:
-        along = spectrum.gains(penalty) * spectrum.values * dot(target - level, spectrum.u)
+        along = (
+            spectrum.gains(penalty)
+            * spectrum.values
+            * dot(jnp.sqrt(weight) * (target - level), spectrum.u)
+        )
         coef = spectrum.with_level(total, dot(along, spectrum.vt))
 
     gradient = problem.gradient(scaling, coef)
     blamed = _untrusted(problem, spectrum, coef, gradient, dot(weight, (target - level) ** 2))
     # This adds 0, with the derivative that is right where JAX drops the rule: see `intact`.
-    step = spectrum.solve(penalty, gradient, spectrum.beyond(penalty))
-    coef -= step - lax.stop_gradient(step)
+    if spectrum.is_wide:
+        coef, step = lax.stop_gradient(coef), _by_rows(spectrum, problem)
+    else:
+        step = -spectrum.solve(penalty, gradient)
+    coef += step - lax.stop_gradient(step)
     status = jnp.where(blamed.any(), Status.ILL_CONDITIONED, Status.OK)
     status = jnp.where(problem.is_valid(), status, Status.INVALID).astype(jnp.int32)
     coef = jnp.where(status == Status.OK, coef, 0)
@@ -160,7 +165,8 @@ def _response(
 ) -> Array:
     scaling, coef = solution.scaling, solution.coef
     penalty = lax.stop_gradient(_penalty(problem))
-    beyond = spectrum.beyond(penalty)
+    if spectrum.is_wide:
+        return change(functools.partial(_by_rows, spectrum))
 
     def curvature(problem: Problem, vector: Array) -> Array:
         return _without_outcomes(problem).gradient(scaling, vector)
@@ -168,7 +174,7 @@ def _response(
     moved = -lax.custom_linear_solve(
         lambda vector: curvature(problem, vector),
         change(lambda problem: problem.gradient(scaling, coef)),
-        lambda _, vector: spectrum.solve(penalty, vector, beyond),
+        lambda _, vector: spectrum.solve(penalty, vector),
         symmetric=True,
     )
     # The minimum-norm solution stays in the row space, so it turns as that space does.
@@ -180,6 +186,26 @@ def _response(
     return moved + spectrum.with_level(
         jnp.zeros(()), jnp.where(spectrum.is_limit(penalty), turn, 0)
     )
+
+
+def _by_rows(spectrum: _Spectrum, problem: Problem) -> Array:
+    """The solution as a combination of the rows, which has right derivatives of every order."""
+    u, penalty, scaling = spectrum.u, _penalty(problem), spectrum.scaling
+    assert u is not None
+    y, weight, offset = problem.at(problem.data, jnp.zeros(len(problem.data)))
+    table = jnp.vstack([jnp.where(weight > 0, y - offset, 0), scaling.columns(problem.x).z[1:]])
+    mean = dot(table, weight) / jnp.where(weight.any(), weight.sum(), 1) * scaling.intercept
+    root = jnp.where(weight > 0, jnp.sqrt(jnp.where(weight > 0, weight, 1)), 0)
+    table = (table - mean[:, None]) * root
+    gains = spectrum.gains(lax.stop_gradient(penalty))
+    shares = lax.custom_linear_solve(
+        lambda vector: dot(dot(table[1:], vector), table[1:]) + penalty * vector,
+        table[0],
+        lambda _, vector: dot(u, gains * dot(vector, u)),
+        symmetric=True,
+    )
+    slopes = dot(table[1:], shares)
+    return jnp.append(mean[0] - dot(mean[1:], slopes), slopes)
 
 
 def _without_outcomes(problem: Problem) -> Problem:

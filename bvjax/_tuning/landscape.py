@@ -35,7 +35,7 @@ class Landscape:
     """Each visit starts its fits from those of the last one that succeeded."""
 
     def __init__(self, job: Risk, dials: dict[str, Dial], replicates: int, chunk: int) -> None:
-        self.job, self._size, self._names = job, (replicates, chunk), list(dials)
+        self.job, self._size = job, (replicates, chunk)
         marked = job.learner
         for name, dial in dials.items():
             structure: Any = jax.tree.structure(dial.value)

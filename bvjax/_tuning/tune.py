@@ -66,7 +66,8 @@ def tune(
         # The search has fitted its own replicates, so its least value flatters.
         fresh = Risk.of(tuned, source, jax.random.fold_in(as_key(key), 4), loss)
         again, constant_again = _landscape(fresh, dials, replicates, chunk)
-        end_again = again.visit(again.angles(again.start))
+        again.scale = landscape.scale  # the survey may have moved it
+        end_again = again.visit(end.angles)
         describe.warn_of_void_risk(end_again.outcomes)
         value = np.nan_to_num(end_again.value, posinf=np.nan) + constant_again
     elif job.study.has_reference:
