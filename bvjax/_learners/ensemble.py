@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from bvjax._core.arrays import is_traced
 from bvjax._core.data import Data
 from bvjax._core.design import Points, refuse_factors, values_of
 from bvjax._core.model import Model
@@ -157,7 +158,7 @@ class _Sizes(Cohort):
 
 
 def as_share(value: Any, name: str) -> float:
-    if isinstance(value, jax.core.Tracer) or np.ndim(value) or not 0 < value <= 1:
+    if is_traced(value) or np.ndim(value) or not 0 < value <= 1:
         raise ValueError(f"`{name}` must be a plain number above 0 and at most 1, not {value!r}.")
     return float(value)
 

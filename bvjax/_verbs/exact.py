@@ -25,7 +25,7 @@ def exact(learner: Learner, source: Source) -> Decomposition:
     if not (is_traced(is_linear := as_learner(learner, "learner").is_linear) or is_linear):
         raise ValueError(
             f"`exact` needs a learner that is linear in y and can show how, unlike {learner}. "
-            " Use decompose."
+            "Use decompose."
         )
     study = as_source(source, "source").study(jax.random.key(0))  # only a redrawn design uses it
     if study.pooled is None or not study.knows_truth:
