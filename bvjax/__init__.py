@@ -17,6 +17,7 @@ from bvjax._core.families import (
 from bvjax._core.family import Family
 from bvjax._core.model import Model
 from bvjax._core.status import FitError, Status
+from bvjax._host.portfolio import motor_portfolio
 from bvjax._learners.bagging import Bagging
 from bvjax._learners.basis import legendre
 from bvjax._learners.boosting import Boosting
@@ -81,6 +82,7 @@ __all__ = [
     "decompose_predictions",
     "exact",
     "legendre",
+    "motor_portfolio",
     "replicate",
     "risk",
     "sweep",

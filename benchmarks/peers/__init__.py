@@ -1,0 +1,1 @@
+"""What a capable user writes without bvjax. Nothing here is held back."""
