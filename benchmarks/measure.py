@@ -22,9 +22,8 @@ def measure(name, scale):
     first = seconds(case.ours)
     ours = median_seconds(case.ours) / case.replicates
     print(f"{name}: {row.work}, {case.replicates:,} replicates")
-    print(
-        f"  {'bvjax':22}{duration(ours):>10}   first call {first:.1f} s, peak {peak_gigabytes():.2f} GB"
-    )
+    costs = f"first call {first:.1f} s, peak {peak_gigabytes():.2f} GB"
+    print(f"  {'bvjax':22}{duration(ours):>10}   {costs}")
     ratios = {}
     for peer, prepare in case.peers.items():
         try:
@@ -58,7 +57,7 @@ def describe_machine():
     print(f"JAX {jax.__version__} on {device.device_kind}, {os.cpu_count()} cores, in {types[0]}.")
     print(f"GFLOP/s of a large matrix product: {rates}.")
     print(
-        f"Portfolios are {'real' if datasets.folder() else 'generated'}. Times are for one replicate."
+        f"Portfolios are {'real' if datasets.folder() else 'generated'}. Times are per replicate."
     )
 
 

@@ -10,7 +10,7 @@ import pytest
 from support import close, figures, trees_close
 
 import bvjax as bv
-from bvjax._verbs import engine
+from bvjax._host import machine
 
 GRID = np.linspace(-1, 1, 30)
 WORLD = bv.Simulation(jnp.exp, GRID)
@@ -22,7 +22,7 @@ def test_lanes_do_not_matter(lanes, key, monkeypatch):
         return bv.decompose(bv.Polynomial(2), WORLD, key=key, replicates=100, chunk=16)
 
     traced = jax.jit(run)()
-    monkeypatch.setattr(engine, "lanes", lambda: lanes)
+    monkeypatch.setattr(machine, "workers", lambda: lanes)
     trees_close(figures(run()), figures(traced))
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from bvjax._core.backend import block_size
 from bvjax._core.pytree import with_leaves
 
 T = TypeVar("T")
@@ -89,11 +90,14 @@ def sum_by_level(values: Array, codes: Array, levels: int) -> Array:
 
     def summand(block: tuple[Array, Array], fresh: Array) -> Array:
         own = jnp.where(fresh, block[0], 0)
-        if levels <= 16:  # a product serves a whole batch of values at once
-            return dot(own, (block[1][:, None] == jnp.arange(levels)).astype(own.dtype))
-        return jax.ops.segment_sum(own, block[1], levels)
+        return dot(own, (block[1][:, None] == jnp.arange(levels)).astype(own.dtype))
 
-    return sum_blocks(summand, (values, codes), max(1024, levels))
+    if levels <= 16:  # a product serves a whole batch of values at once
+        return sum_blocks(summand, (values, codes), block_size(1024))
+    size = max(1024, 4 * levels)
+    shape = -(-len(values) // size), levels
+    sums = jnp.zeros(shape, values.dtype).at[jnp.arange(len(values)) // size, codes]
+    return sums.add(values, mode="drop").sum(axis=0)
 
 
 def running_sum(values: Array) -> Array:

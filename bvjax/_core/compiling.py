@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 
+from bvjax._core import backend
 from bvjax._core.arrays import is_traced
 
 
@@ -26,9 +27,12 @@ def wide_jit(function: Callable[..., Any], *, serial: bool = False, **jit_option
     nested = jax.jit(function, **jit_options)
     outermost = jax.jit(function, compiler_options=options, **jit_options)
 
+    def chosen(arguments: Any) -> Any:
+        return outermost if backend.is_cpu() and not is_transformed(arguments) else nested
+
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        return (nested if is_transformed(arguments) else outermost)(*arguments)
+        return chosen(arguments)(*arguments)
 
-    call.trace = outermost.trace  # type: ignore[attr-defined]
+    call.trace = lambda *arguments: chosen(arguments).trace(*arguments)  # type: ignore[attr-defined]
     return call

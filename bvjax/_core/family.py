@@ -17,6 +17,7 @@ from bvjax._core.arrays import (
     as_key,
     require,
 )
+from bvjax._core.backend import block_size, is_cpu
 from bvjax._core.blocks import even_size, map_blocks, once
 from bvjax._core.compiling import wide_jit
 from bvjax._core.pytree import Pytree
@@ -146,7 +147,7 @@ def _noise(family: Family, mu: Array, dispersion: Array, weight: Array) -> Array
     random, safe_mu, scale = _random_entries(family, mu, dispersion, weight)
     otherwise = jnp.where(dispersion == 0, 0, jnp.where(weight == 0, jnp.inf, jnp.nan))
     expect = jax.checkpoint(lambda block: family.expected_deviance(*block))
-    noise = map_blocks(expect, (safe_mu.ravel(), scale.ravel()), _INTEGRALS_PER_BLOCK)
+    noise = map_blocks(expect, (safe_mu.ravel(), scale.ravel()), block_size(_INTEGRALS_PER_BLOCK))
     return jnp.where(random, noise.reshape(mu.shape), otherwise)
 
 
@@ -161,7 +162,9 @@ def _sample(family: Family, key: Array, mu: Array, dispersion: Array, weight: Ar
         for values in (safe_mu, scale)
     ]
     keys = key[None] if len(blocks[0]) == 1 else jax.random.split(key, len(blocks[0]))
-    draws = jax.lax.map(lambda block: once(family.draw(*block)), (keys, *blocks))
+    # An accelerator takes the same blocks all at once, and so gets the same draws.
+    over_blocks = jax.lax.map if is_cpu() else lambda draw, blocks: jax.vmap(draw)(blocks)
+    draws = over_blocks(lambda block: once(family.draw(*block)), (keys, *blocks))
     return jnp.where(random, draws.ravel()[: mu.size].reshape(mu.shape), otherwise)
 
 

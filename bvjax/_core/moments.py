@@ -14,6 +14,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from bvjax._core.arrays import SAFE
+from bvjax._core.backend import block_size
 from bvjax._core.blocks import Block, dot, fold_blocks, sum_blocks, total
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family
@@ -91,9 +92,13 @@ class Tally(Pytree):
     farthest: Float[Array, "learners points"]  # the predictions farthest from the anchor
     seed_variance: Float[Array, "groups learners points"] | None
 
+    @staticmethod
+    def groups(points: int) -> int:
+        return GROUPS if points <= _MOST_POINTS_FOR_ALL_GROUPS else GROUPS // 2
+
     @classmethod
     def empty(cls, learners: int, points: int, *, with_seeds: bool = False) -> "Tally":
-        groups = GROUPS if points <= _MOST_POINTS_FOR_ALL_GROUPS else GROUPS // 2
+        groups = cls.groups(points)
         anchor = jnp.full((learners, points), SAFE, float)
         outcomes = jnp.zeros((learners, OUT_OF_RANGE + 1), int)
         count, sums = jnp.zeros((groups, learners)), jnp.zeros((groups, learners, points))
@@ -114,7 +119,7 @@ class Tally(Pytree):
         if not is_anchored:
             self = self._anchored(loss, share, fitted, jax.lax.stop_gradient(predictions))
         ok, (natural, deviance) = self._sums(loss, share, first, fitted, predictions)
-        cause = jnp.where(wanted[:, None], jnp.where(fitted & ~ok, OUT_OF_RANGE, status), -1)
+        cause = jnp.where(wanted[:, None], cause_of(status, ok), -1)
 
         def add_scatter(sums: Array, scatter: Array) -> Array:
             return sums + self._by_group(first, jnp.where(ok[..., None], scatter, 0))
@@ -137,14 +142,15 @@ class Tally(Pytree):
             seed_variance=jax.tree.map(add_scatter, self.seed_variance, chunk.seed_variance),
         )
 
-    def merge(self, loss: Family, share: Array, other: "Tally") -> "Tally":
-        """The tally of both sets of replicates."""
-        ours, theirs = (tally.count.any(axis=0)[:, None] for tally in (self, other))
-        anchor = jnp.where(ours, self.anchor, other.anchor)
-        suspects = jnp.where(theirs, jnp.stack([other.anchor, other.farthest]), anchor)
-        sums = jax.tree.map(jnp.add, *(t._moved_to(loss, anchor) for t in (self, other)))
-        farthest = jnp.where(ours, self.farthest, anchor)
-        return evolve(sums, anchor=anchor, farthest=farthest)._with_farthest(loss, share, suspects)
+    def merged(self, loss: Family, share: Array) -> "Tally":
+        """The tally of all the replicates, given tallies that are stacked."""
+        has_any = self.count.any(axis=1)
+        anchor = _pick(self.anchor, has_any.argmax(axis=0))
+        moved = jax.vmap(lambda one: one._moved_to(loss, anchor))(self)
+        sums = jax.tree.map(lambda leaf: leaf.sum(axis=0, dtype=leaf.dtype), moved)
+        suspects = jnp.where(has_any[..., None], jnp.stack([self.anchor, self.farthest]), anchor)
+        whole = evolve(sums, anchor=anchor, farthest=anchor)
+        return whole._with_farthest(loss, share, jnp.concatenate(suspects))
 
     def spread(self, loss: Family, share: Array) -> Spread:
         """The spread of each learner, stacked."""
@@ -248,6 +254,11 @@ def mean_of_groups(sums: Array, count: Array) -> Estimate:
     return Estimate(mean, jax.lax.stop_gradient((sums - count * mean) / jnp.sqrt(pairs)))
 
 
+def cause_of(status: Array, in_range: Array) -> Array:
+    """How a replicate ends: as its fit did, unless it then cannot be scored."""
+    return jnp.where((status == Status.OK) & ~in_range, OUT_OF_RANGE, status)
+
+
 def count_causes(cause: Int[Array, "chunk ..."]) -> Int[Array, "... causes"]:
     """How many replicates end in each way. A cause of −1 is not counted."""
     return total((cause[..., None] == jnp.arange(OUT_OF_RANGE + 1)).astype(float)).astype(int)
@@ -268,7 +279,7 @@ def _weighted_sum(values: Array, share: Array) -> Array:
 
 
 def _points_per_block(predictions: Array) -> int:
-    return max(_CELLS_PER_BLOCK // math.prod(predictions.shape[:-1]), 1024)
+    return max(block_size(_CELLS_PER_BLOCK) // math.prod(predictions.shape[:-1]), 1024)
 
 
 def _pick(values: Array, replicates: Array) -> Array:

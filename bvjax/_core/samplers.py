@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 from jax.extend.random import threefry_2x32
 
+from bvjax._core.backend import is_cpu
 from bvjax._core.special import half_power_deviance, horner, log
 
 # Counts with a smaller mean are drawn by inversion, and the rest by rejection.
@@ -98,7 +99,8 @@ def multinomial(key: Array, cells: Array | int, size: int) -> Array:
         # The chance that a count reaches 256 is below 1e-500.
         return count.astype(jnp.uint8).at[picks].add(wanted.astype(jnp.uint8))
 
-    return (sequential_vmap(draw) if size > 2**13 else draw)(key, jnp.int32(cells), thresholds)
+    fills_cache = size > 2**13 and is_cpu()
+    return (sequential_vmap(draw) if fills_cache else draw)(key, jnp.int32(cells), thresholds)
 
 
 def normal(key: Array, like: Array) -> Array:

@@ -22,7 +22,7 @@ from sklearn.utils.validation import has_fit_parameter
 from bvjax._host import machine
 
 _FITS_PER_WORKER = 4
-_BATCHES_KEPT = min(machine.cores(), 8) + 1  # one for each lane, and one more
+_BATCHES_KEPT = machine.workers() + 1  # one for each lane, and one more
 
 
 class Rows(NamedTuple):

@@ -33,6 +33,11 @@ def listing(names: Iterable[Any], most: int = 20) -> str:
     return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if shown[most:] else "")
 
 
+def size_in_bytes(size: int) -> str:
+    unit, factor = ("TB", 1e12) if size >= 1e12 else ("GB", 1e9) if size >= 1e9 else ("MB", 1e6)
+    return f"{size / factor:,.1f} {unit}"
+
+
 def suggestion(name: str, known: Iterable[Any]) -> str:
     """The nearest of the `known` names, or else all of them."""
     by_folded = {str(other).casefold(): other for other in known}

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from bvjax._core.arrays import is_traced
+from bvjax._core.backend import is_cpu
 from bvjax._core.data import Data
 from bvjax._core.design import Points, refuse_factors, values_of
 from bvjax._core.model import Model
@@ -72,8 +73,8 @@ class Ensemble(Learner):
     features: float = static()
 
     @property
-    def batch_size(self) -> int:
-        return 1
+    def batch_size(self) -> int | None:
+        return 1 if is_cpu() else None
 
     def setting_names(self) -> list[str]:
         own, inner = self.parameter_names(), self.learner.setting_names()

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from bvjax._core.arrays import SAFE, as_count, finite_or_zero
+from bvjax._core.backend import is_cpu
 from bvjax._core.blocks import sum_by_level
 from bvjax._core.data import Data
 from bvjax._core.design import Points
@@ -69,8 +70,8 @@ class Tree(Learner):
         return self.family
 
     @property
-    def batch_size(self) -> int:
-        return 1
+    def batch_size(self) -> int | None:
+        return 1 if is_cpu() else None
 
     def drawing_columns(self, share: float) -> "Tree":
         return evolve(self, _features=share)

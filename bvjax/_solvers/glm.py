@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from bvjax._core.backend import block_size
 from bvjax._core.blocks import flags, map_batched, vmap_axes
 from bvjax._core.pytree import evolve
 from bvjax._core.status import Status
@@ -42,7 +43,9 @@ def _solve_batch(
 ) -> tuple[Solution, Solution]:
     varies = batched[0]
     if any(jax.tree.leaves((varies.x, varies.penalty, batched[1]))):
-        most = _CELLS_PER_BLOCK // (problem.data.y.shape[-1] * (problem.x.dense.shape[-1] + 1))
+        most = block_size(_CELLS_PER_BLOCK) // (
+            problem.data.y.shape[-1] * (problem.x.dense.shape[-1] + 1)
+        )
         solve_each = jax.vmap(_solve_alone, vmap_axes(batched))
         solution = map_batched(
             lambda block: solve_each(*block), [problem, head_start], batched, most
@@ -56,7 +59,7 @@ def _solve_batch(
     def solve_block(block: Problem) -> Solution:
         return shared.solve_batch(block, varies.data, *head_start)
 
-    solution = map_batched(solve_block, problem, varies, _REPLICATES_PER_BLOCK)
+    solution = map_batched(solve_block, problem, varies, block_size(_REPLICATES_PER_BLOCK))
     # One scaling for all keeps their predictions a single matrix product.
     scaling = head_start[0].scaling
     each = evolve(flags(solution, True), scaling=flags(scaling, False))

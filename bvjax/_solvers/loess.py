@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Float
 
+from bvjax._core.backend import block_size, is_cpu
 from bvjax._core.blocks import dot, inner, map_blocks, once, vmap_axes
 from bvjax._core.pytree import Pytree
 from bvjax._core.sorting import argsort
@@ -72,6 +73,10 @@ def smooth(degree: int, rows: _Rows, queries: _Queries) -> Array:
             on_one_design = functools.partial(_smooth, degree, is_shared=True)
             return jax.vmap(on_one_design, vmap_axes(batched))(*arguments), True
 
+        if not is_cpu():  # where a loop with branches would cost more than care does
+            each = jax.vmap(functools.partial(_carefully, degree, size), vmap_axes(batched))
+            return each(*arguments), True
+
         def one(index: Array) -> Array:
             own = jax.tree.map(lambda v, each: v[index] if each else v, list(arguments), batched)
             return _smooth(degree, *own)
@@ -83,12 +88,14 @@ def smooth(degree: int, rows: _Rows, queries: _Queries) -> Array:
 
 @functools.partial(smooth.defjvp, symbolic_zeros=True)
 def _smooth_jvp(degree: int, primals: Any, changes: Any) -> tuple[Array, Array]:
-    def carefully(arguments: Any) -> Array:
-        rows, queries = arguments
-        on_block = jax.checkpoint(functools.partial(_by_recurrence, degree, rows))
-        return map_blocks(on_block, queries, _PAIRS_PER_BLOCK // len(rows[0]))
+    carefully = functools.partial(_carefully, degree, 1)
+    change = change_in(lambda arguments: carefully(*arguments), primals, moving(changes))
+    return smooth(degree, *primals), change
 
-    return smooth(degree, *primals), change_in(carefully, primals, moving(changes))
+
+def _carefully(degree: int, batch: int, rows: _Rows, queries: _Queries) -> Array:
+    on_block = jax.checkpoint(functools.partial(_by_recurrence, degree, rows))
+    return map_blocks(on_block, queries, block_size(_PAIRS_PER_BLOCK) // (batch * len(rows[0])))
 
 
 def _smooth(degree: int, rows: _Rows, queries: _Queries, is_shared: bool = False) -> Array:
@@ -106,7 +113,7 @@ def _smooth(degree: int, rows: _Rows, queries: _Queries, is_shared: bool = False
         found = map_blocks(on_tile, (queries[0][order], queries[1][order]), _POINTS_PER_TILE)
         return found.at[order].set(found)
 
-    most = max(_PAIRS_PER_BLOCK // len(rows[0]), _POINTS_PER_TILE)
+    most = max(block_size(_PAIRS_PER_BLOCK) // len(rows[0]), _POINTS_PER_TILE)
     fitted, is_accurate = map_blocks(by_moments, queries, most)
     return lax.cond(is_accurate.all(), lambda: fitted, by_tiles)
 

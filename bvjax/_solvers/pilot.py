@@ -6,6 +6,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from bvjax._core.arrays import finite_or_zero
+from bvjax._core.backend import block_size
 from bvjax._core.blocks import Block, dot, fold_blocks, map_blocks, total, vmap_axes
 from bvjax._core.data import Data
 from bvjax._core.pytree import Pytree, evolve
@@ -45,7 +46,9 @@ class Guide(Pytree):
             def add_lengths(lengths: Array, block: Block) -> Array:
                 return block.add(lengths, total(dot(factor.whitening.T, block.of(z)) ** 2))
 
-            lengths = fold_blocks(add_lengths, jnp.zeros_like(weight), len(rows), ROWS_PER_BLOCK)
+            lengths = fold_blocks(
+                add_lengths, jnp.zeros_like(weight), len(rows), block_size(ROWS_PER_BLOCK)
+            )
             leverage = finite_or_zero(weight * curvature * lengths)
             spacing = leverage.sum() / wanted
             rows = jnp.searchsorted(jnp.cumsum(leverage), (jnp.arange(wanted) + 0.5) * spacing)
@@ -67,7 +70,7 @@ class Guide(Pytree):
             clear = factorize(gram(self.witnesses, weight) + margin, self.factor.clear).clear
             return (clear == self.factor.clear).all()
 
-        return map_blocks(jax.vmap(is_definite), weights, 2**18 // self.witnesses.size)
+        return map_blocks(jax.vmap(is_definite), weights, block_size(2**18) // self.witnesses.size)
 
 
 class Pilot(Pytree):

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Bool, Float
 
+from bvjax._core.backend import block_size
 from bvjax._core.blocks import dot, flags, map_batched, once, total
 from bvjax._core.pytree import Pytree, evolve
 
@@ -126,7 +127,8 @@ def _fit_batch(degree: int, size: int, batched: list[bool], *arrays: Array) -> t
         count = fits.coef.shape[-1]
         return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf.T, (count, *leaf.T.shape[1:])), fits)
 
-    fits = map_batched(fit_block, list(arrays), batched, _CELLS_PER_BLOCK // arrays[0].shape[-1])
+    most = block_size(_CELLS_PER_BLOCK) // arrays[0].shape[-1]
+    fits = map_batched(fit_block, list(arrays), batched, most)
     if not shares_points:
         return fits, flags(fits, True)
     recurrence = jax.tree.map(lambda leaf: leaf[0], fits.recurrence)

@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from bvjax._core.arrays import finite_or_zero
+from bvjax._core.backend import block_size
 from bvjax._core.blocks import dot, inner, once, total, vmap_axes
 from bvjax._core.data import Data
 from bvjax._core.pytree import evolve
@@ -119,7 +120,8 @@ def _gradient(problem: Problem, coef: Float[Array, "k r"], dtype: DTypeLike) -> 
         score = jnp.where(rows.weight > 0, rows.weight * problem.likelihood.score(rows.y, eta), 0)
         return inner(score, rows.x).astype(coef.dtype)
 
-    sums = problem.data.sum_blocks(summand, max(_CELLS_PER_BLOCK // sum(coef.shape), 1024), axis=-1)
+    rows = max(block_size(_CELLS_PER_BLOCK) // sum(coef.shape), 1024)
+    sums = problem.data.sum_blocks(summand, rows, axis=-1)
     return once(sums).T + problem.penalty.l2[:, None] * coef
 
 

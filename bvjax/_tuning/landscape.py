@@ -17,6 +17,7 @@ from bvjax._core.arrays import PROPORTION, REAL, float_type
 from bvjax._core.pytree import evolve, with_leaves
 from bvjax._learners.dial import Dial
 from bvjax._learners.learner import Learner
+from bvjax._verbs.job import Schedule
 from bvjax._verbs.plan import rehearse
 from bvjax._verbs.risk import Risk, mean_risk, value_and_slopes
 
@@ -34,8 +35,8 @@ class Point:
 class Landscape:
     """Each visit starts its fits from those of the last one that succeeded."""
 
-    def __init__(self, job: Risk, dials: dict[str, Dial], replicates: int, chunk: int) -> None:
-        self.job, self._size = job, (replicates, chunk)
+    def __init__(self, job: Risk, dials: dict[str, Dial], schedule: Schedule) -> None:
+        self.job, self._schedule = job, schedule
         marked = job.learner
         for name, dial in dials.items():
             structure: Any = jax.tree.structure(dial.value)
@@ -93,17 +94,18 @@ class Landscape:
         head_start = rehearse(learner, job.study, job.streams, job.head_start)
         job = evolve(job, learner=learner, head_start=head_start)
         (total, outcomes), slopes = jax.device_get(
-            value_and_slopes(job, tuple(self._shapes), *self._size)
+            value_and_slopes(job, tuple(self._shapes), self._schedule)
         )
         slope = np.concatenate([np.ravel(slopes[i]) for i in self._shapes]) * self._rates(angles)
         if outcomes[1:].any() or not np.isfinite(slope).all():
             return Point(angles, np.inf, np.zeros_like(angles), outcomes)
         self.job = job
-        return Point(angles, float(total) / self._size[0], slope / self._size[0], outcomes)
+        count = self._schedule.replicates
+        return Point(angles, float(total) / count, slope / count, outcomes)
 
     def traced_value(self, angles: Array) -> Array:
         """For an optimizer that searches along lines by itself."""
-        return mean_risk(evolve(self.job, learner=self.learner(angles, jnp)), *self._size)
+        return mean_risk(evolve(self.job, learner=self.learner(angles, jnp)), self._schedule)
 
     def _rates(self, angles: np.ndarray) -> np.ndarray:
         """The derivative of `values`."""

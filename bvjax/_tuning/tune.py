@@ -20,7 +20,7 @@ from bvjax._results.tuning import Tuning
 from bvjax._sources.source import Source
 from bvjax._tuning.landscape import Landscape, Point
 from bvjax._tuning.survey import least, survey
-from bvjax._verbs.plan import as_replicates, reference_fits, warm_up
+from bvjax._verbs.plan import Request, reference_schedule, warm_up
 from bvjax._verbs.risk import Risk, risk
 
 
@@ -35,6 +35,7 @@ def tune(
     replicates: int = 1000,
     loss: Family | None = None,
     chunk: int | None = None,
+    devices: Sequence[Any] | None = None,
 ) -> Tuning:
     """Minimize `risk` over continuous settings, by its gradient.
 
@@ -54,7 +55,8 @@ def tune(
         raise ValueError(f"`optimizer` must be one such as optax.adam(0.02), not {optimizer!r}.")
     job, steps = Risk.of(learner, source, key, loss), as_count(steps, "steps", least=0)
     job, dials = _dialled(job, [over] if isinstance(over, str) else list(over))
-    landscape, constant = _landscape(job, dials, replicates, chunk)
+    request = Request(replicates, chunk, devices)
+    landscape, constant = _landscape(job, dials, request)
 
     points, unit = survey(landscape)
     _require_a_slope(points, dials)
@@ -65,14 +67,15 @@ def tune(
     if job.study.knows_truth:
         # The search has fitted its own replicates, so its least value flatters.
         fresh = Risk.of(tuned, source, jax.random.fold_in(as_key(key), 4), loss)
-        again, constant_again = _landscape(fresh, dials, replicates, chunk)
+        again, constant_again = _landscape(fresh, dials, request)
         again.scale = landscape.scale  # the survey may have moved it
         end_again = again.visit(end.angles)
         describe.warn_of_void_risk(end_again.outcomes)
         value = np.nan_to_num(end_again.value, posinf=np.nan) + constant_again
     elif job.study.has_reference:
-        value = risk(tuned, source, key=key, replicates=replicates, loss=loss, chunk=chunk)
+        value = risk(tuned, source, key=key, loss=loss, **vars(request))
     history = [point.value + constant for point in path]
+    converged &= bool(np.isfinite(value))
     return Tuning(
         tuned, as_floats(value, "risk"), converged, as_floats(history, "history"), tuple(dials)
     )
@@ -93,18 +96,17 @@ def _dialled(job: Risk, names: list[str]) -> tuple[Risk, dict[str, Dial]]:
     return evolve(job, learner=learner), dials
 
 
-def _landscape(
-    job: Risk, dials: dict[str, Dial], replicates: int, chunk: int | None
-) -> tuple[Landscape, float]:
+def _landscape(job: Risk, dials: dict[str, Dial], request: Request) -> tuple[Landscape, float]:
     """What is minimized, and the rest of the risk, which no setting changes."""
-    count, constant = as_replicates(replicates, job.study, least=1), float(job.noise() or 0)
-    if job.study.has_reference:
-        job, count = job.reference(), reference_fits(job.learner, count)
-    elif job.learner.merges_ties:
+    constant = float(job.noise() or 0)
+    if job.learner.merges_ties and not job.study.has_reference:
         study, within = job.study.merged(job.loss)
         job, constant = evolve(job, study=study), constant + within
+    schedule = request.schedule(job.learner, job.study, job.streams)
+    if job.study.has_reference:
+        job, schedule = job.reference(), reference_schedule(job.learner, schedule)
     job = evolve(job, head_start=warm_up(job.learner, job.study))
-    return Landscape(job, dials, count, job.chunk(chunk, count)), constant
+    return Landscape(job, dials, schedule), constant
 
 
 def _require_a_slope(points: list[Point], dials: dict[str, Dial]) -> None:

@@ -19,7 +19,7 @@ from bvjax._results.decomposition import Decomposition, conclude
 from bvjax._results.sweep import Sweep
 from bvjax._results.terms import Evidence
 from bvjax._sources.source import Source, as_source
-from bvjax._verbs.plan import Streams, check_run, loss_of
+from bvjax._verbs.plan import Request, Streams, check_run, loss_of
 from bvjax._verbs.score import gather_evidence
 
 
@@ -32,6 +32,7 @@ def decompose(
     replicates: int = 1000,
     loss: Family | None = None,
     chunk: int | None = None,
+    devices: Sequence[Any] | None = None,
 ) -> Decomposition:
     """Split a learner's expected error into noise, bias² and variance.
 
@@ -43,10 +44,11 @@ def decompose(
         replicates: the number of training sets.
         loss: the family whose deviance is split. By default the simulation's, else the
             learner's, else Gaussian.
-        chunk: how many replicates are fitted at once. It changes results only by rounding.
+        chunk: the most replicates that are fitted at once. It changes results only by rounding.
+        devices: such as `jax.devices()`, to share out the replicates, across hosts too.
     """
     pairs = [(as_learner(learner, "learner"), as_source(source, "source"))]
-    result = conclude(_only(_study(pairs, key, replicates, loss, chunk, seeds)))
+    result = conclude(_only(_study(pairs, key, Request(replicates, chunk, devices), loss, seeds)))
     describe.warn_of_failures(result)
     return result
 
@@ -60,6 +62,7 @@ def sweep(
     replicates: int = 1000,
     loss: Family | None = None,
     chunk: int | None = None,
+    devices: Sequence[Any] | None = None,
     seeds: int = 1,
 ) -> Sweep:
     """`decompose` at each setting of the learner or the source, on the same training sets.
@@ -78,7 +81,7 @@ def sweep(
             sources[where] = source.replace(**changes) if changes else source
         settings.append(setting)
         pairs.append((learner.replace(**{name: setting[name] for name in own}), sources[where]))
-    stacked = conclude(_study(pairs, key, replicates, loss, chunk, seeds))
+    stacked = conclude(_study(pairs, key, Request(replicates, chunk, devices), loss, seeds))
     result = Sweep.of(stacked, [learner for learner, _ in pairs], settings)
     describe.warn_of_failures(result, result.labels)
     return result
@@ -92,6 +95,7 @@ def compare(
     replicates: int = 1000,
     loss: Family | None = None,
     chunk: int | None = None,
+    devices: Sequence[Any] | None = None,
     seeds: int = 1,
 ) -> Sweep:
     """`decompose` for each of several named learners, on the same training sets."""
@@ -99,7 +103,7 @@ def compare(
         raise ValueError('`learners` must map names to learners, as in {"line": bv.Polynomial()}.')
     source = as_source(source, "source")
     pairs = [(as_learner(one, f"learners[{name!r}]"), source) for name, one in learners.items()]
-    stacked = conclude(_study(pairs, key, replicates, loss, chunk, seeds))
+    stacked = conclude(_study(pairs, key, Request(replicates, chunk, devices), loss, seeds))
     result = Sweep.of(stacked, list(learners.values()), [{"name": name} for name in learners])
     describe.warn_of_failures(result, result.labels)
     return result
@@ -133,9 +137,8 @@ def _listed(values: Any) -> list[Any]:
 def _study(
     pairs: Sequence[tuple[Learner, Source]],
     key: Array,
-    replicates: int,
+    request: Request,
     loss: Family | None,
-    chunk: int | None,
     seeds: int,
 ) -> Evidence:
     """Evidence on each pair, stacked. Learners that can share work and a source run together."""
@@ -151,9 +154,7 @@ def _study(
         check_run(learners[0], study, loss)
 
     parts = [
-        gather_evidence(
-            learners[0].cohort(learners), study, loss, streams, replicates, chunk, seeds
-        )
+        gather_evidence(learners[0].cohort(learners), study, loss, streams, request, seeds)
         for study, learners in runs
     ]
     return parts[0] if len(parts) == 1 else _interleave(parts, list(cohorts.values()))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bvjax._core.arrays import SAFE, finite_or_zero
+from bvjax._core.backend import block_size
 from bvjax._core.data import Data
 from bvjax._core.design import Points
 from bvjax._core.family import Family
@@ -14,7 +15,10 @@ from bvjax._results.terms import Scoring
 from bvjax._sources.source import Study
 
 Mean = Callable[[Points, Array | None], Array]
-_ROWS_PER_BLOCK = 1024
+
+
+def rows_per_block() -> int:
+    return block_size(1024)
 
 
 def scoring_of(study: Study, loss: Family) -> Scoring:
@@ -38,4 +42,4 @@ def total_deviance(loss: Family, mean: Mean, data: Data) -> Array:
     def summand(rows: Data) -> Array:
         return jnp.sum(rows.weight * deviances(loss, mean, rows), axis=-1)
 
-    return data.sum_blocks(summand, _ROWS_PER_BLOCK)
+    return data.sum_blocks(summand, rows_per_block())

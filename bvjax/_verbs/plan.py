@@ -1,5 +1,6 @@
-"""What all sampling verbs share: their keywords, their keys, and the size of a chunk."""
+"""What all sampling verbs share: their keywords, their keys, and their schedule."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,23 +8,27 @@ from typing import Any
 import jax
 from jax import Array, lax
 
+from bvjax._core import backend
 from bvjax._core.arrays import as_count, as_key
 from bvjax._core.blocks import even_size
-from bvjax._core.compiling import wide_jit
+from bvjax._core.compiling import is_transformed, wide_jit
 from bvjax._core.data import Data
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family, as_family
 from bvjax._core.moments import GROUPS
-from bvjax._core.pytree import Pytree
+from bvjax._core.pytree import Pytree, static
 from bvjax._host.messages import listing
-from bvjax._learners.learner import Learner
+from bvjax._learners.learner import Cohort, Learner
 from bvjax._sources.source import Source, Study
-from bvjax._verbs import engine
+from bvjax._verbs import devices, lanes, room
+from bvjax._verbs.job import Job, Schedule
 
 MOST_REPLICATES = 10**8  # beyond it, float32 sums would stop growing
 _FEW = 12
 _CELLS_IN_CACHE = 2**17
 _CELLS_IN_MEMORY = 2**26
+_BYTES_PER_CELL = 128  # on an accelerator, where few temporaries are cut into blocks
+_MOST_AT_ONCE = 2**17
 _WIDE_ENOUGH = 128  # replicates, for a product with a shared design to run at full speed
 
 
@@ -52,17 +57,51 @@ def _split(key: Array) -> Streams:
     return Streams(*jax.random.split(key, 4))
 
 
-def as_replicates(replicates: int, study: Study, least: int) -> int:
-    if study.partitions is not None:
-        return math.prod(study.partitions)
-    if (count := as_count(replicates, "replicates", least)) > MOST_REPLICATES:
-        raise ValueError(f"`replicates` can be at most {MOST_REPLICATES:,}, not {count:,}.")
-    return count
+class CohortJob(Job):
+    """A job that fits a cohort of learners to a study's training sets, and scores them."""
+
+    cohort: Cohort
+    head_start: Any
+    study: Study
+    streams: Streams
+    loss: Family = static()
 
 
-def reference_fits(learner: Learner, replicates: int) -> int:
-    """How many fits to the real data give a bootstrap's total, each with a key of its own."""
-    return min(replicates, GROUPS) if learner.is_random else 1
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The caller's keywords on the size of a run, as yet unchecked."""
+
+    replicates: int
+    chunk: int | None
+    devices: Any
+
+    def count(self, study: Study, least: int = 1) -> int:
+        if study.partitions is not None:
+            return math.prod(study.partitions)
+        return as_count(self.replicates, "replicates", least)
+
+    def schedule(
+        self, learner: Learner, study: Study, streams: Streams, predictions: int = 0
+    ) -> Schedule:
+        """For replicates that each keep so many `predictions` until their chunk is tallied."""
+        if (count := self.count(study)) > MOST_REPLICATES:
+            raise ValueError(f"`replicates` can be at most {MOST_REPLICATES:,}, not {count:,}.")
+        chosen = devices.as_devices(self.devices)
+        if self.chunk is None:
+            chunk = _chunk_size(learner, study, count, predictions, chosen)
+        else:
+            chunk = min(as_count(self.chunk, "chunk", least=1), -(-count // len(chosen or [None])))
+        work = learner, study, streams, count, chunk
+        if devices.spans_hosts(chosen) and not is_transformed(work):
+            devices.require_same_on_all_hosts(work)
+        return Schedule(count, chunk, chosen)
+
+
+def reference_schedule(learner: Learner, schedule: Schedule) -> Schedule:
+    """That of the fits to the real data which give a bootstrap's total, each with its own key."""
+    if not learner.is_random:
+        return Schedule(1, 1)
+    return Schedule(min(schedule.replicates, GROUPS), 1, schedule.devices)
 
 
 def loss_of(pairs: Sequence[tuple[Learner, Source]], loss: Family | None) -> Family:
@@ -101,24 +140,23 @@ def warm_up(learner: Learner, study: Study) -> Any:
     return None if study.pooled is None else learner.warm_up(study.pooled)
 
 
-def chunk_size(chunk: Any, replicates: int, study: Study, predictions: int) -> int:
-    """The caller's `chunk`, or one that fits the cache where it can and memory where it cannot."""
-    if chunk is not None:
-        return min(as_count(chunk, "chunk", least=1), replicates)
+def _chunk_size(
+    learner: Learner, study: Study, count: int, predictions: int, chosen: tuple[Any, ...] | None
+) -> int:
+    """One that fits the cache where it can, and memory where it cannot."""
     width = math.prod(study.test.x.shape[1:])
     cells = study.drawn_cells + predictions + 8 * width * min(width, study.drawn_cells)
-    lanes = engine.lanes()
-    most = _CELLS_IN_MEMORY // (cells * lanes)
-    if jax.default_backend() == "cpu":
-        most = min(most, _chunk_for_cache(cells, study.drawn_cells * width))
-    if replicates <= min(most, _FEW):  # lanes would each read the design for almost nothing
-        return replicates
-    per_lane = -(-replicates // lanes)
+    side_by_side = lanes.count(chosen)
+    if not backend.is_cpu():
+        device = devices.local(chosen)[0] if chosen else None
+        most = min(room.available(device) // _BYTES_PER_CELL // cells, _MOST_AT_ONCE)
+    else:
+        # Width pays for reading a design from memory. One that stays in cache needs less.
+        wide = _WIDE_ENOUGH if study.drawn_cells * width > 4 * _CELLS_IN_CACHE else GROUPS
+        most = max(_CELLS_IN_CACHE // cells, learner.batch_size or wide)
+        most = min(most, _CELLS_IN_MEMORY // (cells * side_by_side))
+    if count <= min(most, _FEW) and len(chosen or [None]) == 1:
+        return count  # lanes would each read the design for almost nothing
+    per_lane = -(-count // side_by_side)
     is_many = most >= GROUPS and per_lane > 4 * most
     return even_size(per_lane, most, multiple=GROUPS if is_many else 1)
-
-
-def _chunk_for_cache(cells: int, design_cells: int) -> int:
-    """Width pays for reading a design from memory. One that stays in cache needs less."""
-    wide = _WIDE_ENOUGH if design_cells > 4 * _CELLS_IN_CACHE else GROUPS
-    return max(_CELLS_IN_CACHE // cells, wide)

@@ -1,7 +1,7 @@
 """`replicate`: whatever the user wants from each fit."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,12 +10,13 @@ from jax import Array, lax
 
 from bvjax._core.data import Data
 from bvjax._core.model import Model
-from bvjax._core.pytree import as_pytree
+from bvjax._core.pytree import as_pytree, evolve
 from bvjax._core.tangents import map_intact
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._sources.source import Source, Study, as_source
-from bvjax._verbs import engine
-from bvjax._verbs.plan import Streams, as_replicates, check_run, chunk_size, rehearse
+from bvjax._verbs import engine, room
+from bvjax._verbs.job import Job
+from bvjax._verbs.plan import Request, Streams, check_run, rehearse
 
 
 def replicate(
@@ -26,6 +27,7 @@ def replicate(
     key: Array,
     replicates: int = 1000,
     chunk: int | None = None,
+    devices: Sequence[Any] | None = None,
 ) -> Any:
     """`keep(model, data)` for each training set, stacked; by default the models.
 
@@ -34,16 +36,21 @@ def replicate(
     """
     learner, source = as_learner(learner, "learner"), as_source(source, "source")
     study = source.study((streams := Streams.of(key)).test_key)
-    replicates = as_replicates(replicates, study, least=1)
     check_run(learner, study, None)
-    head_start = rehearse(learner, study, streams)
-    kept = as_pytree(_model if keep is None else keep, "keep")
-    job = _Collector(learner, head_start, study, streams, kept)
-    stacked = engine.run(job, replicates, chunk_size(chunk, replicates, study, predictions=0))
-    return _first(stacked, replicates)
+    request = Request(replicates, chunk, devices)
+    kept, count = as_pytree(_model if keep is None else keep, "keep"), request.count(study)
+    job = _Collector(learner, None, study, streams, kept)
+    room.require_room(
+        count * sum(v.size * v.dtype.itemsize for v in jax.tree.leaves(_one.eval_shape(job))),
+        f"What is kept of {count:,} replicates",
+        "Pass a `keep` that gives less, or use decompose, whose memory does not grow.",
+    )
+    schedule = request.schedule(learner, study, streams)
+    job = evolve(job, head_start=rehearse(learner, study, streams))
+    return _first(engine.run(job, schedule), count)
 
 
-class _Collector(engine.Job):
+class _Collector(Job):
     """Its state is what has been kept, with room for the rest."""
 
     learner: Learner
@@ -53,7 +60,7 @@ class _Collector(engine.Job):
     keep: Callable[[Model, Data], Any]
 
     def start(self, size: int) -> Any:
-        shapes = jax.eval_shape(self._replicate, 0)
+        shapes = _one.eval_shape(evolve(self, head_start=None))
         return jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape), leaf.dtype), shapes)
 
     def step(self, state: Any, indices: Array, wanted: Array, place: Array) -> Any:
@@ -64,12 +71,17 @@ class _Collector(engine.Job):
             store, state, map_intact(type(self)._replicate, self, indices, self.learner.batch_size)
         )
 
-    def merge(self, earlier: Any, later: Any) -> Any:
-        return jax.tree.map(lambda *parts: jnp.concatenate(parts), earlier, later)
+    def merge(self, states: Any) -> Any:
+        return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), states)
 
     def _replicate(self, index: Array) -> Any:
         data, key = self.streams.draw(self.study, index)
         return self.keep(self.learner.solve(data, key, self.head_start), data)
+
+
+@jax.jit
+def _one(job: _Collector) -> Any:
+    return job._replicate(jnp.zeros((), int))
 
 
 def _model(model: Model, data: Data) -> Model:

@@ -1,6 +1,7 @@
 """`risk`: the total error alone, with a gradient that costs about as much again."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,22 +11,22 @@ from jax import Array, lax
 from bvjax._core import tangents
 from bvjax._core.compiling import wide_jit
 from bvjax._core.family import Family
-from bvjax._core.moments import count_causes
+from bvjax._core.moments import cause_of, count_causes
 from bvjax._core.pytree import evolve, static
-from bvjax._core.status import OUT_OF_RANGE, Status
+from bvjax._core.status import Status
 from bvjax._core.tangents import map_intact
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._results import describe
 from bvjax._sources.source import Source, Study, as_source
 from bvjax._verbs import engine
 from bvjax._verbs.deviance import scoring_of, total_deviance
+from bvjax._verbs.job import Schedule, Sum
 from bvjax._verbs.plan import (
+    Request,
     Streams,
-    as_replicates,
     check_run,
-    chunk_size,
     loss_of,
-    reference_fits,
+    reference_schedule,
     rehearse,
 )
 
@@ -38,6 +39,7 @@ def risk(
     replicates: int = 1000,
     loss: Family | None = None,
     chunk: int | None = None,
+    devices: Sequence[Any] | None = None,
 ) -> Array:
     """The `total` of `decompose`, as one differentiable scalar.
 
@@ -49,18 +51,18 @@ def risk(
             f"The noise of this simulation under {job.loss} cannot be known, so it has no total. "
             "Use decompose(...).explainable, or score by the simulation's own family."
         )
-    count = as_replicates(replicates, job.study, least=1)
+    schedule = Request(replicates, chunk, devices).schedule(learner, job.study, job.streams)
     job = evolve(job, head_start=rehearse(learner, job.study, job.streams))
     if job.study.has_reference:  # the replicates then decide only whether there is a figure
-        value, outcomes = _run(job.reference(), reference_fits(learner, count), 1)
-        outcomes += _run(lax.stop_gradient(job), count, job.chunk(chunk, count))[1]
+        value, outcomes = _run(job.reference(), reference_schedule(learner, schedule))
+        outcomes += _run(lax.stop_gradient(job), schedule)[1]
     else:
-        value, outcomes = _run(job, count, job.chunk(chunk, count))
+        value, outcomes = _run(job, schedule)
     describe.warn_of_void_risk(outcomes)
     return _unless_failed(value, noise, outcomes)
 
 
-class Risk(engine.Sum):
+class Risk(Sum):
     """Sums each replicate's mean deviance, without any noise, and counts its outcome."""
 
     learner: Learner
@@ -83,12 +85,9 @@ class Risk(engine.Sum):
     def noise(self) -> Array | float | None:
         return _noise(self.study, self.loss) if self.study.knows_truth else 0.0
 
-    def chunk(self, chunk: int | None, replicates: int) -> int:
-        return chunk_size(chunk, replicates, self.study, predictions=0)
-
     def summand(self, indices: Array, wanted: Array) -> tuple[Array, Array]:
         status, deviance = map_intact(type(self)._replicate, self, indices, self.learner.batch_size)
-        cause = jnp.where((status == Status.OK) & ~jnp.isfinite(deviance), OUT_OF_RANGE, status)
+        cause = cause_of(status, jnp.isfinite(deviance))
         ok, folds = wanted & (cause == Status.OK), (self.study.partitions or (1, 1))[1]
         mean = jnp.where(ok, deviance, 0).sum() * (folds / self.study.test.weight.sum())
         return mean, count_causes(jnp.where(wanted, cause, -1))
@@ -101,7 +100,7 @@ class Risk(engine.Sum):
         return model.status, total_deviance(self.loss, model.mean, self.study.scored(index))
 
 
-class _Slope(engine.Sum):
+class _Slope(Sum):
     """The same sums with their gradient in some leaves. No chunk is kept, or fitted again."""
 
     risk: Risk
@@ -116,31 +115,31 @@ class _Slope(engine.Sum):
 
 
 def value_and_slopes(
-    job: Risk, leaves: tuple[int, ...], replicates: int, chunk: int
+    job: Risk, leaves: tuple[int, ...], schedule: Schedule
 ) -> tuple[tuple[Array, Array], dict[int, Array]]:
     """The sums of `job`, and the gradient of the first in its leaves of these numbers."""
-    return engine.run(_Slope(job, leaves), replicates, chunk)
+    return engine.run(_Slope(job, leaves), schedule)
 
 
-def mean_risk(job: Risk, replicates: int, chunk: int) -> Array:
-    value, outcomes = _run(job, replicates, chunk)
+def mean_risk(job: Risk, schedule: Schedule) -> Array:
+    value, outcomes = _run(job, schedule)
     return _unless_failed(value, 0.0, outcomes)
 
 
-def _run(job: Risk, replicates: int, chunk: int) -> tuple[Array, Array]:
-    total, outcomes = _sums(job, replicates, chunk)
-    return total / replicates, outcomes
+def _run(job: Risk, schedule: Schedule) -> tuple[Array, Array]:
+    total, outcomes = _sums(job, schedule)
+    return total / schedule.replicates, outcomes
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _sums(job: Risk, replicates: int, chunk: int) -> tuple[Array, Array]:
-    return engine.run(job, replicates, chunk)
+@functools.partial(jax.custom_jvp, nondiff_argnums=[1])
+def _sums(job: Risk, schedule: Schedule) -> tuple[Array, Array]:
+    return engine.run(job, schedule)
 
 
 @functools.partial(_sums.defjvp, symbolic_zeros=True)
-def _sums_jvp(replicates: int, chunk: int, primals: Any, changes: Any) -> Any:
+def _sums_jvp(schedule: Schedule, primals: Any, changes: Any) -> Any:
     moving = tangents.moving(changes)
-    (total, outcomes), slopes = value_and_slopes(primals[0], tuple(moving), replicates, chunk)
+    (total, outcomes), slopes = value_and_slopes(primals[0], tuple(moving), schedule)
     change = sum(jnp.sum(slopes[leaf] * moving[leaf]) for leaf in moving)
     return (total, outcomes), (change, tangents.zero_tangent(outcomes))
 

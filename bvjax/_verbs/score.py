@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._core import tangents
+from bvjax._core.arrays import float_type
 from bvjax._core.blocks import Block, fold_blocks, total
 from bvjax._core.compiling import wide_jit
 from bvjax._core.data import Data
@@ -20,23 +20,18 @@ from bvjax._core.tangents import map_intact
 from bvjax._learners.learner import Cohort, Fits
 from bvjax._results.terms import Evidence
 from bvjax._sources.source import Study
-from bvjax._verbs import engine
-from bvjax._verbs.deviance import deviances, scoring_of, total_deviance
-from bvjax._verbs.plan import Streams, as_replicates, chunk_size, reference_fits
+from bvjax._verbs import engine, room
+from bvjax._verbs.deviance import deviances, rows_per_block, scoring_of, total_deviance
+from bvjax._verbs.job import Sum
+from bvjax._verbs.plan import CohortJob, Request, Streams, reference_schedule
 from bvjax._verbs.validate import Validator
 
-_ROWS_PER_BLOCK = 1024
 _REFERENCE_GROUPS = 8
 
 
-class _Scorer(engine.Job):
+class _Scorer(CohortJob):
     """Its state is a `Tally`."""
 
-    cohort: Cohort
-    head_start: Any
-    study: Study
-    streams: Streams
-    loss: Family = static()
     seeds: int = static()
 
     def start(self, size: int) -> Tally:
@@ -45,14 +40,12 @@ class _Scorer(engine.Job):
     def step(self, state: Tally, indices: Array, wanted: Array, place: Array) -> Tally:
         return self.add(state, indices, wanted)
 
-    def merge(self, earlier: Tally, later: Tally) -> Tally:
-        return earlier.merge(self.loss, self.study.test.share, later)
+    def merge(self, states: Tally) -> Tally:
+        return states.merged(self.loss, self.study.test.share)
 
-    def change(self, state: Tally, moving: dict[int, Array], replicates: int, chunk: int) -> Tally:
+    def differentiable_part(self, state: Tally) -> Sum:
         """Differentiating the tally itself would keep a copy of it for each chunk."""
-        sums = _AnchoredSums(self, jax.lax.stop_gradient(state.anchor))
-        moved = sums.change(None, moving, replicates, chunk)
-        return evolve(jax.tree.map(tangents.zero_tangent, state), **moved)
+        return _AnchoredSums(self, jax.lax.stop_gradient(state.anchor))
 
     def add(self, tally: Tally, indices: Array, wanted: Array, is_anchored: bool = False) -> Tally:
         results = map_intact(type(self)._replicate, self, indices, self.cohort.learner.batch_size)
@@ -77,7 +70,7 @@ def _fit(shared: tuple[_Scorer, Data], key: Array) -> Replicate:
     return Replicate(fits.status, _predict(fits, scorer.study.test), train_error, None)
 
 
-class _AnchoredSums(engine.Sum):
+class _AnchoredSums(Sum):
     """The parts of a tally that have a gradient, around an anchor that is already known."""
 
     scorer: _Scorer
@@ -92,14 +85,8 @@ class _AnchoredSums(engine.Sum):
         }
 
 
-class _Reference(engine.Sum):
+class _Reference(CohortJob, Sum):
     """Fits to the real data under several keys: the sums of their deviances, and their counts."""
-
-    cohort: Cohort
-    head_start: Any
-    study: Study
-    streams: Streams
-    loss: Family = static()
 
     def summand(self, indices: Array, wanted: Array) -> tuple[Array, Array]:
         (index,), data = indices, self.study.pooled
@@ -118,30 +105,30 @@ def _reference_sums(
 
 
 def gather_evidence(
-    cohort: Cohort,
-    study: Study,
-    loss: Family,
-    streams: Streams,
-    replicates: int,
-    chunk: int | None,
-    seeds: int,
+    cohort: Cohort, study: Study, loss: Family, streams: Streams, request: Request, seeds: int
 ) -> Evidence:
     """Evidence on each learner of the cohort, stacked."""
-    replicates = as_replicates(replicates, study, least=2)
-    chunk = chunk_size(chunk, replicates, study, cohort.size * len(study.test) * seeds)
+    request.count(study, least=2)
+    if study.partitions is not None and seeds > 1:
+        raise ValueError(
+            "KFold gives no variance for `seeds` to part. Use `repeats`, or Bootstrap."
+        )
+    points = len(study.test)
+    groups = Validator.groups(study) if study.partitions else Tally.groups(points)
+    room.require_room(
+        2 * groups * cohort.size * points * float_type().itemsize,
+        f"The sums for {cohort.size:,} settings at {points:,} points",
+        "Sweep fewer settings at a time, or score fewer points.",
+    )
+    schedule = request.schedule(cohort.learner, study, streams, cohort.size * points * seeds)
     reference, head_start = _rehearse(cohort, study, loss, streams.rehearsal_key)
     parts = cohort, jax.lax.stop_gradient(head_start), study, streams, loss
     if study.partitions is not None:
-        if seeds > 1:
-            raise ValueError(
-                "KFold gives no variance for `seeds` to part. Use `repeats`, or Bootstrap."
-            )
-        return Validator(*parts).evidence(replicates, chunk)
-    if reference is not None and (count := reference_fits(cohort.learner, replicates)) > 1:
-        reference = engine.run(_Reference(*parts), count, 1)
-    return _evidence(
-        study, loss, seeds, engine.run(_Scorer(*parts, seeds), replicates, chunk), reference
-    )
+        return Validator(*parts).evidence(schedule)
+    refits = reference_schedule(cohort.learner, schedule)
+    if reference is not None and refits.replicates > 1:
+        reference = engine.run(_Reference(*parts), refits)
+    return _evidence(study, loss, seeds, engine.run(_Scorer(*parts, seeds), schedule), reference)
 
 
 @wide_jit
@@ -173,12 +160,12 @@ def _predict(fits: Fits, rows: Data) -> Array:
         return block.add(means, fits.mean(*block.of((rows.x, rows.offset), axis=0)))
 
     blank = jnp.zeros((len(fits.status), len(rows)))
-    return fold_blocks(add_block, blank, len(rows), _ROWS_PER_BLOCK)
+    return fold_blocks(add_block, blank, len(rows), rows_per_block())
 
 
 def _mean_deviance(loss: Family, fits: Fits, data: Data) -> Array:
     if loss == Gaussian() and fits.squared_error is not None:
         return fits.squared_error
     return total_deviance(loss, fits.mean, data) / data.sum_blocks(
-        lambda rows: total(rows.weight), _ROWS_PER_BLOCK
+        lambda rows: total(rows.weight), rows_per_block()
     )

@@ -1,25 +1,24 @@
 """Fitting a cohort of learners to every fold, and summing each row's held-out deviance."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from bvjax._core.backend import block_size
 from bvjax._core.blocks import Block, fold_blocks
 from bvjax._core.compiling import wide_jit
 from bvjax._core.family import Family
-from bvjax._core.moments import Estimate, Spread, count_causes, mean_of_groups
-from bvjax._core.pytree import Pytree, evolve, static
-from bvjax._core.status import OUT_OF_RANGE, Status
+from bvjax._core.moments import Estimate, Spread, cause_of, count_causes, mean_of_groups
+from bvjax._core.pytree import Pytree, evolve
+from bvjax._core.status import Status
 from bvjax._core.tangents import map_intact
-from bvjax._learners.learner import Cohort
 from bvjax._results.terms import Evidence, Validation
 from bvjax._sources.source import Study
 from bvjax._verbs import engine
 from bvjax._verbs.deviance import deviances, scoring_of
-from bvjax._verbs.plan import Streams
+from bvjax._verbs.job import Schedule, Sum
+from bvjax._verbs.plan import CohortJob
 
 _MOST_GROUPS = 8  # of repeats, whose scatter gives the error from shuffling
 _ROWS_PER_BLOCK = 4096
@@ -35,23 +34,20 @@ class _Sums(Pytree):
     outcomes: Int[Array, "learners causes"]
 
 
-class Validator(engine.Sum):
-    cohort: Cohort
-    head_start: Any
-    study: Study
-    streams: Streams
-    loss: Family = static()
+class Validator(CohortJob, Sum):
+    @staticmethod
+    def groups(study: Study) -> int:
+        assert study.partitions is not None
+        return min(study.partitions[0], _MOST_GROUPS)
 
     def summand(self, indices: Array, wanted: Array) -> _Sums:
         assert self.study.partitions is not None
-        repeats, folds = self.study.partitions
+        groups, folds = self.groups(self.study), self.study.partitions[1]
         status, deviance, is_held, train_error = map_intact(
             type(self)._replicate, self, indices, self.cohort.learner.batch_size
         )
-        in_range = jnp.isfinite(deviance.sum(axis=-1))
-        cause = jnp.where((status == Status.OK) & ~in_range, OUT_OF_RANGE, status)
+        cause = cause_of(status, jnp.isfinite(deviance.sum(axis=-1)))
         ok = wanted[:, None] & (cause == Status.OK)
-        groups = min(repeats, _MOST_GROUPS)
         members = (indices // folds % groups == jnp.arange(groups)[:, None]).astype(deviance.dtype)
 
         def by_group(counts: Array, values: Array | float) -> Array:
@@ -74,13 +70,13 @@ class Validator(engine.Sum):
             return block.add(found, deviances(self.loss, fits.mean, block.of(rows, axis=0)))
 
         blank = jnp.zeros((self.cohort.size, len(rows)))
-        deviance = fold_blocks(add_block, blank, len(rows), _ROWS_PER_BLOCK)
+        deviance = fold_blocks(add_block, blank, len(rows), block_size(_ROWS_PER_BLOCK))
         is_held = self.study.scored(index).weight > 0
         train_error = jnp.where(is_held, 0, deviance * data.weight).sum(-1) / data.weight.sum()
         return fits.status, jnp.where(is_held, deviance, 0), is_held, train_error
 
-    def evidence(self, replicates: int, chunk: int) -> Evidence:
-        return _evidence(self.study, self.loss, engine.run(self, replicates, chunk))
+    def evidence(self, schedule: Schedule) -> Evidence:
+        return _evidence(self.study, self.loss, engine.run(self, schedule))
 
 
 @wide_jit

@@ -1,0 +1,209 @@
+"""A bare run, which the host drives in short dispatches so that it can report and be stopped."""
+
+import concurrent.futures
+import dataclasses
+import functools
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bvjax._core import backend
+from bvjax._core.compiling import wide_jit
+from bvjax._host import machine
+from bvjax._host.messages import size_in_bytes
+from bvjax._host.progress import progress_bar
+from bvjax._verbs import devices, room
+from bvjax._verbs.job import Job, Schedule, advance
+
+_SECONDS_PER_DISPATCH = 0.2  # how long progress and Ctrl-C may wait
+
+
+def count(chosen: tuple[Any, ...] | None) -> int:
+    """How many runs of chunks go side by side.
+
+    XLA spreads one cache-sized operation poorly over a CPU's cores; whole chunks spread well.
+    """
+    if chosen is not None and len(chosen) > 1:
+        return len(chosen)
+    return machine.workers() if backend.is_cpu() else 1
+
+
+def run(job: Job, schedule: Schedule) -> Any:
+    chosen = schedule.devices
+    if chosen is not None and len(chosen) > 1:
+        method = _on_devices
+    else:
+        job = job if chosen is None else jax.device_put(job, chosen[0])
+        method = _at_once if schedule.chunks == 1 else _on_cores
+    try:
+        return method(job, schedule)
+    except _TooLarge as error:
+        needed, available = error.args
+    if schedule.chunk == 1:
+        raise ValueError(
+            f"Even with one replicate at a time this needs {size_in_bytes(needed)}, and there is "
+            f"room for {size_in_bytes(available)}. Use fewer rows, points or settings."
+        )
+    smaller = max(schedule.chunk * available // needed // 2, 1)
+    return run(job, dataclasses.replace(schedule, chunk=smaller))
+
+
+class _TooLarge(Exception):
+    """The bytes that a program needs, and those that there are."""
+
+
+def _vet(program: Any, schedule: Schedule, lanes: int, *arguments: Any) -> bool:
+    """Raise if this host's `lanes` would not fit. Else say whether they must take turns."""
+    device = devices.local(schedule.devices)[0] if schedule.devices else None
+    is_cpu = device.platform == "cpu" if device else backend.is_cpu()
+    needs = room.needs(program, (schedule.chunk, schedule.devices), *arguments)
+    needed, available = needs.shared + needs.own * (lanes if is_cpu else 1), room.available(device)
+    if devices.spans_hosts(schedule.devices):  # all must shrink their chunks alike
+        sizes = devices.from_all_hosts(np.array([needed, available], np.float32))
+        needed, available = int(sizes[:, 0].max()), int(sizes[:, 1].min())
+    if needed > available:
+        raise _TooLarge(needed, available)
+    return needs.turns and is_cpu
+
+
+def _at_once(job: Job, schedule: Schedule) -> Any:
+    arguments = job, schedule.replicates, schedule.chunk
+    _vet(_one_chunk, schedule, 1, *arguments)
+    return jax.block_until_ready(_one_chunk(*arguments))
+
+
+def _on_cores(job: Job, schedule: Schedule) -> Any:
+    span = schedule.span(count(None))
+    firsts = range(0, schedule.chunks, span)
+    program = _ADVANCE[len(firsts) == machine.cores()]
+    arguments = job, schedule.replicates, schedule.chunk
+    states = [_start(job, span * schedule.chunk) for _ in firsts]
+    takes_turns = _vet(program, schedule, len(firsts), *arguments, states[0], 0, 0, 0)
+    lanes = [
+        _Lanes(functools.partial(program, *arguments), state, [first], span)
+        for first, state in zip(firsts, states, strict=True)
+    ]
+    states = _drive(lanes, schedule, 1 if takes_turns else len(lanes))
+    return states[0] if len(states) == 1 else _merge_list(job, states)
+
+
+def _on_devices(job: Job, schedule: Schedule) -> Any:
+    """Each host runs its own devices as one program, and waits for the others only at the end."""
+    assert schedule.devices is not None
+    job, own = devices.own_copy(job), devices.local(schedule.devices)
+    span, chunk = schedule.span(len(schedule.devices)), schedule.chunk
+    firsts = [schedule.devices.index(device) * span for device in own]
+    program = _ADVANCE_EACH[len(own) >= machine.cores()]
+    arguments = own, span, jax.device_put(job, devices.everywhere(own)), schedule.replicates, chunk
+    states = _start_each(own, arguments[2], span * chunk)
+    if _vet(program, schedule, len(own), *arguments, states, firsts[0], 0, 0):
+        step = functools.partial(_ADVANCE[False], job, schedule.replicates, chunk)
+        lanes = [_Lanes(step, _start(job, span * chunk), [first], span) for first in firsts]
+        state = _merge_list(job, _drive(lanes, schedule, 1))
+    else:
+        lanes = [_Lanes(functools.partial(program, *arguments), states, firsts, span)]
+        state = _merge(arguments[2], _drive(lanes, schedule, 1)[0])
+    if devices.spans_hosts(schedule.devices):
+        state = _merge(job, devices.from_all_hosts(state))
+    return devices.uncommitted(state)
+
+
+@dataclasses.dataclass
+class _Lanes:
+    """Lanes of `span` chunks that one program advances together, from chunks `firsts`."""
+
+    advance: Callable[[Any, int, int, int], Any]
+    state: Any
+    firsts: list[int]
+    span: int
+
+    def finished(self, schedule: Schedule, chunks: int) -> int:
+        """How many wanted replicates these lanes have run after so many chunks."""
+        left = (schedule.replicates - first * schedule.chunk for first in self.firsts)
+        return sum(min(max(each, 0), chunks * schedule.chunk) for each in left)
+
+    def run(self, schedule: Schedule, report: Callable[[int], Any], stop: threading.Event) -> Any:
+        state, done, stride = self.state, 0, 1
+        length = min(self.span, schedule.chunks - self.firsts[0])
+        while done < length and not stop.is_set():
+            began, until = time.perf_counter(), min(done + stride, length)
+            state = jax.block_until_ready(self.advance(state, self.firsts[0], done, until))
+            report(self.finished(schedule, until) - self.finished(schedule, done))
+            pace = (time.perf_counter() - began) / (until - done)
+            done, stride = until, max(int(_SECONDS_PER_DISPATCH / pace), 1)
+        return state
+
+
+def _drive(lanes: list[_Lanes], schedule: Schedule, threads: int) -> list[Any]:
+    """The final states. The main thread only waits, so it is always free to take a Ctrl-C."""
+    x64, stop = jax.config.read("jax_enable_x64"), threading.Event()
+    pool = concurrent.futures.ThreadPoolExecutor(threads)
+    total = sum(each.finished(schedule, each.span) for each in lanes)
+    with progress_bar(total, "replicates") as report:
+
+        def in_thread(each: _Lanes) -> Any:
+            with jax.enable_x64(x64):  # a context that the caller set does not reach new threads
+                return each.run(schedule, report, stop)
+
+        try:
+            futures = [pool.submit(in_thread, each) for each in lanes]
+            while (waited := concurrent.futures.wait(futures, _SECONDS_PER_DISPATCH)).not_done:
+                for future in waited.done:
+                    future.result()  # one lane's error ends them all
+                machine.release_freed_memory()
+            return [future.result() for future in futures]
+        finally:
+            stop.set()
+            pool.shutdown(wait=False)
+
+
+def _advance_each(
+    own: tuple[Any, ...], span: int, job: Job, replicates: int, chunk: int, states: Any, *place: int
+) -> Any:
+    def advance_one(shared: Any, lane: Any, state: Any) -> Any:
+        job, replicates, span, (first, done, until) = shared
+        return advance(job, replicates, chunk, state, first + lane * span, done, until)
+
+    return devices.on_each(own, advance_one, (job, replicates, span, place), states)
+
+
+# By whether the lanes fill the machine.
+_ADVANCE = {
+    full: wide_jit(advance, serial=full, static_argnames="chunk", donate_argnames="state")
+    for full in (False, True)
+}
+_ADVANCE_EACH = {
+    full: wide_jit(_advance_each, serial=full, static_argnums=(0, 4), donate_argnums=5)
+    for full in (False, True)
+}
+
+
+@functools.partial(wide_jit, static_argnames="chunk")
+def _one_chunk(job: Job, replicates: int, chunk: int) -> Any:
+    indices = jnp.arange(chunk)
+    return job.step(job.start(chunk), indices, indices < replicates, jnp.zeros((), int))
+
+
+@functools.partial(jax.jit, static_argnames="size")
+def _start(job: Job, size: int) -> Any:
+    return job.start(size)
+
+
+@functools.partial(jax.jit, static_argnames=["own", "size"])
+def _start_each(own: tuple[Any, ...], job: Job, size: int) -> Any:
+    return devices.on_each(own, lambda job, _: job.start(size), job)
+
+
+@jax.jit
+def _merge(job: Job, states: Any) -> Any:
+    return job.merge(states)
+
+
+@jax.jit
+def _merge_list(job: Job, states: list[Any]) -> Any:
+    return job.merge(jax.tree.map(lambda *leaves: jnp.stack(leaves), *states))

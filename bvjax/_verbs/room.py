@@ -1,0 +1,59 @@
+"""Whether a run fits in memory, and whether its lanes may run at once."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+
+from bvjax._core import backend
+from bvjax._core.pytree import signature
+from bvjax._host.messages import size_in_bytes
+
+_USABLE = 0.8  # of a device's memory
+_COPIES = 3  # of a state: in the lanes, merged, and concluded
+_LAPACK = {"cholesky", "eig", "eigh", "geqrf", "geqp3", "lu", "qr", "schur", "svd"}
+_LAPACK |= {"triangular_solve"}
+
+
+class Needs(NamedTuple):
+    shared: int  # bytes
+    own: int  # bytes for each lane
+    turns: bool  # whether lanes on one CPU must take turns
+
+
+def available(device: Any = None) -> int:
+    return int(_USABLE * backend.memory(device))
+
+
+def require_room(size: int, what: str, remedy: str) -> None:
+    """Refuse a result of `size` bytes, if it cannot be held."""
+    if _COPIES * size > available():
+        raise ValueError(
+            f"{what} would take {size_in_bytes(size)}, and there is room for "
+            f"{size_in_bytes(available() // _COPIES)}. {remedy}"
+        )
+
+
+def needs(program: Any, statics: Any, *arguments: Any) -> Needs:
+    """Compile `program`, once rather than in every lane, and ask the compiler."""
+    known = _known(program, statics, signature(arguments), jax.config.read("jax_enable_x64"))
+    if not known:
+        traced = program.trace(*arguments)
+        stats = traced.lower().compile().memory_analysis()
+        shared = stats.argument_size_in_bytes - stats.alias_size_in_bytes if stats else 0
+        own = stats.temp_size_in_bytes + stats.output_size_in_bytes if stats else 0
+        known.append(Needs(shared, own, _has_batched_lapack(traced.jaxpr.jaxpr)))
+    return known[0]
+
+
+@functools.lru_cache(maxsize=256)
+def _known(*kind: Any) -> list[Needs]:
+    return []
+
+
+def _has_batched_lapack(jaxpr: Any) -> bool:
+    """Such a call, from a user's function, waits for XLA's threads: two at once can deadlock."""
+    calls = (equation for equation in jaxpr.eqns if equation.primitive.name in _LAPACK)
+    found = any(equation.invars[0].aval.ndim > 2 for equation in calls)
+    return found or any(map(_has_batched_lapack, core.subjaxprs(jaxpr)))
