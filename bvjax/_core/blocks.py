@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
 from bvjax._core.backend import block_size
@@ -34,6 +35,17 @@ def total(values: Array) -> Array:
 def once(values: Array) -> Array:
     """`values`, computed once. XLA's CPU repeats even a sine in each consumer, but no division."""
     return values / (1 + 0 * jnp.clip(lax.stop_gradient(values), -1, 1))
+
+
+@custom_vmap
+def in_any_replicate(condition: Array) -> Array:
+    """`any`, over the axes of `vmap` too. A branch or a loop on it stays one for the whole batch."""
+    return condition.any()
+
+
+@in_any_replicate.def_vmap
+def _in_any_of_batch(size: int, batched: Any, condition: Array) -> tuple[Array, bool]:
+    return in_any_replicate(condition), False
 
 
 def even_size(length: int, most: int, multiple: int = 1) -> int:

@@ -2,7 +2,6 @@
 
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -18,6 +17,7 @@ from bvjax._core.arrays import (
     is_traced,
     require,
 )
+from bvjax._core.bits import Stream
 from bvjax._core.family import Family
 from bvjax._core.pytree import static
 from bvjax._host.messages import refuse_rows
@@ -48,8 +48,8 @@ class Gaussian(Family):
     def expected_deviance(self, mu: Array, scale: Array) -> Array:
         return scale
 
-    def draw(self, key: Array, mu: Array, scale: Array) -> Array:
-        return mu + jnp.sqrt(scale) * samplers.normal(key, mu)
+    def draw(self, stream: Stream, mu: Array, scale: Array) -> Array:
+        return mu + jnp.sqrt(scale) * samplers.normal(stream, mu)
 
 
 class PowerFamily(Family):
@@ -81,16 +81,15 @@ class PowerFamily(Family):
             return noise.poisson(mu, scale)
         return noise.gamma(scale) if self.power == 2 else noise.tweedie(mu, scale, self.power)
 
-    def draw(self, key: Array, mu: Array, scale: Array) -> Array:
+    def draw(self, stream: Stream, mu: Array, scale: Array) -> Array:
         p = self.power
         if p == 1:
-            return scale * samplers.poisson(key, mu / scale)
+            return scale * samplers.poisson(stream, mu / scale)
         if p == 2:
-            draws = mu * scale * samplers.gamma(key, 1 / scale)
+            draws = mu * scale * samplers.gamma(stream, 1 / scale)
             return jnp.maximum(draws, jnp.finfo(mu.dtype).tiny)
-        count_key, size_key = jax.random.split(key)
-        claims = samplers.poisson(count_key, special.power(mu, 2 - p) / (scale * (2 - p)))
-        total = samplers.gamma(size_key, claims * ((2 - p) / (p - 1)))
+        claims = samplers.poisson(stream.fork(0), special.power(mu, 2 - p) / (scale * (2 - p)))
+        total = samplers.gamma(stream.fork(1), claims * ((2 - p) / (p - 1)))
         return jnp.where(claims > 0, scale * (p - 1) * special.power(mu, p - 1) * total, 0)
 
 
@@ -130,8 +129,8 @@ class InverseGaussian(PowerFamily):
     def expected_deviance(self, mu: Array, scale: Array) -> Array:
         return scale
 
-    def draw(self, key: Array, mu: Array, scale: Array) -> Array:
-        return mu * samplers.inverse_gaussian(key, scale * mu)
+    def draw(self, stream: Stream, mu: Array, scale: Array) -> Array:
+        return mu * samplers.inverse_gaussian(stream, scale * mu)
 
 
 class Binomial(Family):
@@ -175,9 +174,9 @@ class Binomial(Family):
     def expected_deviance(self, mu: Array, scale: Array) -> Array:
         return noise.binomial(mu, scale)
 
-    def draw(self, key: Array, mu: Array, scale: Array) -> Array:
+    def draw(self, stream: Stream, mu: Array, scale: Array) -> Array:
         trials = jnp.round(1 / scale)
-        count = samplers.binomial(key, trials, mu)
+        count = samplers.binomial(stream, trials, mu)
         return jnp.where(count == trials, 1, count / trials)  # XLA's n·(1/n) may not be 1
 
 
@@ -213,10 +212,9 @@ class NegativeBinomial(Family):
     def expected_deviance(self, mu: Array, scale: Array) -> Array:
         return noise.negative_binomial(mu, scale, self.theta)
 
-    def draw(self, key: Array, mu: Array, scale: Array) -> Array:
-        mixing_key, count_key = jax.random.split(key)
-        mean = mu / self.theta * samplers.gamma(mixing_key, self.theta / scale)
-        return scale * samplers.poisson(count_key, mean)
+    def draw(self, stream: Stream, mu: Array, scale: Array) -> Array:
+        mean = mu / self.theta * samplers.gamma(stream.fork(1), self.theta / scale)
+        return scale * samplers.poisson(stream.fork(0), mean)
 
 
 def _poisson_deviance(y: Array, mu: Array) -> Array:

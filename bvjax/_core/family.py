@@ -1,5 +1,6 @@
 """What a family offers, with the checks that all families share."""
 
+import math
 from typing import Any, ClassVar
 
 import jax
@@ -18,11 +19,12 @@ from bvjax._core.arrays import (
     require,
 )
 from bvjax._core.backend import block_size, is_cpu
+from bvjax._core.bits import Stream
 from bvjax._core.blocks import even_size, map_blocks, once
 from bvjax._core.compiling import wide_jit
 from bvjax._core.pytree import Pytree
 
-_DRAWS_PER_BLOCK = 2**14
+_DRAWS_PER_BLOCK = 2**15
 _INTEGRALS_PER_BLOCK = 2**10
 
 
@@ -47,7 +49,7 @@ class Family(Pytree):
 
     def deviance(self, y: Numbers, mu: Numbers) -> Array:
         """The unit deviance of outcomes `y` from means `mu`, elementwise."""
-        y, mu = _broadcast(y=y, mu=mu)
+        y, mu = _broadcastable(y=y, mu=mu)
         self.require_outcomes(y, "y")
         self.require_means(mu, "mu")
         return _unit_deviance(self, y, mu)
@@ -90,7 +92,7 @@ class Family(Pytree):
         require(weight, "weight", NON_NEGATIVE)
 
     def _parameters(self, mu: Numbers, dispersion: Numbers, weight: Numbers) -> list[Array]:
-        mu, dispersion, weight = _broadcast(mu=mu, dispersion=dispersion, weight=weight)
+        mu, dispersion, weight = _broadcastable(mu=mu, dispersion=dispersion, weight=weight)
         self.require_means(mu, "mu")
         self.require_scale(dispersion, weight)
         return [mu, dispersion, weight]
@@ -114,7 +116,7 @@ class Family(Pytree):
     def expected_deviance(self, mu: Array, scale: Array) -> Array:
         raise NotImplementedError
 
-    def draw(self, key: Array, mu: Array, scale: Array) -> Array:
+    def draw(self, stream: Stream, mu: Array, scale: Array) -> Array:
         raise NotImplementedError
 
     def __eq__(self, other: object) -> bool:
@@ -132,6 +134,7 @@ def as_family(value: Any, name: str) -> Family:
 
 @jax.jit
 def _unit_deviance(family: Family, y: Array, mu: Array) -> Array:
+    y, mu = jnp.broadcast_arrays(y, mu)
     valid = family.outcomes.holds(y) & family.means.holds(mu)
     return jnp.where(valid, family.unit_deviance(y, mu), jnp.nan)
 
@@ -144,6 +147,7 @@ def _centroid(family: Family, predictions: Array) -> Array:
 
 @wide_jit
 def _noise(family: Family, mu: Array, dispersion: Array, weight: Array) -> Array:
+    mu, dispersion, weight = jnp.broadcast_arrays(mu, dispersion, weight)
     random, safe_mu, scale = _random_entries(family, mu, dispersion, weight)
     otherwise = jnp.where(dispersion == 0, 0, jnp.where(weight == 0, jnp.inf, jnp.nan))
     expect = jax.checkpoint(lambda block: family.expected_deviance(*block))
@@ -153,19 +157,29 @@ def _noise(family: Family, mu: Array, dispersion: Array, weight: Array) -> Array
 
 @wide_jit
 def _sample(family: Family, key: Array, mu: Array, dispersion: Array, weight: Array) -> Array:
-    random, safe_mu, scale = _random_entries(family, mu, dispersion, weight)
-    otherwise = jnp.where((dispersion == 0) | (weight == 0), mu, jnp.nan)
+    shape = np.broadcast_shapes(mu.shape, dispersion.shape, weight.shape)
     # Blocks stay in cache, and are whole vectors: XLA leaves a short row unvectorized.
-    size = even_size(mu.size + -mu.size % 32 or 32, _DRAWS_PER_BLOCK, multiple=32)
-    blocks = [
-        jnp.pad(values.ravel(), (0, -mu.size % size), constant_values=SAFE).reshape(-1, size)
-        for values in (safe_mu, scale)
-    ]
-    keys = key[None] if len(blocks[0]) == 1 else jax.random.split(key, len(blocks[0]))
+    count = math.prod(shape)
+    size = even_size(count + -count % 32 or 32, _DRAWS_PER_BLOCK, multiple=32)
+
+    def in_blocks(values: Array) -> Array:
+        flat = jnp.broadcast_to(values, shape).ravel()
+        return jnp.pad(flat, (0, -count % size), constant_values=SAFE).reshape(-1, size)
+
+    def draw(block: tuple[Array, Array, Array | None, Array | None]) -> Array:
+        key, mu, *own = block
+        spread, size = (
+            a if b is None else b for a, b in zip((dispersion, weight), own, strict=True)
+        )
+        random, safe_mu, scale = _random_entries(family, mu, spread, size)
+        otherwise = jnp.where((spread == 0) | (size == 0), mu, jnp.nan)
+        return jnp.where(random, once(family.draw(Stream.of(key), safe_mu, scale)), otherwise)
+
+    keys = key[None] if 0 < count <= size else jax.random.split(key, -(-count // size))
+    blocks = keys, in_blocks(mu), *(in_blocks(v) if v.ndim else None for v in (dispersion, weight))
     # An accelerator takes the same blocks all at once, and so gets the same draws.
-    over_blocks = jax.lax.map if is_cpu() else lambda draw, blocks: jax.vmap(draw)(blocks)
-    draws = over_blocks(lambda block: once(family.draw(*block)), (keys, *blocks))
-    return jnp.where(random, draws.ravel()[: mu.size].reshape(mu.shape), otherwise)
+    draws = jax.lax.map(draw, blocks) if is_cpu() else jax.vmap(draw)(blocks)
+    return draws.ravel()[:count].reshape(shape)
 
 
 def _random_entries(
@@ -177,12 +191,11 @@ def _random_entries(
     return random, jnp.where(random, mu, SAFE), jnp.where(random, scale, 1)
 
 
-def _broadcast(**values: Numbers) -> list[Array]:
+def _broadcastable(**values: Numbers) -> list[Array]:
     arrays = {name: as_floats(value, name) for name, value in values.items()}
     try:
-        shape = np.broadcast_shapes(*(array.shape for array in arrays.values()))
+        np.broadcast_shapes(*(array.shape for array in arrays.values()))
     except ValueError:
         shapes = ", ".join(f"`{name}` {array.shape}" for name, array in arrays.items())
         raise ValueError(f"The shapes do not broadcast together: {shapes}.") from None
-    with jax.ensure_compile_time_eval():
-        return [jnp.broadcast_to(array, shape) for array in arrays.values()]
+    return list(arrays.values())

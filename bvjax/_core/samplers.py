@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
-from jax.extend.random import threefry_2x32
 
 from bvjax._core.backend import is_cpu
+from bvjax._core.bits import Stream
+from bvjax._core.blocks import in_any_replicate
 from bvjax._core.special import half_power_deviance, horner, log
 
 # Counts with a smaller mean are drawn by inversion, and the rest by rejection.
 _INVERSION_LIMIT = 48.0
-_TERMS_PER_PASS = 8
+_TERMS_PER_PASS = 12
 
 
 def _refuse_gradient(*_: Any) -> NoReturn:
@@ -32,47 +33,45 @@ def _discrete(sampler: Callable[..., Array]) -> Callable[..., Array]:
 
 
 @_discrete
-def poisson(key: Array, mean: Array) -> Array:
+def poisson(stream: Stream, mean: Array) -> Array:
     """Poisson counts. `jax.random.poisson` works in float32, and is too wide at large means."""
-    inversion_key, rejection_key = jax.random.split(key)
     large = mean > _INVERSION_LIMIT
     low, high = jnp.where(large, 0, mean), jnp.maximum(mean, _INVERSION_LIMIT)
-    few = _invert(inversion_key, low, jnp.exp(-low), lambda k: low * (1 / k))
+    few = _invert(stream.fork(0), low, jnp.exp(-low), lambda k: low * (1 / k))
 
-    def propose(key: Array) -> tuple[Array, Array]:
+    def propose(stream: Stream) -> tuple[Array, Array]:
         # Hörmann's PTRS (1993).
         b = 0.931 + 2.53 * jnp.sqrt(high)
-        k, height = _transformed_uniform(key, -0.059 + 0.02483 * b, b, high, 0.43)
+        k, height = _transformed_uniform(stream, -0.059 + 0.02483 * b, b, high, 0.43)
         height *= 1.1239 + 1.1328 / (b - 3.4)
         return k, (k >= 0) & (height <= jnp.exp(_poisson_log_mass(k, high)))
 
-    return _reject(rejection_key, propose, few, large)
+    return _reject(stream.fork(1), propose, few, large)
 
 
 @_discrete
-def binomial(key: Array, trials: Array, chance: Array) -> Array:
-    inversion_key, rejection_key = jax.random.split(key)
+def binomial(stream: Stream, trials: Array, chance: Array) -> Array:
     p = jnp.minimum(chance, 1 - chance)
     mean = trials * p
     large = mean > _INVERSION_LIMIT
     n = jnp.where(large, 0, trials)
     few = _invert(
-        inversion_key, n * p, jnp.exp(n * jnp.log1p(-p)), lambda k: (n + 1 - k) * p / (1 - p) / k
+        stream.fork(0), n * p, jnp.exp(n * jnp.log1p(-p)), lambda k: (n + 1 - k) * p / (1 - p) / k
     )
 
     def log_mass(k: Array) -> Array:  # up to a constant
         return _poisson_log_mass(k, mean) + _poisson_log_mass(trials - k, trials - mean)
 
-    def propose(key: Array) -> tuple[Array, Array]:
+    def propose(stream: Stream) -> tuple[Array, Array]:
         # Hörmann's BTRS (1993).
         spread = jnp.sqrt(mean * (1 - p))
         b = 1.15 + 2.53 * spread
-        k, height = _transformed_uniform(key, -0.0873 + 0.0248 * b + 0.01 * p, b, mean, 0.5)
+        k, height = _transformed_uniform(stream, -0.0873 + 0.0248 * b + 0.01 * p, b, mean, 0.5)
         height *= (2.83 + 5.1 / b) * spread
         relative_mass = jnp.exp(log_mass(k) - log_mass(jnp.floor(mean + p)))
         return k, (k >= 0) & (k <= trials) & (height <= relative_mass)
 
-    count = _reject(rejection_key, propose, few, large)
+    count = _reject(stream.fork(1), propose, few, large)
     return jnp.where(chance > 0.5, trials - count, count)
 
 
@@ -89,26 +88,27 @@ def multinomial(key: Array, cells: Array | int, size: int) -> Array:
     most_short = min(size, math.ceil(15 * math.sqrt(size)))
 
     def draw(key: Array, cells: Array, thresholds: Array) -> Array:
-        bulk_key, rest_key = jax.random.split(key)
-        # `jax.random.bits` would throw away half of what the hash gives.
-        bits = threefry_2x32(jax.random.bits(bulk_key, (2,), "uint32"), lax.iota("uint32", size))
-        count = sum((bits < threshold).astype(jnp.int32) for threshold in thresholds)
+        low, high = (
+            sum((bits < threshold).astype(jnp.uint16) for threshold in thresholds)
+            for bits in Stream.of(key).bits(-(-size // 2))
+        )
+        count = lax.bitcast_convert_type(low | high << 8, jnp.uint8).ravel()[:size]
         count = jnp.where(lax.iota("int32", size) < cells, count, 0)
-        picks = jax.random.randint(rest_key, (most_short,), 0, cells, jnp.int32)
+        picks = jax.random.randint(key, (most_short,), 0, cells, jnp.int32)
         wanted = jnp.arange(most_short) < cells - count.sum(dtype=jnp.int32)
         # The chance that a count reaches 256 is below 1e-500.
-        return count.astype(jnp.uint8).at[picks].add(wanted.astype(jnp.uint8))
+        return count.at[picks].add(wanted.astype(jnp.uint8))
 
     fills_cache = size > 2**13 and is_cpu()
     return (sequential_vmap(draw) if fills_cache else draw)(key, jnp.int32(cells), thresholds)
 
 
-def normal(key: Array, like: Array) -> Array:
+def normal(stream: Stream, like: Array) -> Array:
     """Standard normals for a vector of even length, by Box and Muller.
 
     XLA does not vectorize the inverse error function that `jax.random.normal` uses.
     """
-    u, v = jnp.split(_uniform(key, like), 2)
+    u, v = jnp.split(stream.uniform(like), 2)
     radius, half_angle = jnp.sqrt(-2 * log(u)), math.pi * (v - 0.5)
     terms = [
         (-1) ** (k // 2) / math.factorial(k) for k in range(jnp.finfo(v.dtype).nmant // 4 + 11)
@@ -118,92 +118,84 @@ def normal(key: Array, like: Array) -> Array:
 
 
 @jax.custom_jvp
-def gamma(key: Array, shape: Array) -> Array:
+def gamma(stream: Stream, shape: Array) -> Array:
     """Unit-scale Gamma draws by Marsaglia and Tsang (2000), never as small as 0."""
-    boost_key, rejection_key = jax.random.split(key)
     d = jnp.where(shape < 1, shape + 1, shape) - 1 / 3
 
-    def propose(key: Array) -> tuple[Array, Array]:
-        normal_key, uniform_key = jax.random.split(key)
-        z = normal(normal_key, d)
+    def propose(stream: Stream) -> tuple[Array, Array]:
+        z = normal(stream.fork(0), d)
         v = (1 + z * lax.rsqrt(9 * d)) ** 3
         log_chance = z * z / 2 - d * half_power_deviance(jnp.ones_like(v), v, 1)
-        return d * v, (v > 0) & (_uniform(uniform_key, d) < jnp.exp(log_chance))
+        return d * v, (v > 0) & (stream.fork(1).uniform(d) < jnp.exp(log_chance))
 
-    draws = _reject(rejection_key, propose, d + 1 / 3, (shape > 0) & (shape < jnp.inf))
-    boost = jnp.where(shape < 1, jnp.exp(log(_uniform(boost_key, d)) / shape), 1)
+    draws = _reject(stream.fork(1), propose, d + 1 / 3, (shape > 0) & (shape < jnp.inf))
+    boost = jnp.where(shape < 1, jnp.exp(log(stream.fork(0).uniform(d)) / shape), 1)
     return jnp.maximum(draws * boost, jnp.finfo(d.dtype).tiny)
 
 
 @gamma.defjvp
-def _gamma_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Array]) -> tuple[Array, Array]:
+def _gamma_jvp(primals: tuple[Stream, Array], tangents: tuple[Any, Array]) -> tuple[Array, Array]:
     draws = gamma(*primals)
     return draws, lax.random_gamma_grad(primals[1], draws) * tangents[1]
 
 
-def inverse_gaussian(key: Array, variance: Array) -> Array:
+def inverse_gaussian(stream: Stream, variance: Array) -> Array:
     """Draws with mean 1, by Michael, Schucany and Haas (1976)."""
-    normal_key, uniform_key = jax.random.split(key)
-    half = variance * normal(normal_key, variance) ** 2 / 2
+    half = variance * normal(stream.fork(0), variance) ** 2 / 2
     # The two roots are reciprocals, and only the larger is free of cancellation.
     root = 1 + half + jnp.sqrt(half) * jnp.sqrt(half + 2)
-    return jnp.where(_uniform(uniform_key, root) * (1 + root) < 1, root, 1 / root)
+    return jnp.where(stream.fork(1).uniform(root) * (1 + root) < 1, root, 1 / root)
 
 
-def _uniform(key: Array, like: Array) -> Array:
-    """Uniform on (0, 1], finer near 0 than `jax.random.uniform`, whose float32 grid is 1e-7."""
-    width = jnp.finfo(like.dtype).bits
-    bits = jax.random.bits(key, like.shape, f"uint{width}")
-    return (bits.astype(like.dtype) + 0.5) * 2.0**-width
-
-
-def _invert(key: Array, mean: Array, mass_at_zero: Array, ratio: Callable[[Array], Array]) -> Array:
+def _invert(
+    stream: Stream, mean: Array, mass_at_zero: Array, ratio: Callable[[Array], Array]
+) -> Array:
     """Walk up the distribution function, where P(k) = P(k − 1)·ratio(k).
 
     What rounding leaves over goes to the mode, never to the tail. A mode of 0 takes all its mass
     that way, which leaves the rare counts at the finely resolved end of the uniform.
     """
-    u = _uniform(key, mean)
-    # The number of passes depends on the means alone, so replicates can share the masses.
-    top = jnp.max(mean, initial=0, where=mean > 0)
-    passes = jnp.ceil((top + 8.3 * jnp.sqrt(top) + 10) / _TERMS_PER_PASS).astype(int)
 
-    def add_terms(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        mass, below, count = state
+    def add_terms(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        # One array, since XLA makes a kernel for each: what is left of the uniform, or −count.
+        first, mass, before = state
+        left, count = before, first + 1
         for term in range(1, _TERMS_PER_PASS + 1):
-            count += u > below
-            mass *= ratio((index * _TERMS_PER_PASS + term).astype(mean.dtype))
-            below += mass
-        return mass, below, count
+            mass *= ratio(first + term)
+            left -= mass
+            count += left > 0
+        is_beyond_tail = (ratio(first + _TERMS_PER_PASS + 1) <= 0.5) & (left > mass)
+        after = jnp.where(left > 0, jnp.where(is_beyond_tail, -jnp.floor(mean), left), -count)
+        return first + _TERMS_PER_PASS, mass, jnp.where(before > 0, after, before)
 
-    start = (mass_at_zero, jnp.where(mean < 1, 0, mass_at_zero), jnp.zeros_like(u))
-    _, below, count = lax.fori_loop(0, passes, add_terms, start)
-    return jnp.where(u > below, jnp.floor(mean), count)
+    left = jnp.maximum(stream.uniform(mean) - jnp.where(mean < 1, 0, mass_at_zero), 0)
+    start = add_terms((jnp.zeros((), mean.dtype), mass_at_zero, left))
+    return jnp.abs(lax.while_loop(lambda s: in_any_replicate(s[2] > 0), add_terms, start)[2])
 
 
 def _reject(
-    key: Array, propose: Callable[[Array], tuple[Array, Array]], draws: Array, pending: Array
+    stream: Stream, propose: Callable[[Stream], tuple[Array, Array]], draws: Array, pending: Array
 ) -> Array:
     """Replace each pending draw by its first accepted proposal."""
 
     def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         index, draws, pending = state
-        proposals, accepted = propose(jax.random.fold_in(key, index))
+        proposals, accepted = propose(stream.fork(index))
         return index + 1, jnp.where(pending & accepted, proposals, draws), pending & ~accepted
 
     def loop() -> Array:
         # Three in four proposals or more are accepted: only a NaN could reach the limit.
         start = (jnp.int32(0), draws, pending)
-        return lax.while_loop(lambda s: s[2].any() & (s[0] < 100), attempt, start)[1]
+        return lax.while_loop(lambda s: in_any_replicate(s[2]) & (s[0] < 100), attempt, start)[1]
 
-    return lax.cond(pending.any(), loop, lambda: draws)
+    return lax.cond(in_any_replicate(pending), loop, lambda: draws)
 
 
 def _transformed_uniform(
-    key: Array, a: Array, b: Array, mean: Array, shift: float
+    stream: Stream, a: Array, b: Array, mean: Array, shift: float
 ) -> tuple[Array, Array]:
     """A count from Hörmann's hat function, and a uniform height under the hat there."""
-    u, v = (_uniform(part, mean) for part in jax.random.split(key))
+    u, v = stream.fork(0).uniform(mean), stream.fork(1).uniform(mean)
     margin = jnp.minimum(u, 1 - u)
     whole = jnp.floor(mean)  # added last, so that a large mean does not round the fraction
     k = whole + jnp.floor((2 * a / margin + b) * (u - 0.5) + (mean - whole) + shift)

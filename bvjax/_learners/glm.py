@@ -18,6 +18,7 @@ from bvjax._core.arrays import (
     is_traced,
 )
 from bvjax._core.data import Data
+from bvjax._core.design import Points
 from bvjax._core.family import Family, as_family
 from bvjax._core.links import LINKS, Likelihood
 from bvjax._core.pytree import as_pytree, evolve, stack, static
@@ -26,7 +27,7 @@ from bvjax._host.messages import suggestion
 from bvjax._learners.dial import Dial
 from bvjax._learners.features import Features, Setting
 from bvjax._learners.learner import Cohort, Fits, Learner
-from bvjax._learners.linear import LinearModel, all_but_penalty, penalty_fits, penalty_of, pose
+from bvjax._learners.linear import LinearModel, all_but_penalty, penalty_of, pose
 from bvjax._learners.penalties import null_sizes, penalty_dial
 from bvjax._solvers import glm
 from bvjax._solvers.problem import Penalty, Problem, Solution
@@ -155,7 +156,7 @@ class _Penalties(Cohort):
             return glm.solve(evolve(problem, penalty=penalty), pilot and (design, pilot))
 
         solutions = map_intact(solve, (problem, design), (self._penalties(features), pilots))
-        return penalty_fits(data.x, features, problem, solutions)
+        return _fits(data.x, features, problem, solutions)
 
     def rehearse(self, data: Data, key: Array) -> tuple[Fits, Any]:
         features, problem = self.learner.pose(data)
@@ -165,10 +166,17 @@ class _Penalties(Cohort):
 
         design = problem.standardize()
         solutions, pilots = map_intact(rehearse, (problem, design), self._penalties(features))
-        return penalty_fits(data.x, features, problem, solutions), (design, pilots)
+        return _fits(data.x, features, problem, solutions), (design, pilots)
 
     def _penalties(self, features: Features) -> Penalty:
         return jax.vmap(lambda settings: penalty_of(features, *settings))(self.settings)
+
+
+def _fits(x: Points, features: Features, problem: Problem, solutions: Solution) -> Fits:
+    """The fits of one problem under several penalties. They share a scaling, and so a product."""
+    scaling = jax.tree.map(lambda leaf: leaf[0], solutions.scaling)
+    models = LinearModel.of(x, features, problem, evolve(solutions, scaling=scaling))
+    return Fits(models.status, models.mean)
 
 
 def _by_name(value: Any, name: str, allowed: Interval, convert: Callable[..., Array]) -> Setting:

@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -17,7 +16,6 @@ from bvjax._core.pytree import evolve, identity, signature, static
 from bvjax._core.status import Status
 from bvjax._host.messages import listing
 from bvjax._learners.features import Features, Setting
-from bvjax._learners.learner import Fits
 from bvjax._learners.summary import Summary, goodness_of_fit
 from bvjax._solvers import inference
 from bvjax._solvers.columns import Standardized, sum_of_effects
@@ -174,10 +172,3 @@ class LinearModel(Model):
 def all_but_penalty(learner: Any) -> Hashable:
     """A cohort key that is equal for linear learners which differ only in their penalties."""
     return signature(learner), identity(learner.basis)
-
-
-def penalty_fits(x: Points, features: Features, problem: Problem, solutions: Solution) -> Fits:
-    """The fits of one problem under several penalties. They share a scaling, and so a product."""
-    scaling = jax.tree.map(lambda leaf: leaf[0], solutions.scaling)
-    models = LinearModel.of(x, features, problem, evolve(solutions, scaling=scaling))
-    return Fits(models.status, models.mean)

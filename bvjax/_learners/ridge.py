@@ -3,7 +3,6 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,14 +11,14 @@ from bvjax._core.data import Data
 from bvjax._core.design import refuse_factors
 from bvjax._core.families import Gaussian
 from bvjax._core.links import Likelihood
-from bvjax._core.pytree import as_pytree, evolve, stack, static
+from bvjax._core.pytree import as_pytree, stack, static
 from bvjax._learners.dial import Dial
 from bvjax._learners.features import Features
 from bvjax._learners.learner import Cohort, Fits, Learner
-from bvjax._learners.linear import LinearModel, all_but_penalty, penalty_fits, penalty_of, pose
+from bvjax._learners.linear import LinearModel, all_but_penalty, penalty_of, pose
 from bvjax._learners.penalties import null_sizes, penalty_dial
-from bvjax._solvers import ridge
-from bvjax._solvers.problem import Problem, Solution
+from bvjax._solvers import ridge, ridge_path
+from bvjax._solvers.problem import Problem
 
 _LEAST_SQUARES = Likelihood(Gaussian(), "identity")
 
@@ -79,15 +78,10 @@ class Ridge(Learner):
 
 
 class _Penalties(Cohort):
-    """Under `vmap`, the decomposition is computed once, since it does not depend on the penalty."""
-
     penalties: Array
 
     def fit(self, data: Data, key: Array, head_start: Any) -> Fits:
         features, problem = self.learner.pose(data)
-
-        def solve(penalty: Array) -> Solution:
-            each = evolve(problem.penalty, l2=features.per_column(penalty, "penalty"))
-            return ridge.solve(evolve(problem, penalty=each))
-
-        return penalty_fits(data.x, features, problem, jax.vmap(solve)(self.penalties))
+        solutions, squared_error = ridge_path.solve(problem, self.penalties)
+        models = LinearModel.of(data.x, features, problem, solutions)
+        return Fits(models.status, models.mean, squared_error)

@@ -18,10 +18,10 @@ def is_last(objective: Objective, step: Step, eta: Array) -> Array:
     return (jnp.abs(step.move) <= tolerance).all() & ~step.is_partial
 
 
-def grainy(step: Step, scaling: Scaling) -> Array:
+def grainy(whitening: Array, weight: Array, scaling: Scaling) -> Array:
     """The columns whose own part is hardly more than the rounding of their stored values."""
-    whitening = step.inverse.whitening[1 : len(step.dependent)]
-    return trust.is_grainy(dot(scaling.grain**2, whitening**2), step.hessian.weight.sum())
+    whitening = whitening[1 : 1 + len(scaling.grain)]
+    return trust.is_grainy(dot(scaling.grain**2, whitening**2), weight.sum())
 
 
 def cancelling(objective: Objective, step: Step, coef: Array, eta: Array) -> Array:

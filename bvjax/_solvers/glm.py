@@ -1,5 +1,6 @@
 """The GLM solver: one function that picks its method by what `jax.vmap` has batched."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from bvjax._core.backend import block_size
 from bvjax._core.blocks import flags, map_batched, vmap_axes
 from bvjax._core.pytree import evolve
 from bvjax._core.status import Status
-from bvjax._solvers import shared
+from bvjax._solvers import quick, shared
 from bvjax._solvers.columns import Columns, Standardized
 from bvjax._solvers.hessian import Hessian, conjugate_gradients
 from bvjax._solvers.implicit import with_implicit_gradient
@@ -46,10 +47,8 @@ def _solve_batch(
         most = block_size(_CELLS_PER_BLOCK) // (
             problem.data.y.shape[-1] * (problem.x.dense.shape[-1] + 1)
         )
-        solve_each = jax.vmap(_solve_alone, vmap_axes(batched))
-        solution = map_batched(
-            lambda block: solve_each(*block), [problem, head_start], batched, most
-        )
+        solve_each = functools.partial(_solve_each, vmap_axes(batched))
+        solution = map_batched(solve_each, [problem, head_start], batched, most)
         return solution, flags(solution, True)
 
     if head_start is None:
@@ -64,6 +63,18 @@ def _solve_batch(
     scaling = head_start[0].scaling
     each = evolve(flags(solution, True), scaling=flags(scaling, False))
     return evolve(solution, scaling=scaling), each
+
+
+def _solve_each(axes: list[Any], block: list[Any]) -> Solution:
+    """Fits that share no design. If any is not plainly sound, all get the careful method."""
+    (problem, head_start), carefully = (
+        block,
+        functools.partial(jax.vmap(_solve_alone, axes), *block),
+    )
+    if head_start is not None or problem.x.levels or problem.likelihood.has_edge:
+        return carefully()
+    solution, is_sound = jax.vmap(quick.attempt, axes[:1])(problem)
+    return lax.cond(is_sound.all(), lambda: solution, carefully)
 
 
 def _response(

@@ -96,7 +96,7 @@ def _iterate(objective: Objective, scaling: Scaling, state: _State) -> _State:
     aliased = is_first & step.dependent & ~step.inverse.kept
     kept = state.kept & ~aliased.at[0].min(not scaling.intercept)
     lost = kept & step.dependent & (step.is_settled | is_first)
-    lost |= is_first & diagnosis.grainy(step, scaling)
+    lost |= is_first & diagnosis.grainy(step.inverse.whitening, step.hessian.weight, scaling)
     is_stuck = lost.any() | ~jnp.isfinite(step.change).all()
     converged = diagnosis.is_last(objective, step, eta) & ~is_stuck
 

@@ -13,6 +13,7 @@ from jax.custom_batching import sequential_vmap
 from jaxtyping import Float
 
 from bvjax._core.arrays import finite_or_zero
+from bvjax._core.backend import is_cpu
 from bvjax._core.blocks import dot
 from bvjax._core.pytree import Pytree, evolve
 from bvjax._core.status import Status
@@ -66,9 +67,20 @@ def solve(problem: Problem) -> Solution:
     return _solve(problem, _decompose(lax.stop_gradient(problem)))
 
 
+def scaling_of(problem: Problem) -> Scaling:
+    """Columns keep their units, in which the penalty is the same for all."""
+    return Scaling.of(problem.x, problem.data.prior_weight, problem.intercept, rescale=False)
+
+
+def target_of(problem: Problem) -> tuple[Array, Array]:
+    """The outcomes less any offset, and the weights. Both are 0 in a row that does not count."""
+    y, weight, offset = problem.at(problem.data, jnp.zeros(len(problem.data)))
+    return jnp.where(weight > 0, y - offset, 0), weight
+
+
 def _decompose(problem: Problem) -> _Spectrum:
     data, (rows, width) = problem.data, problem.x.dense.shape
-    scaling = Scaling.of(problem.x, data.prior_weight, problem.intercept, rescale=False)
+    scaling = scaling_of(problem)
     weight, columns = jnp.maximum(finite_or_zero(data.weight), 0), scaling.columns(problem.x)
     total = jnp.where(weight.any(), weight.sum(), 1)
     if rows * width <= _MOST_CELLS_TO_DECOMPOSE or rows <= 4 * width:
@@ -100,9 +112,7 @@ def _svd(matrix: Array, sizes: Array) -> tuple[Array, Array, Array, Array]:
 
     order = jnp.argsort(-sizes)
     is_even = sizes.max(initial=0) < 1e3 * jnp.where(sizes > 0, sizes, jnp.inf).min(initial=jnp.inf)
-    u, values, vt = lax.platform_dependent(
-        matrix[:, order], is_even, cpu=on_cpu, default=lambda matrix, _: svd(matrix)
-    )
+    u, values, vt = on_cpu(matrix[:, order], is_even) if is_cpu() else svd(matrix[:, order])
     vt, eps = vt[:, jnp.argsort(order)], jnp.finfo(sizes.dtype).eps
     own = dot(vt**2, sizes)
     noise = flatness() ** 2 * own + 16 * eps**2 * jnp.where(is_even, sizes.sum(), len(sizes) * own)
@@ -112,8 +122,7 @@ def _svd(matrix: Array, sizes: Array) -> tuple[Array, Array, Array, Array]:
 def _solver(problem: Problem, spectrum: _Spectrum) -> Solution:
     scaling, penalty = spectrum.scaling, _penalty(problem)
     zeros = jnp.zeros_like(spectrum.diagonal)
-    y, weight, offset = problem.at(problem.data, jnp.zeros(len(problem.data)))
-    target = jnp.where(weight > 0, y - offset, 0)
+    target, weight = target_of(problem)
     total = dot(weight, target)
     level = total / spectrum.total_weight * problem.intercept
     if spectrum.u is None:
@@ -192,8 +201,8 @@ def _by_rows(spectrum: _Spectrum, problem: Problem) -> Array:
     """The solution as a combination of the rows, which has right derivatives of every order."""
     u, penalty, scaling = spectrum.u, _penalty(problem), spectrum.scaling
     assert u is not None
-    y, weight, offset = problem.at(problem.data, jnp.zeros(len(problem.data)))
-    table = jnp.vstack([jnp.where(weight > 0, y - offset, 0), scaling.columns(problem.x).z[1:]])
+    target, weight = target_of(problem)
+    table = jnp.vstack([target, scaling.columns(problem.x).z[1:]])
     mean = dot(table, weight) / jnp.where(weight.any(), weight.sum(), 1) * scaling.intercept
     root = jnp.where(weight > 0, jnp.sqrt(jnp.where(weight > 0, weight, 1)), 0)
     table = (table - mean[:, None]) * root

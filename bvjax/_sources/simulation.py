@@ -141,7 +141,8 @@ class Simulation(Source):
         return x
 
     def _draw_design(self, key: Array) -> tuple[Array, Array]:
-        x = once(self._draw_x(key, self.n or 0))
+        x = self._draw_x(key, self.n or 0)
+        x = once(x.ravel()).reshape(x.shape)  # XLA leaves a short row unvectorized
         return x, once(self._means(x, "x"))
 
     def _means(self, x: Points, name: str) -> Array:

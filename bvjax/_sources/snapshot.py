@@ -14,7 +14,9 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
+from bvjax._core.backend import is_cpu
 from bvjax._core.pytree import Pytree, static
+from bvjax._sources.vectorize import vectorized
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +43,8 @@ class Snapshot(Pytree):
         return [output.aval.shape for output in self.program.jaxpr.outvars]
 
     def __call__(self, argument: Array) -> list[Array]:
-        return jax.core.eval_jaxpr(self.program.jaxpr, self.constants, argument)
+        jaxpr = vectorized(self.program.jaxpr) if is_cpu() else self.program.jaxpr
+        return jax.core.eval_jaxpr(jaxpr, self.constants, argument)
 
 
 def _fingerprint(program: Any) -> Iterator[Any]:

@@ -153,7 +153,10 @@ def _chunk_size(
     else:
         # Width pays for reading a design from memory. One that stays in cache needs less.
         wide = _WIDE_ENOUGH if study.drawn_cells * width > 4 * _CELLS_IN_CACHE else GROUPS
-        most = max(_CELLS_IN_CACHE // cells, learner.batch_size or wide)
+        if study.pooled is None and study.drawn_cells > 2 * predictions:
+            wide = _FEW  # nothing is shared, and the tally is the lesser work
+        least = learner.batch_size or wide
+        most = max(_CELLS_IN_CACHE // cells, least)
         most = min(most, _CELLS_IN_MEMORY // (cells * side_by_side))
     if count <= min(most, _FEW) and len(chosen or [None]) == 1:
         return count  # lanes would each read the design for almost nothing

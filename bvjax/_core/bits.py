@@ -1,0 +1,55 @@
+"""Random bits for whole arrays.
+
+The hash is JAX's own, Threefry-2x32 (Salmon and others, 2011). JAX runs it on a CPU as a loop over
+its rounds, each through memory; written out, it is one kernel and four times as fast.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from bvjax._core.blocks import once
+
+_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+_PARITY = 0x1BD11BDA
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """One of a key's independent sequences. Number 0 is the one that `jax.random` uses."""
+
+    words: Array
+    number: Any = 1
+
+    @classmethod
+    def of(cls, key: Array) -> "Stream":
+        return cls(jax.random.key_data(key)[-2:])
+
+    def fork(self, branch: Any) -> "Stream":
+        """For a `branch` below 128, and at most four deep. It costs no hash, unlike a split."""
+        return Stream(self.words, 128 * self.number + branch)
+
+    def bits(self, size: int) -> tuple[Array, Array]:
+        """Two arrays of 32 random bits an entry."""
+        return _threefry(self.words, jnp.uint32(self.number), lax.iota(jnp.uint32, size))
+
+    def uniform(self, like: Array) -> Array:
+        """On (0, 1], and finer near 0 than `jax.random.uniform`, whose float32 grid is 1e-7."""
+        high, low = (half.astype(like.dtype) for half in self.bits(len(like)))
+        return once((high + (low + 0.5) * 2.0**-32) * 2.0**-32)
+
+
+@jax.jit
+def _threefry(words: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    keys = words[0], words[1], words[0] ^ words[1] ^ jnp.uint32(_PARITY)
+    a, b = a + keys[0], b + keys[1]
+    for group in range(5):
+        for turn in _ROTATIONS[group % 2]:
+            a += b
+            b = a ^ (b << turn | b >> (32 - turn))
+        a, b = a + keys[(group + 1) % 3], b + keys[(group + 2) % 3] + (group + 1)
+    return a, b

@@ -1,0 +1,84 @@
+"""Newton's method without its safeguards, for a batch of GLMs that each have their own design.
+
+The gradient decides where a fit ends and the Hessian only how soon. So the Hessian is summed in
+float32, and kept once the steps are short. Nothing here diagnoses a failure: it says only that a
+fit was plainly sound, or that it was not.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from bvjax._core.blocks import in_any_replicate
+from bvjax._core.pytree import evolve
+from bvjax._core.status import Status
+from bvjax._solvers import diagnosis
+from bvjax._solvers.columns import Inputs, Scaling, Standardized, gram
+from bvjax._solvers.factor import Factor, factorize
+from bvjax._solvers.newton import cold_start
+from bvjax._solvers.objective import Objective
+from bvjax._solvers.problem import Problem, Solution
+
+_MAX_ITERATIONS = 14
+_ROWS_TO_SCALE_BY = 32
+_LEAST_PIVOT = 3e-4  # as a share of the terms in it
+# In units of η: a step that leaves the Hessian as it was, and the longest that is taken.
+_SHORT, _LONGEST = 0.03, 3.0
+
+
+class _State(NamedTuple):
+    coef: Array
+    eta: Array
+    factor: Factor
+    length: Array  # of the last step
+    error: Array  # what that step has left, in tolerances; NaN once abandoned
+    iterations: Array
+
+
+def attempt(problem: Problem) -> tuple[Solution, Array]:
+    """A solution of a problem that has no coded factor, and whether it can be trusted."""
+    every, inputs = max(len(problem.data) // _ROWS_TO_SCALE_BY, 1), evolve(problem.x, cells=None)
+    few = Inputs(inputs.dense[::every]), problem.data.weight[::every]
+    scaling = Scaling.of(*few, problem.intercept)
+    objective = Objective.of(problem, Standardized.of(inputs, scaling))
+    likelihood, z, l2 = problem.likelihood, objective.columns.z, objective.penalty.l2
+    narrow, kept = z.astype(jnp.float32), jnp.ones(len(z), bool).at[0].set(problem.intercept)
+    tolerance = 1e-9 if z.dtype == jnp.float64 else 2e-6
+
+    def factor_at(eta: Array) -> Factor:
+        weight = objective.weight * likelihood.observed_curvature(objective.y, eta)
+        matrix = gram(narrow, weight.astype(jnp.float32)).astype(z.dtype) + jnp.diag(l2)
+        return factorize(matrix, kept, _LEAST_PIVOT * jnp.abs(jnp.diagonal(matrix)))
+
+    def advance(state: _State) -> _State:
+        is_stale = state.length > _SHORT
+        is_stale &= (state.iterations == 0) | (not likelihood.is_least_squares)
+        factor = lax.cond(in_any_replicate(is_stale), factor_at, lambda _: state.factor, state.eta)
+        score = objective.weight * likelihood.score(objective.y, state.eta)
+        step = -factor.solve(objective.columns.sums(score) + l2 * state.coef)
+        move = objective.move(step)
+        length = jnp.max(jnp.abs(move) / objective.unit(state.eta))
+        # Steps shrink at a steady rate or faster, so the next is at most this one times that.
+        rate = jnp.where(state.iterations > 1, jnp.minimum(length / state.length, 1), 1)
+        error = jnp.where(length == 0, 0, length * rate / tolerance) + 0 * state.error
+        share = jnp.minimum(_LONGEST / length, 1) if likelihood.is_unitless else 1
+        error = jnp.where((factor.clear == kept).all(), error, jnp.nan)
+        moved = state.coef + share * step, state.eta + share * move
+        return _State(*moved, factor, length, error, state.iterations + 1)
+
+    def goes_on(state: _State) -> Array:
+        is_open = in_any_replicate(state.error > 1) & ~in_any_replicate(jnp.isnan(state.error))
+        return is_open & (state.iterations < _MAX_ITERATIONS)
+
+    coef, blank = cold_start(objective, problem.intercept), jnp.zeros((len(z), len(z)))
+    error = jnp.where(problem.is_valid() & ~problem.penalty.l1.any(), 2.0, jnp.nan)
+    eta, factor = objective.move(coef) + objective.offset, Factor(blank, blank, kept)
+    end = lax.while_loop(goes_on, advance, _State(coef, eta, factor, error, error, jnp.int32(0)))
+
+    curvature = objective.weight * likelihood.expected_curvature(end.eta)
+    is_grainy = diagnosis.grainy(end.factor.whitening, curvature, scaling).any()
+    fit = Solution(
+        end.coef, scaling, ~kept, jnp.zeros_like(kept), end.iterations, jnp.int32(Status.OK)
+    )
+    return fit, (end.error <= 1) & ~is_grainy

@@ -1,0 +1,90 @@
+"""Ridge fits under many penalties, from one Gram matrix where that keeps its digits.
+
+The data is then read once, however many penalties there are. Other designs go to `ridge`.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import sequential_vmap
+from jaxtyping import Float
+
+from bvjax._core import tangents
+from bvjax._core.arrays import NON_NEGATIVE, finite_or_zero
+from bvjax._core.backend import is_cpu
+from bvjax._core.blocks import dot, in_any_replicate, inner
+from bvjax._core.pytree import evolve
+from bvjax._core.status import Status
+from bvjax._solvers import ridge, trust
+from bvjax._solvers.columns import Columns, gram
+from bvjax._solvers.problem import Problem, Solution
+
+Path = tuple[Solution, Float[Array, " penalties"]]
+
+
+@jax.custom_jvp
+def solve(problem: Problem, penalties: Float[Array, " penalties"]) -> Path:
+    """The stacked solutions, which share one scaling, and their mean squared training errors."""
+    rows, width = problem.x.dense.shape
+    if not 0 < width < rows:
+        return _carefully((problem, penalties))
+    path, is_sound = _by_gram(problem, penalties)
+    carefully = functools.partial(_carefully, (problem, penalties))
+    return lax.cond(in_any_replicate(~is_sound), carefully, lambda: path)
+
+
+@functools.partial(solve.defjvp, symbolic_zeros=True)
+def _solve_jvp(primals: Any, changes: Any) -> tuple[Path, Path]:
+    return solve(*primals), tangents.change_in(_carefully, primals, tangents.moving(changes))
+
+
+def _carefully(arguments: tuple[Problem, Array]) -> Path:
+    problem, penalties = arguments
+
+    def solve_one(penalty: Array) -> Solution:  # the decomposition does not depend on it
+        each = evolve(problem.penalty, l2=jnp.full_like(problem.penalty.l2, penalty))
+        return ridge.solve(evolve(problem, penalty=each))
+
+    fits = jax.vmap(solve_one)(penalties)
+    scaling, (target, weight) = ridge.scaling_of(problem), ridge.target_of(problem)
+
+    def squares(columns: Columns, weight: Array, target: Array) -> Array:
+        return dot((columns.times(fits.coef) - target) ** 2, weight)
+
+    sums = scaling.columns(problem.x).sum_blocks(squares, weight, target)
+    return evolve(fits, scaling=scaling), sums / jnp.where(weight.any(), weight.sum(), 1)
+
+
+def _by_gram(problem: Problem, penalties: Array) -> tuple[Path, Array]:
+    scaling, (target, weight) = ridge.scaling_of(problem), ridge.target_of(problem)
+    total = weight.sum()
+    level = dot(weight, target) / total * problem.intercept
+    variation = dot(weight, (target - level) ** 2)
+
+    def moments(columns: Columns, weight: Array, score: Array) -> tuple[Array, Array]:
+        return gram(columns.z, weight), dot(columns.z, score)  # apart, outcomes can share the first
+
+    matrix, pull = scaling.columns(problem.x).sum_blocks(moments, weight, weight * (target - level))
+    mean = matrix[0, 1:] / total
+    eigh: Any = functools.partial(lax.linalg.eigh, symmetrize_input=False)
+    eigh = sequential_vmap(eigh) if is_cpu() else eigh  # batched LAPACK calls can deadlock
+    vectors, values = eigh(finite_or_zero(matrix[1:, 1:] - mean[:, None] * matrix[0, 1:]))
+    along, gains = dot(pull[1:] - mean * pull[0], vectors), 1 / (values + penalties[:, None])
+    slopes = inner(gains * along, vectors)
+    coef = jnp.column_stack([level - dot(slopes, mean), slopes])
+    squares = variation - dot(gains * (2 - values * gains), along**2)
+
+    least = max(1e-5, 1e5 * float(jnp.finfo(coef.dtype).eps))
+    variances = dot(vectors**2, gains.max(axis=0))
+    is_sound = problem.is_valid() & NON_NEGATIVE.holds(penalties).all()
+    is_sound &= values[0] + penalties.min() > least * jnp.diagonal(matrix)[1:].max()
+    is_sound &= (squares > least * variation).all()
+    is_sound &= ~trust.is_grainy(scaling.grain**2 * variances, total).any()
+    none, ones = jnp.zeros_like(coef, bool), jnp.ones(len(coef), jnp.int32)
+    return (
+        Solution(coef, scaling, none, none, ones, ones * jnp.int32(Status.OK)),
+        squares / total,
+    ), is_sound
