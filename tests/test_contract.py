@@ -1,7 +1,6 @@
 """What every learner must do. A new learner is one line in LEARNERS."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -182,18 +181,3 @@ def test_float32_agrees(learner):
         narrow = predict(narrowed(learner), inputs)
     assert narrow.dtype == np.float32
     close(narrow, expected, 1e-5)
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_products_keep_full_precision_on_accelerators(differentiable, platform, key, float32):
-    learner, data = narrowed(differentiable), bv.Data(**arrays(differentiable))
-
-    def total(learner, data):
-        return bv.decompose(learner, bv.Bootstrap(data, data), key=key, replicates=8).variance
-
-    traced = jax.jit(jax.value_and_grad(total, (0, 1))).trace(learner, data)
-    products = re.findall(
-        r"stablehlo.dot_general.*", traced.lower(lowering_platforms=(platform,)).as_text()
-    )
-    assert products
-    assert all("HIGHEST" in product for product in products)

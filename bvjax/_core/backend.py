@@ -9,8 +9,12 @@ from bvjax._host import machine
 _ACCELERATOR_BLOCKS = 256  # as many cache-sized blocks as keep an accelerator busy
 
 
+def platform() -> str:
+    return jax.default_backend()
+
+
 def is_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    return platform() == "cpu"
 
 
 def block_size(in_cache: int) -> int:

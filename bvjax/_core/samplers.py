@@ -169,7 +169,7 @@ def _invert(
         return first + _TERMS_PER_PASS, mass, jnp.where(before > 0, after, before)
 
     left = jnp.maximum(stream.uniform(mean) - jnp.where(mean < 1, 0, mass_at_zero), 0)
-    start = add_terms((jnp.zeros((), mean.dtype), mass_at_zero, left))
+    start = jnp.zeros((), mean.dtype), mass_at_zero, left
     return jnp.abs(lax.while_loop(lambda s: in_any_replicate(s[2] > 0), add_terms, start)[2])
 
 

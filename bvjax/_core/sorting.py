@@ -5,6 +5,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from bvjax._core.backend import is_cpu
+from bvjax._core.blocks import in_any_replicate
 
 
 def argsort(values: Float[Array, " n"]) -> Int[Array, " n"]:
@@ -15,6 +16,15 @@ def argsort(values: Float[Array, " n"]) -> Int[Array, " n"]:
         return jnp.argsort(values).astype(jnp.int32)
     bits = lax.bitcast_convert_type(values, info.dtype)
     keys = jnp.where(bits < 0, bits ^ info.max, bits)  # ordered as the floats are
-    ranks = jnp.searchsorted(lax.sort(keys, is_stable=False), keys).astype(info.dtype)
-    labelled = ranks * size + jnp.arange(size, dtype=info.dtype)
-    return (lax.sort(labelled, is_stable=False) % size).astype(jnp.int32)
+    rows, room = jnp.arange(size, dtype=info.dtype), (1 << size.bit_length()) - 1
+
+    def by_ranks() -> Array:
+        ranks = jnp.searchsorted(lax.sort(keys, is_stable=False), keys).astype(info.dtype)
+        return lax.sort(ranks * size + rows, is_stable=False) % size
+
+    if info.bits < 64:
+        return by_ranks()
+    # The last bits of a float64 seldom decide, so the row's number can ride in their place.
+    order = lax.sort(keys & ~room | rows, is_stable=False) & room
+    is_wrong = in_any_replicate(jnp.diff(values[order]) < 0)
+    return lax.cond(is_wrong, by_ranks, lambda: order).astype(jnp.int32)

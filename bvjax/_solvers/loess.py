@@ -10,7 +10,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Float
 
 from bvjax._core.backend import block_size, is_cpu
-from bvjax._core.blocks import dot, inner, map_blocks, once, vmap_axes
+from bvjax._core.blocks import dot, map_blocks, once, vmap_axes
 from bvjax._core.pytree import Pytree
 from bvjax._core.sorting import argsort
 from bvjax._core.tangents import change_in, moving
@@ -128,10 +128,10 @@ def _by_moments(
     t = jnp.clip((x - centre) * (1 / unit), -1, 1)  # rows beyond are in no window
     powers = [share * t**k for k in range(2 * degree + 1)]
     products = [power * (y - level) for power in powers[: degree + 1]]
-    near = _tricube((x - points[:, None]) * (1 / radius[:, None]))
+    near = _tricube((x[:, None] - points) * (1 / radius))
     # Apart, the powers are not batched with `y`, and so neither is the verdict on accuracy.
     parts = [powers, products] if is_shared else [powers + products]
-    sums = [own for part in parts for own in inner(near, once(jnp.stack(part))).T]
+    sums = [own for part in parts for own in dot(once(jnp.stack(part)), near)]
     fitted, is_accurate = _from_moments(
         sums[: len(powers)], sums[len(powers) :], (points - centre) / unit
     )

@@ -129,7 +129,11 @@ class _MergedFolds(Resampling):
         return self.y.shape[1] // self.folds, self.folds
 
     def draw(self, key: Array, index: Array) -> Data:
-        return evolve(self.pooled, y=self.y[1, index], prior_weight=self.weight[1, index])
+        return self._side(1, index)
 
     def scored(self, index: Array) -> Data:
-        return evolve(self.pooled, y=self.y[0, index], prior_weight=self.weight[0, index])
+        return self._side(0, index)
+
+    def _side(self, side: int, index: Array) -> Data:
+        y, weight = (jnp.take(v[side], index, axis=0, mode="clip") for v in (self.y, self.weight))
+        return evolve(self.pooled, y=y, prior_weight=weight)

@@ -1,0 +1,92 @@
+"""The code that an accelerator runs: on one if there is one, and in any case on the CPU."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from support import FAMILIES, close, figures, trees_close
+from test_contract import LEARNERS, arrays, narrowed, world
+
+import bvjax as bv
+from bvjax._core import backend
+
+
+@pytest.fixture
+def as_accelerator(monkeypatch):
+    """Call it to switch. What was traced for one back end must not serve the other."""
+
+    def switch():
+        monkeypatch.setattr(backend, "platform", lambda: "gpu")
+        jax.clear_caches()
+
+    yield switch
+    jax.clear_caches()
+
+
+def test_large_blocks_give_the_same_answers(as_accelerator, key):
+    def run():
+        learners = [LEARNERS[name]() for name in ("ridge", "loess", "boosting")]
+        rows, means = bv.Data(**arrays(learners[0])), np.geomspace(0.1, 1000, 40_000)
+        sources = [bv.Bootstrap(rows, rows), bv.Bootstrap(rows, rows), world(learners[0])]
+        studies = zip(learners, sources, strict=True)
+        found = [figures(bv.decompose(*study, key=key, replicates=40)) for study in studies]
+        return found, bv.Tweedie(1.5).sample(key, means)
+
+    expected = run()
+    as_accelerator()
+    trees_close(run(), expected, 1e-7)
+
+
+def paths(key):
+    """Between them: each learner, family and source, and each verb that can be traced."""
+    run = {"key": key, "replicates": 8, "devices": jax.devices()[:1]}
+    for name in set(LEARNERS) - {"sklearn"}:
+        learner = narrowed(LEARNERS[name]())
+
+        def variance(learner, data):
+            return bv.decompose(learner, bv.Bootstrap(data, data), key=key, replicates=8).variance
+
+        yield jax.value_and_grad(variance, (0, 1)), learner, bv.Data(**arrays(learner))
+    frame = pd.DataFrame(bv.motor_portfolio(400)).assign(Town=np.arange(400) % 100)
+    rated = bv.Data.from_frame(frame, "ClaimNb ~ Area + cred(Town)", exposure="Exposure")
+    yield jax.grad(lambda k: bv.risk(bv.GLM(bv.Poisson(), k=k), bv.KFold(rated), **run)), 9.0
+    yield (lambda: bv.compare({"glm": bv.GLM(bv.Poisson(), k=9)}, bv.KFold(rated), **run).total,)
+    redrawn = bv.Simulation(jnp.exp, lambda key, n: jax.random.normal(key, (n,)), n=30)
+    yield (lambda: bv.replicate(bv.GLM(bv.Gaussian()), redrawn, **run).coef,)
+    yield (lambda: bv.sweep(bv.Polynomial(), redrawn, {"degree": [1, 2]}, **run).total,)
+    yield (lambda: bv.exact(bv.Ridge(), bv.Simulation(jnp.exp, np.arange(5.0))).total,)
+    yield lambda mu: [(own.sample(key, mu), own.noise(mu)) for own in FAMILIES], jnp.full(9, 0.4)
+
+
+def test_every_path_exports_at_full_precision(as_accelerator, key, float32):
+    as_accelerator()
+    for function, *arguments in paths(key):
+        leaves, structure = jax.tree.flatten(arguments)
+
+        def flat(*leaves, function=function, structure=structure):
+            return jax.tree.leaves(function(*structure.unflatten(leaves)))
+
+        exported = jax.export.export(jax.jit(flat), platforms=["cuda", "tpu"])(*leaves)
+        products = re.findall(r"stablehlo.dot_general.*", exported.mlir_module())
+        assert products
+        assert all("HIGHEST" in product for product in products)
+
+
+@pytest.mark.skipif(backend.is_cpu(), reason="needs an accelerator")
+@pytest.mark.parametrize("name", sorted(set(LEARNERS) - {"sklearn", "bagging"}))
+def test_float32_here_agrees_with_float64_on_the_cpu(name):
+    learner = LEARNERS[name]()
+    given = arrays(learner)
+    outcomes = np.stack([arrays(learner, seed)["y"] for seed in range(50)])
+
+    def predictions(learner):
+        fit = jax.vmap(lambda y: learner.fit(bv.Data(**given | {"y": y})))
+        return np.asarray(fit(outcomes).predict(given["x"]))
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = predictions(narrowed(learner))
+    with jax.enable_x64(False):
+        close(predictions(narrowed(learner)), expected, 1e-4)
