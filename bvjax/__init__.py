@@ -4,6 +4,7 @@ A source hands out training sets, a learner turns one into a model, a family sco
 and a verb runs them over many replicates.
 """
 
+from bvjax import plot
 from bvjax._core.data import Data
 from bvjax._core.families import (
     Binomial,
@@ -83,6 +84,7 @@ __all__ = [
     "exact",
     "legendre",
     "motor_portfolio",
+    "plot",
     "replicate",
     "risk",
     "sweep",

@@ -6,7 +6,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LAYERS = {"_host": 0, "_core": 1, "_solvers": 2, "_learners": 3, "_sources": 3}
-LAYERS |= {"_results": 4, "_verbs": 5, "_tuning": 6, "_cli": 7}
+LAYERS |= {"_results": 4, "_verbs": 5, "_tuning": 6, "_plots": 7, "_report": 8, "_cli": 9}
 PAGES = [
     page
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]

@@ -1,4 +1,4 @@
-"""Decompose the error of a GLM on a CSV or Parquet file."""
+"""Decompose the error of a GLM on a CSV, Excel or Parquet file."""
 
 import argparse
 import json
@@ -14,6 +14,8 @@ from bvjax._core.data import Data
 from bvjax._core.pytree import brief
 from bvjax._host.tables import printable
 from bvjax._learners.glm import GLM
+from bvjax._report import sections
+from bvjax._report.page import Page
 from bvjax._results.describe import TERMS
 from bvjax._results.sweep import Sweep
 from bvjax._sources.bootstrap import Bootstrap
@@ -31,10 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--replicates", type=int, default=1000, help="default 1000")
 
 
-def run(options: argparse.Namespace) -> None:
+def run(options: argparse.Namespace) -> Page | None:
     learner, over = model.learner(options), dict(map(_sweep_axis, options.sweep or []))
     split_key, key = jax.random.split(jax.random.key(options.seed))
-    source, train, heading = _source(options, learner, split_key)
+    source, train, scored, heading = _source(options, learner, split_key)
     if not model.has_factors(train):
         if options.k is not None or "k" in over:
             raise ValueError("k belongs to cred() terms, and the formula has none.")
@@ -58,26 +60,30 @@ def run(options: argparse.Namespace) -> None:
     if not over and isinstance(source, Bootstrap) and result.failed == result.replicates:
         learner.fit(source.data)  # raises, and names the columns
     if options.json:
-        print(
-            json.dumps(
-                _figures(result) | ({} if learner.k is None else {"k": model.plain(learner.k)}),
-                indent=2,
-            )
-        )
+        k = {} if learner.k is None else {"k": model.plain(learner.k)}
+        print(json.dumps(_figures(result) | k, indent=2))
     else:
         print(printable(heading), result, sep="\n\n")
     if np.all(result.failed == result.replicates):
         raise ValueError("Every replicate failed, so there are no figures.")
+    if options.report is None:
+        return None
+    page = model.page(options, heading)
+    sections.study(page, result, learner, train, model.predictors(scored, options))
+    return page
 
 
 def _k(text: str) -> float | dict[str, float]:
     try:
         if "=" not in text:
             return float(text)
-        pairs = (pair.rpartition("=") for pair in text.split(","))
-        return {name.strip(): float(value) for name, _, value in pairs}
+        pairs = [pair.rpartition("=") for pair in text.split(",")]
+        found = {name.strip(): float(value) for name, _, value in pairs}
     except ValueError:
         raise ValueError(f"Cannot read --k {text!r}. Write 50, or Region=50,a:b=9.") from None
+    if len(found) < len(pairs):
+        raise ValueError(f"--k {text!r} names a factor twice. Give each one value.")
+    return found
 
 
 def _sweep_axis(text: str) -> tuple[str, list[Any]]:
@@ -91,13 +97,13 @@ def _sweep_axis(text: str) -> tuple[str, list[Any]]:
         ) from None
 
 
-def _source(options: argparse.Namespace, learner: GLM, key: Array) -> tuple[Source, Data, str]:
-    """The source, the rows that stand behind its training sets, and a line that describes it."""
+def _source(options: argparse.Namespace, learner: GLM, key: Array) -> tuple[Source, Data, Any, str]:
+    """The source, the rows behind its training sets, the scored frame, and a description."""
     data = model.data(frame := model.frame(options), options)
     if options.truth is None:
-        train, test = data.split(key)
+        train, test, held = model.split(frame, data, key)
         heading = f"Bootstrap of {len(train):,} rows, scored on {len(test):,} held out."
-        return Bootstrap(train, test), train, heading
+        return Bootstrap(train, test), train, held, heading
     response, (given, _, terms) = options.formula.split("~")[0], options.truth.rpartition("~")
     if given.split() not in ([], response.split()):
         raise ValueError(f"--truth must have the formula's response, {response.strip()}.")
@@ -106,7 +112,7 @@ def _source(options: argparse.Namespace, learner: GLM, key: Array) -> tuple[Sour
     if model.has_factors(known):
         truth = model.tune_k(truth, known, key, options.groups).learner
     world = Simulation.from_model(truth.fit(known), known).replace(x=data.x)
-    return world, data, f"Simulation on {len(data):,} rows from the fit of {formula}."
+    return world, data, frame, f"Simulation on {len(data):,} rows from the fit of {formula}."
 
 
 def _figures(result: Any) -> dict[str, Any]:

@@ -1,57 +1,81 @@
 """Run two studies on generated data."""
 
 import argparse
+import functools
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.blocks import dot
+from bvjax._core.data import Data
+from bvjax._core.design import Design
 from bvjax._core.families import Poisson
+from bvjax._host.portfolio import motor_portfolio
+from bvjax._host.schema import CredTerm, Schema
 from bvjax._learners.glm import GLM
 from bvjax._learners.polynomial import Polynomial
-from bvjax._results.sweep import Sweep
+from bvjax._plots.replicates import fits
+from bvjax._report import sections
+from bvjax._report.page import Page
 from bvjax._sources.simulation import Simulation
 from bvjax._verbs.decompose import sweep
 
-_POLICIES, _TERRITORIES = 20_000, 30
+_CURVE = (
+    "Polynomials fitted to 30 noisy points of a curve.\n"
+    "A higher degree trades bias for variance, while the training error only falls."
+)
+_PORTFOLIO = (
+    "A Poisson GLM of claim frequency: 20,000 generated policies in 22 regions.\n"
+    "A higher k gives each region less credibility, until the bias costs more than it saves."
+)
 
 
-def run(options: argparse.Namespace) -> None:
+def run(options: argparse.Namespace) -> Page | None:
     key = jax.random.key(options.seed)
-    print("Polynomials fitted to 30 noisy points of a curve.")
-    print("A higher degree trades bias for variance, while the training error only falls.\n")
-    print(polynomial_study(key), end="\n\n", flush=True)
-    print(f"A Poisson GLM of claim frequency: {_POLICIES:,} policies, {_TERRITORIES} territories.")
-    print(
-        "A penalty shrinks the noisy territory effects, until its bias costs more than it saves.\n"
-    )
-    print(portfolio_study(key))
+    curve = Simulation(_curve, np.linspace(-1, 1, 30), dispersion=0.25)
+    degrees = sweep(Polynomial(), curve, {"degree": range(1, 11)}, key=key, replicates=100_000)
+    print(_CURVE, degrees, sep="\n\n", end="\n\n", flush=True)
+
+    columns, learner = motor_portfolio(), GLM(Poisson())
+    data = Data(_design(columns), columns["ClaimNb"] / columns["Exposure"], columns["Exposure"])
+    world = Simulation(lambda _: columns["Frequency"], data.x, family=Poisson(), weight=data.weight)
+    shrunk = sweep(learner, world, {"k": [1, 10, 30, 100, 1000]}, key=key, replicates=200)
+    print(_PORTFOLIO, shrunk, sep="\n\n")
+    if options.report is None:
+        return None
+
+    page = Page("Two studies on generated data")
+    page.add("h2", "A curve")
+    page.add("p", _CURVE)
+    sections.decomposition(page, degrees)
+    page.picture(functools.partial(fits, degrees.best_learner, curve, key=key), "The best fits")
+    page.add("h2", "A motor portfolio")
+    page.add("p", _PORTFOLIO)
+    segments = {name: columns[name] for name in ("Region", "DrivAge")}
+    sections.study(page, shrunk, learner, data, segments)
+    return page
 
 
-def polynomial_study(key: Array) -> Sweep:
-    def curve(x: Array) -> Array:
-        return jnp.sin(4 * x + 0.6)
-
-    world = Simulation(curve, np.linspace(-1, 1, 30), dispersion=0.25)
-    return sweep(Polynomial(), world, {"degree": range(1, 11)}, key=key, replicates=100_000)
+def _curve(x: Array) -> Array:
+    return jnp.sin(4 * x + 0.6)
 
 
-def portfolio_study(key: Array) -> Sweep:
-    penalties = {"penalty": [0.1, 10, 30, 100, 1000]}
-    return sweep(GLM(Poisson()), motor_portfolio(), penalties, key=key, replicates=200)
+def _design(columns: dict[str, np.ndarray]) -> Design:
+    """What a formula would make, without the packages that formulas need."""
+    numbers = {
+        "youth": np.exp(-(columns["DrivAge"] - 18) / 10),
+        "BonusMalus": columns["BonusMalus"],
+        "log(Density)": np.log(columns["Density"]),
+        "VehPower": columns["VehPower"],
+    }
+    regions, codes = np.unique(columns["Region"], return_inverse=True)
+    names, zeros = tuple(numbers), np.zeros(len(numbers))
+    factor = CredTerm(("Region",), tuple(regions.tolist()), _no_frames)
+    schema = Schema(names, names, zeros, zeros + 1, (), {}, (factor,), b"", _no_frames)
+    return Design.of(np.column_stack(list(numbers.values())), codes[:, None].astype("f4"), schema)
 
 
-def motor_portfolio() -> Simulation:
-    """Young drivers and powerful cars claim more often, and territories differ a little."""
-    rng = np.random.default_rng(0)
-    youth = np.exp(-(rng.uniform(18, 80, _POLICIES) - 18) / 10)
-    power = rng.normal(size=_POLICIES)
-    territory = np.eye(_TERRITORIES)[rng.integers(_TERRITORIES, size=_POLICIES)]
-    x = np.column_stack([youth / youth.std(), power, territory])
-    effects = np.concatenate([[0.25, 0.15], rng.normal(0, 0.15, _TERRITORIES)])
-    exposure = rng.uniform(0.1, 1, _POLICIES)
-    return Simulation(
-        lambda x: 0.08 * jnp.exp(dot(x, effects)), x, family=Poisson(), weight=exposure
-    )
+def _no_frames(*_: Any) -> NoReturn:
+    raise ValueError("This design has no formula, so it cannot encode a frame.")

@@ -1,141 +1,168 @@
-"""Reading CSV and Parquet files into frames."""
+"""Reading CSV, Excel and Parquet files into frames."""
 
-import functools
+import csv
+import dataclasses
+import itertools
 import re
+import unicodedata
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bvjax._cli import fields
 from bvjax._host import extras
-from bvjax._host.messages import refuse_rows
+from bvjax._host.messages import listing, suggestion
 
 _SEPARATORS = ",;\t|"
-# How programs write a missing number. In a column of text, NA may be North America.
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", ".", "-", "?"}
-_LOOKS_NUMERIC = re.compile(
-    r"[-+−(]?[$€£¥]?\s*[-+]?[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?\s*[$€£¥%]?\)?"
-)
-_LOOKS_LIKE_DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}([ T].*)?")
+_MOST_TITLE_LINES = 30
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_TOTAL = r"(?i)\s*(grand )?(totals?|sum|summe|gesamt|totaal|totale)\s*:?\s*"
 
 
-def read(path: Path, where: str | None, labels: Iterable[str] = ()) -> Any:
-    """The file's rows for which `where` holds, indexed by their place in the file.
+@dataclasses.dataclass(frozen=True)
+class File:
+    """`wanted` are the columns that the model uses, by which the header is found."""
 
-    The columns that are only `labels` keep their text where numbers would lose some of it.
-    """
-    if not path.exists():
-        raise ValueError(f"There is no file {str(path)!r}. Check the path.")
-    is_parquet = path.suffix.lower() in (".parquet", ".pq")
-    try:
-        frame, decimal = (_read_parquet(path), None) if is_parquet else _read_csv(path)
-    except UnicodeError:
-        raise ValueError(
-            f"{path.name} is not UTF-8 text. Save it as CSV UTF-8 or Parquet."
-        ) from None
-    except (ValueError, Warning) as error:
-        kind = "Parquet" if is_parquet else "CSV with a header on its first line"
-        raise ValueError(f"Cannot read {path.name} as {kind}: {str(error).strip()}") from None
+    path: Path
+    wanted: Collection[str] = ()
+    encoding: str | None = None
+    sheet: str | None = None
 
-    def typed(rows: Any) -> Any:
-        return rows if decimal is None else _typed_frame(rows, decimal)
+    def read(self, where: str | None = None, labels: Iterable[str] = ()) -> Any:
+        """The rows for which `where` holds, indexed by their place. `labels` are never numbers."""
+        if not self.path.is_file():
+            raise ValueError(f"There is no file {str(self.path)!r}. Check the path.")
+        if self.path.suffix.lower() in (".parquet", ".pq"):
+            frame = self._explaining("Parquet", self._parquet)
+            return frame if where is None else frame[_chosen(frame, where)]
+        is_workbook = self.path.suffix.lower() in _WORKBOOKS
+        text = self._explaining(*("a workbook", self._sheet) if is_workbook else ("CSV", self._csv))
+        decimal = fields.decimal_mark(text)
+        # Typed again after the choice, which may have left out the text among a column's numbers.
+        text = text if where is None else text[_chosen(fields.typed(text, decimal), where)]
+        _refuse_total(text)
+        frame = fields.typed(text, decimal)
+        for name in labels:
+            if list(frame.columns).count(name) == 1 and frame[name].dtype == float:
+                frame[name] = fields.as_labels(name, text[name], frame[name])
+        return frame
 
-    # Typed again after the choice, which may have left out the text among a column's numbers.
-    chosen = frame if where is None else frame[_chosen(typed(frame), where)]
-    result = typed(chosen)
-    for name in labels if decimal else ():
-        if list(result.columns).count(name) == 1 and result[name].dtype == float:
-            text = chosen[name].astype(str).str.strip().where(result[name].notna())
-            result[name] = _as_labels(name, text, result[name])
-    return result
+    def _explaining(self, kind: str, reader: Any) -> Any:
+        try:
+            return reader()
+        except UnicodeError:
+            raise ValueError(
+                f"{self.path.name} is not {self.encoding or 'UTF-8'} text. Save it as CSV UTF-8, "
+                "or name its encoding, as in --encoding cp1252 or --encoding utf-16."
+            ) from None
+        except (ImportError, MemoryError):
+            raise
+        except Exception as error:  # each reader has errors of its own
+            raise ValueError(
+                f"Cannot read {self.path.name} as {kind}: {str(error).strip()}"
+            ) from None
+
+    def _parquet(self) -> Any:
+        extras.load("pyarrow")
+        frame = extras.load("pandas").read_parquet(self.path)
+        return frame.reset_index(drop=frame.index.names == [None])
+
+    def _csv(self) -> Any:
+        pandas, encoding = extras.load("pandas"), self.encoding or "utf-8-sig"
+        with self.path.open(encoding=encoding, newline="") as file:
+            lines = list(itertools.islice(file, _MOST_TITLE_LINES + 1))
+        starts = {
+            sep: list(csv.reader(lines, delimiter=sep, skipinitialspace=True))
+            for sep in _SEPARATORS
+        }
+        separator = max(starts, key=lambda sep: max(map(self._likeness, starts[sep]), default=()))
+        place, names = self._header(starts[separator])
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", pandas.errors.ParserWarning)  # of fields that it drops
+            # Everything is read as text: pandas would take the region NA for a missing value.
+            text = pandas.read_csv(
+                self.path,
+                sep=separator,
+                skiprows=place,
+                dtype=str,
+                encoding=encoding,
+                na_filter=False,
+                index_col=False,
+                skip_blank_lines=False,
+                skipinitialspace=True,
+            )
+        return _labelled(text, names, place, separator)
+
+    def _sheet(self) -> Any:
+        extras.load("python_calamine")
+        options = {"header": None, "dtype": str, "na_filter": False, "engine": "calamine"}
+        sheets = extras.load("pandas").read_excel(self.path, sheet_name=None, **options)
+        if self.sheet is not None and self.sheet not in sheets:
+            raise ValueError(f"it has no sheet {self.sheet!r}. {suggestion(self.sheet, sheets)}")
+        starts = {
+            name: own[: _MOST_TITLE_LINES + 1].to_numpy().tolist()
+            for name, own in sheets.items()
+            if self.sheet in (None, name)
+        }
+        found = {
+            name: max(map(self._likeness, own), default=(-1,))[0] for name, own in starts.items()
+        }
+        name, *others = (name for name in found if found[name] == max(found.values()))
+        if others:
+            raise ValueError(
+                f"the data could be in {listing([name, *others])}. Choose with --sheet."
+            )
+        place, names = self._header(starts[name])
+        return _labelled(sheets[name][place + 1 :].fillna(""), names, place, None)
+
+    def _likeness(self, row: list[str]) -> tuple[int, int]:
+        """How much a row looks like the header."""
+        return len(set(names := _names(row)) & set(self.wanted)), sum(map(bool, names))
+
+    def _header(self, rows: list[list[str]]) -> tuple[int, list[str]]:
+        """Its place and its names. What stands above it must be too narrow to be data."""
+        if not any(map(any, rows)):
+            raise ValueError("it is empty.")
+        place = rows.index(max(rows, key=self._likeness))
+        width = self._likeness(rows[place])[1]
+        for number, row in enumerate(rows[:place], 1):
+            if self._likeness(row)[1] > max(width // 2, width > 1):
+                raise ValueError(
+                    f"the header seems to be line {place + 1}, but line {number} is too full for a "
+                    "title. Remove what stands above the header."
+                )
+        return place, _names(rows[place])
 
 
-def _as_labels(name: str, text: Any, numbers: Any) -> Any:
-    if (spellings := text.groupby(numbers).unique()).map(len).max() > 1:
-        alike = next(own for own in spellings if len(own) > 1)
-        raise ValueError(
-            f"Column {name!r} has {alike[0]!r} and {alike[1]!r}, which are one number. If they are "
-            "one level, write them alike; if two, put a letter before each code."
-        )
-    return (
-        text.astype("category") if any(re.match(r"0\d", own[0]) for own in spellings) else numbers
-    )
+def _names(row: list[str]) -> list[str]:
+    return [unicodedata.normalize("NFC", str(name)).strip() for name in row]
 
 
-def refuse_numbers_as_text(frame: Any, names: Iterable[str]) -> None:
-    """Refuse the columns of a CSV file that would become factors by a slip of formatting."""
-    if frame.index.name != "line":
-        return
-    for name in names:
-        if list(frame.columns).count(name) != 1 or frame[name].dtype != "category":
-            continue
-        column, fix = frame[name], f"If it is a factor, write C({name})."
-        values = column.dropna().unique().tolist()
-        if values and all(map(_LOOKS_LIKE_DATE.fullmatch, values)):
-            raise ValueError(f"Column {name!r} holds dates. Derive a number from it. {fix}")
-        if column.isin(list(filter(_LOOKS_NUMERIC.fullmatch, values))).mean() >= 0.5:
-            present = [value for value in values if value.lower() not in _MISSING]
-            odd = [value for value in present if not _is_number(value)] or present
-            problem = f"Column {name!r} looks numeric, but has no plain number"
-            remedy = f"Use one decimal mark, and no units or thousands separators. {fix}"
-            refuse_rows(column.isin(odd), problem, remedy, column, frame.index)
+def _labelled(text: Any, names: list[str], place: int, separator: str | None) -> Any:
+    """The rows below the header that are not blank, indexed by line."""
+    text = text.astype("category").set_axis(names, axis=1)
+    text.index = extras.load("pandas").RangeIndex(place + 2, place + 2 + len(text), name="line")
+    filled = [(own.cat.categories.str.strip() != "")[own.cat.codes] for _, own in text.items()]
+    text = text[np.any(filled, axis=0)]
+    text.attrs["separator"] = separator
+    return text
 
 
-def _read_parquet(path: Path) -> Any:
-    extras.load("pyarrow")
-    frame = extras.load("pandas").read_parquet(path)
-    return frame.reset_index(drop=frame.index.names == [None])
-
-
-def _read_csv(path: Path) -> tuple[Any, str]:
-    """The fields as text, and the file's decimal mark."""
-    pandas = extras.load("pandas")
-    # Everything is read as text: pandas would take the region NA for a missing value.
-    load = functools.partial(
-        pandas.read_csv, path, na_filter=False, index_col=False, skip_blank_lines=False
-    )
-    headers = {sep: load(sep=sep, header=None, nrows=1, dtype=str).iloc[0] for sep in _SEPARATORS}
-    separator = max(headers, key=lambda sep: len(headers[sep]))
-    names = headers[separator].str.strip().str.normalize("NFC").tolist()
-    if sum(map(bool, names)) == 1 < len(names):
-        raise ValueError(f"the first line holds only {''.join(names)!r}. Remove any title.")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", pandas.errors.ParserWarning)  # of fields that it drops
-        text = load(sep=separator, dtype=str, skipinitialspace=True).astype("category")
-    text.index = pandas.RangeIndex(2, len(text) + 2, name="line")
-    text = text[(text != "").any(axis=1)]
-    fields = (text[key].cat.categories.astype(str).str.strip() for key in text)
-    has_commas = separator == ";" and any(f.str.fullmatch(r"-?\d+,\d+").any() for f in fields)
-    return text.set_axis(names, axis=1), "," if has_commas else "."
-
-
-def _typed_frame(text: Any, decimal: str) -> Any:
-    columns = [_typed(column.cat.remove_unused_categories(), decimal) for _, column in text.items()]
-    return extras.load("pandas").concat(columns, axis=1).set_axis(text.columns, axis=1)
-
-
-def _typed(column: Any, decimal: str) -> Any:
-    """A column of numbers if all its values are numbers or missing, else of categories."""
-    pandas, codes = extras.load("pandas"), column.cat.codes.to_numpy()
-    values = column.cat.categories.astype(str).str.strip().str.normalize("NFC")
-    missing = values.str.lower().isin(_MISSING)
-    plain = values.where(~missing, "nan").tolist()
-    if decimal == ",":  # then a point separates thousands, or the file contradicts itself
-        plain = [value.translate(str.maketrans(",.", ".,")) for value in plain]
-    if not missing.all() and all(map(_is_number, plain)):
-        return pandas.Series(np.array(plain, float)[codes], column.index)
-    recoded, levels = pandas.factorize(values.where(values != ""), sort=True)
-    return pandas.Series(pandas.Categorical.from_codes(recoded[codes], levels), column.index)
-
-
-def _is_number(text: str) -> bool:
-    try:
-        float(text)
-    except ValueError:
-        return False
-    return "_" not in text  # Python reads the age band 18_25 as 1825
+def _refuse_total(text: Any) -> None:
+    """A spreadsheet's last row of totals would count as one enormous policy."""
+    for _, column in text.items():
+        if (
+            len(column) > 1
+            and re.fullmatch(_TOTAL, last := column.iloc[-1])
+            and (column == last).sum() == 1
+        ):
+            raise ValueError(
+                f"Line {text.index[-1]} says {last!r}, so it seems to hold totals. Remove it, or "
+                "leave it out with --where. If it is data, move it up."
+            )
 
 
 def _chosen(frame: Any, where: str) -> Any:

@@ -1,16 +1,21 @@
 """The `bvjax` command."""
 
 import argparse
+import hashlib
 import io
 import os
+import shlex
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 
 from bvjax._cli import decompose, demo, tune
 from bvjax._core.status import FitError
 from bvjax._host.tables import printable
+from bvjax._report import sections
+from bvjax._report.page import require_writable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,15 +26,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name, module in {"demo": demo, "decompose": decompose, "tune": tune}.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.add_argument("--seed", type=int, default=0, help="of all random draws (default 0)")
+        command.add_argument("--report", type=Path, metavar="FILE.html", help="write a full report")
         command.set_defaults(run=module.run)
         if module is not demo:
             module.add_arguments(command)
     if isinstance(sys.stdout, io.TextIOWrapper):  # not every console can show ² and ±
         sys.stdout.reconfigure(errors="backslashreplace")
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
     options = parser.parse_args(arguments)
     try:
         with jax.enable_x64(True):
-            options.run(options)
+            _run(options, arguments)
     except BrokenPipeError:  # as under `head`
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
         return 1
@@ -40,3 +47,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("bvjax: interrupted", file=sys.stderr)
         return 130
     return 0
+
+
+def _run(options: argparse.Namespace, arguments: list[str]) -> None:
+    if options.report is None:
+        options.run(options)
+        return
+    require_writable(options.report)
+    page, digest = options.run(options), None
+    if "file" in options:
+        with options.file.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+    has_seed = any(word.startswith("--see") for word in arguments)
+    seed = [] if has_seed else ["--seed", str(options.seed)]
+    sections.reproduction(page, shlex.join(["bvjax", *arguments, *seed]), digest)
+    page.save(options.report)
+    print(f"bvjax: wrote {printable(str(options.report))}", file=sys.stderr)

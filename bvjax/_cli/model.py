@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from bvjax._cli import files
+from bvjax._cli import fields, files
 from bvjax._core import families
 from bvjax._core.data import Data
 from bvjax._core.design import Design
@@ -18,6 +18,7 @@ from bvjax._core.status import FitError
 from bvjax._host import extras
 from bvjax._host.messages import refuse_rows
 from bvjax._learners.glm import GLM
+from bvjax._report.page import Page
 from bvjax._results.tuning import Tuning
 from bvjax._sources.kfold import KFold
 from bvjax._tuning.tune import tune
@@ -43,7 +44,7 @@ FOLDS = 5
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", type=Path, help="a CSV or Parquet file")
+    add("file", type=Path, help="a CSV, Excel or Parquet file")
     add("formula", help='such as "ClaimNb ~ DrivAge + Area"')
     add("--family", choices=_FAMILIES, default="gaussian", type=str.lower, help="default gaussian")
     add("--power", type=float, help="of the tweedie family, from 1 to 2")
@@ -52,6 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for role, meaning in _ROLES.items():
         add(f"--{role}", metavar="COLUMN", help=meaning)
     add("--where", metavar="EXPR", help='use only the rows where this holds, as in "Exposure > 0"')
+    add("--sheet", help="of a workbook, where several have the formula's columns")
+    add("--encoding", help="of a CSV file that is not UTF-8, such as cp1252")
     add("--penalty", type=float, default=0.0, help="the ridge penalty (default 0)")
     add("--json", action="store_true", help="print the figures as JSON")
 
@@ -76,7 +79,33 @@ def frame(options: argparse.Namespace) -> Any:
         for skip in (False, True)
     )
     numeric |= {options.exposure, options.weight, options.offset}
-    return files.read(options.file, options.where, (every | {options.groups}) - numeric - {None})
+    labels = (every | {options.groups}) - numeric - {None}
+    file = files.File(options.file, labels | numeric, options.encoding, options.sheet)
+    return file.read(options.where, labels)
+
+
+def predictors(frame: Any, options: argparse.Namespace) -> dict[str, Any]:
+    """The columns that the formula's terms read, with factors as categories."""
+    formulas = extras.load(".formulas")
+    terms = formulas.parse(options.formula)[1]
+    numeric = formulas.variables(terms, skip_factors=True)
+    return {
+        name: frame[name] if name in numeric else frame[name].astype("category")
+        for name in formulas.variables(terms)
+    }
+
+
+def page(options: argparse.Namespace, heading: str) -> Page:
+    page = Page(f"Prediction error in {options.file.name}")
+    page.add("pre", options.formula)
+    page.add("p", heading)
+    return page
+
+
+def split(frame: Any, data: Data, key: Array) -> tuple[Data, Data, Any]:
+    """The training rows, the held-out fifth, and that fifth of the frame."""
+    kept, held = data.split_rows(key)
+    return data.take(kept), data.take(held), frame.iloc[held]
 
 
 def _variables(formula: str, skip_factors: bool) -> list[str]:
@@ -89,7 +118,7 @@ def data(frame: Any, options: argparse.Namespace, formula: str | None = None) ->
     formula, family = formula or options.formula, _family(options)
     roles = {role: getattr(options, role) for role in _ROLES}
     numeric = [roles[role] for role in ("exposure", "weight", "offset") if roles[role]]
-    files.refuse_numbers_as_text(frame, _variables(formula, skip_factors=True) + numeric)
+    fields.refuse_numbers_as_text(frame, _variables(formula, skip_factors=True) + numeric)
     data = Data.from_frame(frame, formula, **roles)
     # The library would count rows from 0, after the split. These are the file's.
     y = np.asarray(data.y)
@@ -123,7 +152,7 @@ def tune_k(learner: GLM, data: Data, key: Array, groups: str | None) -> Tuning:
 
 def plain(value: Any) -> Any:
     """Figures for JSON, which has no NaN or infinity: they become null."""
-    value = value.tolist() if isinstance(value, Array) else value
+    value = value.tolist() if isinstance(value, Array | np.ndarray) else value
     if isinstance(value, dict):
         return {name: plain(each) for name, each in value.items()}
     if isinstance(value, list | tuple):

@@ -39,7 +39,7 @@ def once(values: Array) -> Array:
 
 @custom_vmap
 def in_any_replicate(condition: Array) -> Array:
-    """`any`, over the axes of `vmap` too. A branch or a loop on it stays one for the whole batch."""
+    """`any`, over the axes of `vmap` too. A branch or loop on it stays one for the batch."""
     return condition.any()
 
 

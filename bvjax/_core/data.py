@@ -116,6 +116,11 @@ class Data(Pytree):
 
     def split(self, key: Array, test: float = 0.2) -> tuple["Data", "Data"]:
         """Hold out a random share of the rows, or of the groups, giving `(train, test)`."""
+        kept, held = self.split_rows(key, test)
+        return self.take(kept), self.take(held)
+
+    def split_rows(self, key: Array, test: float = 0.2) -> tuple[Any, Any]:
+        """The positions of the rows on each side of `split`."""
         if is_traced(self.groups) or (self.groups is not None and is_traced(key)):
             raise ValueError("The sizes of a split by groups depend on `key`. Split outside jit.")
         unit = np.arange(len(self))
@@ -135,7 +140,7 @@ class Data(Pytree):
         if self.groups is not None:
             is_held = np.isin(unit, order[:held])
             order, held = np.argsort(~is_held), int(is_held.sum())
-        return self.take(xp.sort(order[held:])), self.take(xp.sort(order[:held]))
+        return xp.sort(order[held:]), xp.sort(order[:held])
 
     def take(self, rows: Any) -> "Data":
         """The rows at these positions."""

@@ -115,6 +115,10 @@ class Model(Pytree):
             "To simulate from it, pass `dispersion`."
         )
 
+    def ratings(self, data: Data) -> dict[str, Any]:
+        """For each factor under credibility, a table of its levels in the training `data`."""
+        return {}
+
     @property
     def parameters(self) -> Array:
         """For a learner that is linear in `y`: the vector through which `y` reaches the means."""

@@ -1,7 +1,10 @@
 """Modules that need optional packages, imported when first used."""
 
 import importlib
+import importlib.metadata
+import json
 from typing import Any
+from urllib.parse import unquote, urlparse
 
 
 def load(name: str, extra: str = "frames") -> Any:
@@ -9,7 +12,22 @@ def load(name: str, extra: str = "frames") -> Any:
     try:
         return importlib.import_module(name, __package__)
     except ModuleNotFoundError as error:
+        missing = str(error.name).partition(".")[0]
         raise ImportError(
-            f"This needs {error.name}, which is not installed. "
-            f'In a clone of bvjax, run: pip install ".[{extra}]"'
+            f"This needs {missing}, which is not installed. {_remedy(extra)}"
         ) from None
+
+
+def _remedy(extra: str) -> str:
+    """By where bvjax came from: its name alone would find nothing, or a stranger's package."""
+    installed = next(iter(importlib.metadata.distributions(name="bvjax")), None)
+    origin = json.loads((installed and installed.read_text("direct_url.json")) or "{}")
+    if "url" not in origin:
+        return f'In a clone of bvjax, run: pip install ".[{extra}]"'
+    url = origin["url"]
+    if repository := origin.get("vcs_info"):
+        url = f"{repository['vcs']}+{url}@{repository['commit_id']}"
+
+    if origin.get("dir_info", {}).get("editable"):
+        return f'Run: pip install --editable "{unquote(urlparse(url).path)}[{extra}]"'
+    return f'Run: pip install "bvjax[{extra}] @ {url}"'

@@ -27,15 +27,15 @@ class Table:
 
     def html(self) -> str:
         def row(cells: Sequence[str], tag: str) -> str:
-            return "<tr>" + "".join(_element(tag, cell) for cell in cells) + "</tr>"
+            return "<tr>" + "".join(element(tag, cell) for cell in cells) + "</tr>"
 
         body = "".join(row(cells, "td") for cells in self.rows)
         table = f"<thead>{row(self.header, 'th')}</thead><tbody>{body}</tbody>"
-        notes = "".join(_element("p", note) for note in self.notes)
+        notes = "".join(element("p", note) for note in self.notes)
         # The classes keep notebooks from reading dollar signs as mathematics.
         return (
             '<div class="tex2jax_ignore mathjax_ignore">'
-            f"<table>{_element('caption', self.title)}{table}</table>{notes}</div>"
+            f"<table>{element('caption', self.title)}{table}</table>{notes}</div>"
         )
 
 
@@ -64,6 +64,13 @@ def number(value: float) -> str:
     return f"{value:.6g}"
 
 
+def amount(value: float) -> str:
+    """Four digits, or all those before the point. A dash stands for no value."""
+    if math.isnan(value):
+        return "–"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:#.4g}".rstrip(".")
+
+
 def with_error(value: float, error: float) -> tuple[str, str]:
     """A value and its standard error, both to the error's second digit."""
     if not (math.isfinite(value) and 1e-7 * abs(value) < error < math.inf):
@@ -75,5 +82,6 @@ def with_error(value: float, error: float) -> tuple[str, str]:
     return f"{value:.{max(places, 0)}f}", f"{error:.{max(places, 0)}f}"
 
 
-def _element(tag: str, text: str) -> str:
-    return f"<{tag}>{html.escape(text)}</{tag}>"
+def element(tag: str, text: str) -> str:
+    text = text.replace("\n", " ") if tag == "p" else text
+    return f"<{tag}>{html.escape(printable(text))}</{tag}>"

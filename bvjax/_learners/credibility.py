@@ -26,6 +26,7 @@ from bvjax._core.status import Status
 from bvjax._host.messages import refuse_rows, suggestion
 from bvjax._learners.dial import Dial, breadth, typical
 from bvjax._learners.learner import Learner
+from bvjax._learners.rating import Rating
 from bvjax._learners.summary import Summary, goodness_of_fit
 from bvjax._solvers.credibility import Experience
 
@@ -88,6 +89,17 @@ class CredibilityModel(Model):
         labels = self._layout.schema.factors[0].levels if self._layout.schema else range(len(z))
         error = jnp.where(z > 0, jnp.sqrt(fit[1] * z / weight), jnp.nan)
         return Summary(tuple(map(str, labels)), self.premiums, error, *fit, self.family, "identity")
+
+    def ratings(self, data: Data) -> dict[str, Rating]:
+        summary, experience = self.summary(data), _experience(data, len(self._z))
+        name = self._layout.schema.factors[0].name if self._layout.schema else "level"
+        figures = {"z": self.z, "estimate": self.premiums, "error": summary.std_error}
+        figures |= {"weight": experience.weight, "own": experience.origin + experience.mean}
+        return {
+            name: Rating.of(
+                name, summary.names, "premium", complement=self.collective_mean, **figures
+            )
+        }
 
 
 class Credibility(Learner):

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from bvjax._core.blocks import dot, inner, sum_by_level
@@ -15,7 +16,9 @@ from bvjax._core.model import Layout, Model
 from bvjax._core.pytree import evolve, identity, signature, static
 from bvjax._core.status import Status
 from bvjax._host.messages import listing
+from bvjax._host.schema import CredTerm
 from bvjax._learners.features import Features, Setting
+from bvjax._learners.rating import Rating
 from bvjax._learners.summary import Summary, goodness_of_fit
 from bvjax._solvers import inference
 from bvjax._solvers.columns import Standardized, sum_of_effects
@@ -150,6 +153,7 @@ class LinearModel(Model):
         contrasts = jnp.vstack([(-dot(self._centre, slopes)).at[0].set(1), slopes])[:count]
         error = jnp.sqrt(fit[1] * inference.variances(hessian, inverse, contrasts))
         error = self.unless_failed(jnp.where(inverse.kept[:count], error, jnp.nan))
+        each_error = scaling.per_unit(jnp.sqrt(fit[1] * inference.diagonal(inverse))[1:])
         shown = slice(not scaling.intercept, None)
         return Summary(
             self._names[shown],
@@ -159,7 +163,29 @@ class LinearModel(Model):
             self.family,
             self._likelihood.link_name,
             self._credibilities(data.x, hessian.weight),
+            self._features.by_factor(self.unless_failed(each_error)),
         )
+
+    def ratings(self, data: Any) -> dict[str, Rating]:
+        if not self._features.factors:
+            return {}
+        summary, link, live = self.summary(data), self._likelihood.link, np.asarray(data.weight) > 0
+        data = data.take(np.flatnonzero(live))
+        weight, mu = np.asarray(data.weight, float), np.asarray(self.predict(data.x, data.offset))
+        unit = "relativity" if self._likelihood.link_name == "log" else "effect"
+
+        def rating(factor: CredTerm) -> Rating:
+            codes, size, name = np.asarray(data.x.codes_of(factor)), len(factor), factor.name
+            sums = [np.bincount(codes, weight * v, size + 1)[:size] for v in (1, data.y, mu)]
+            actual, expected = (link.forward(jnp.divide(own, sums[0])) for own in sums[1:])
+            effect, error = self.effects[name], summary.effect_error[name]
+            figures = {"z": summary.z[name], "own": effect + actual - expected, "error": error}
+            return Rating.of(
+                name, factor.levels, unit, complement=0, weight=sums[0], estimate=effect, **figures
+            )
+
+        found = {factor.name: rating(factor) for factor in self._features.factors}
+        return {name: found[name] for name in self.effects}
 
     def _credibilities(self, x: Any, fisher_weight: Array) -> dict[str, Array]:
         k, z = self._features.by_factor(self._penalty.l2), {}

@@ -17,7 +17,8 @@ class Summary(Tabular, Pytree):
     """Coefficients, intercept first, with standard errors from the expected information.
 
     An aliased column has coefficient 0 and standard error NaN, as has one that `l1` holds at 0.
-    `z` gives each `cred` factor the credibility of its levels, in the order of `model.levels`.
+    `z` gives each `cred` factor the credibility of its levels, in the order of `model.levels`,
+    and `effect_error` the standard errors of their `model.effects`.
     """
 
     names: tuple[str, ...] = static()
@@ -29,6 +30,7 @@ class Summary(Tabular, Pytree):
     _family: Family = static()
     _link: str = static()
     z: dict[str, Array] = dataclasses.field(default_factory=dict)
+    effect_error: dict[str, Array] = dataclasses.field(default_factory=dict)
 
     def table(self) -> Table | None:
         if is_traced(self) or self.deviance.ndim:

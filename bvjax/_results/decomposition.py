@@ -14,7 +14,7 @@ from bvjax._host import extras
 from bvjax._host.labels import encode_labels
 from bvjax._host.tables import Table, Tabular
 from bvjax._results import describe
-from bvjax._results.terms import Evidence
+from bvjax._results.terms import Evidence, Scoring
 
 
 class Terms(Pytree):
@@ -70,6 +70,11 @@ class Result(Tabular, Terms):
     _evidence: Evidence
     _conditional: bool = static()
 
+    @property
+    def scoring(self) -> Scoring:
+        """The `loss`, and the `weight` of each scored point."""
+        return self._evidence.scoring
+
     def drop_failed(self) -> Self:
         """The figures over the replicates that did not fail.
 
@@ -82,7 +87,7 @@ class Result(Tabular, Terms):
 
         A segment's `pointwise` is NaN outside it.
         """
-        weight = np.asarray(self._evidence.scoring.weight)
+        weight = np.asarray(self.scoring.weight)
         distinct, codes = encode_labels(labels, "labels", weight.shape[-1])
 
         def segment(code: int) -> Any:

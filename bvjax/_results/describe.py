@@ -32,6 +32,15 @@ def known_terms(result: Any) -> list[str]:
     return [name for name in TERMS if getattr(result, name) is not None]
 
 
+def main_terms(result: Any) -> list[str]:
+    """Those that are known, without the sums that `total` makes needless."""
+    return [name for name in _shown_terms(result) if name != "explainable" or result.total is None]
+
+
+def loss_name(loss: Any) -> str:
+    return "Squared error" if loss == Gaussian() else f"{loss} deviance".replace("()", "")
+
+
 def decomposition(result: Any) -> Table:
     rows = [
         [TERMS[name], *with_error(float(getattr(result, name)), float(getattr(result.se, name)))]
@@ -43,7 +52,7 @@ def decomposition(result: Any) -> Table:
 
 
 def sweep(result: Any, names: str, labels: Sequence[str], best: int | None) -> Table:
-    shown = [name for name in _shown_terms(result) if name != "explainable" or result.total is None]
+    shown = main_terms(result)
     pairs = [np.array([getattr(result, name), getattr(result.se, name)]).T for name in shown]
     failed, heavy = np.asarray(result.failed), np.asarray(result.heavy_tailed)
 
@@ -85,12 +94,11 @@ def _shown_terms(result: Any) -> list[str]:
 
 
 def _title(result: Any) -> str:
-    scoring, replicates = result._evidence.scoring, int(np.max(result.replicates))
-    loss = "Squared error" if scoring.loss == Gaussian() else f"{scoring.loss} deviance"
+    scoring, replicates = result.scoring, int(np.max(result.replicates))
     points = int(np.count_nonzero(np.atleast_2d(scoring.weight)[0]))
     noun = "folds" if isinstance(result._evidence, Validation) else "replicates"
     method = f"{replicates:,} {noun}" if replicates else "exact"
-    return f"{loss.replace('()', '')} at {points:,} point{'s' * (points != 1)}, {method}"
+    return f"{loss_name(scoring.loss)} at {points:,} point{'s' * (points != 1)}, {method}"
 
 
 def _failure_note(result: Any) -> str:

@@ -18,6 +18,12 @@ def variances(hessian: Hessian, inverse: Inverse, contrasts: Array) -> Array:
     return jax.lax.map(lambda c: dot(c, hessian.solve(inverse, c)), contrasts)
 
 
+def diagonal(inverse: Inverse) -> Array:
+    """That of H⁻¹. It leaves out any overlap among the levels of several coded factors."""
+    size = len(inverse.kept)
+    return jnp.sum(inverse.whitening**2, axis=1) + jnp.pad(1 / inverse.diagonal[size:], (size, 0))
+
+
 def effective_rank(hessian: Hessian, inverse: Inverse) -> Array:
     """The trace of the hat matrix: a penalized coefficient spends only part of a degree."""
     size, l2 = len(inverse.kept), hessian.l2

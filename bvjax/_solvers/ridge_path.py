@@ -38,7 +38,10 @@ def solve(problem: Problem, penalties: Float[Array, " penalties"]) -> Path:
 
 @functools.partial(solve.defjvp, symbolic_zeros=True)
 def _solve_jvp(primals: Any, changes: Any) -> tuple[Path, Path]:
-    return solve(*primals), tangents.change_in(_carefully, primals, tangents.moving(changes))
+    """The value is the careful one too, for the reason that `tangents.intact` gives."""
+    moving = tangents.moving(changes)
+    partial, own = tangents.partial_in(_carefully, primals, list(moving))
+    return jax.jvp(partial, (own,), (moving,))
 
 
 def _carefully(arguments: tuple[Problem, Array]) -> Path:

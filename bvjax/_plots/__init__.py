@@ -1,0 +1,1 @@
+"""What `bv.plot` draws. matplotlib is imported when first used."""

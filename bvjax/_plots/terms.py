@@ -1,0 +1,144 @@
+"""The terms of a decomposition, against a setting or a predictor."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from bvjax._plots import canvas
+from bvjax._results import describe
+from bvjax._results.decomposition import Decomposition
+from bvjax._results.sweep import Sweep
+
+# Each term's colour, marker and line, so that colour is never the only cue.
+_STYLES = {
+    "total": (canvas.BLACK, "o", "-"),
+    "explainable": (canvas.GREEN, "D", "-"),
+    "bias2": (canvas.BLUE, "s", "-"),
+    "bias2_plus_noise": (canvas.BLUE, "s", "--"),
+    "variance": (canvas.RED, "^", "-"),
+    "variance_data": (canvas.ORANGE, "v", "-."),
+    "variance_seed": (canvas.PURPLE, "<", "-."),
+    "noise": (canvas.GREY, "", "--"),
+    "train_error": (canvas.SKY, "x", ":"),
+}
+_WIDELY = 30  # a ratio beyond which an axis is logarithmic
+_MOST_MARKERS, _MOST_POINTS, _BANDS = 30, 250, 20
+
+
+def tradeoff(sweep: Sweep, *, terms: Sequence[str] | None = None, ax: Any = None) -> Any:
+    """The `terms` of a sweep or a comparison at each setting, with the best one marked."""
+    canvas.require(sweep, Sweep, "sweep", "bv.sweep or bv.compare")
+    ax, names = canvas.axes(ax), list(sweep.settings[0])
+    values = [setting[names[0]] for setting in sweep.settings] if len(names) == 1 else []
+    is_numeric = bool(values) and all(map(_is_number, values))
+    places = np.array(values, float) if is_numeric else np.arange(len(sweep))
+    _draw_terms(ax, list(sweep), places, terms, is_joined=is_numeric)
+    if not is_numeric:
+        canvas.name_ticks(ax, sweep.labels())
+    elif (positive := places[places > 0]).size and places.max() > 5 * np.median(positive):
+        linear = {"linthresh": positive.min(), "linscale": 0.5} if places.min() <= 0 else {}
+        ax.set_xscale("symlog" if linear else "log", **linear)
+        ax.set_xlim(left=min(places.min(), 0) - positive.min() / 5 if linear else None)
+    elif np.all(places == places.round()):
+        canvas.whole_ticks(ax)
+    if sweep.best is not None:
+        label = f"best: {canvas.text(sweep.labels()[sweep.best])}"
+        ax.axvline(places[sweep.best], color=canvas.GREEN, lw=6, alpha=0.25, zorder=0, label=label)
+    flags = {
+        "some replicates failed": (sweep.failed, "X"),
+        "heavy tails": (sweep.heavy_tailed, "v"),
+    }
+    for label, (applies, marker) in flags.items():
+        if (at := places[np.asarray(applies) > 0]).size:
+            style = {
+                "color": canvas.ORANGE,
+                "clip_on": False,
+                "transform": ax.get_xaxis_transform(),
+            }
+            ax.plot(at, np.ones(len(at)), marker, label=label, **style)
+    ax.set_xlabel("learner" if names == ["name"] else canvas.text(", ".join(names)))
+    canvas.legend(ax, "± 2 standard errors")
+    return ax
+
+
+def pointwise(
+    result: Decomposition, x: Any = None, *, terms: Sequence[str] | None = None, ax: Any = None
+) -> Any:
+    """The `terms` against `x`, a number or a label for each scored point; by default its position.
+
+    Points that share a value are averaged, and so are bands of a number with many values.
+    """
+    canvas.require(result, Decomposition, "result", "bv.decompose, or sweep[i],")
+    weight, name = np.asarray(result.scoring.weight), getattr(x, "name", None)
+    values = np.arange(len(weight)) if x is None else np.asarray(x)
+    values = values[:, 0] if values.shape == (len(weight), 1) else values
+    is_numeric = values.dtype.kind in "iuf" and str(getattr(x, "dtype", "")) != "category"
+    most = _BANDS if result.scoring.is_sample else _MOST_POINTS
+    if is_numeric and len(np.unique(values)) > most and len(values) == len(weight):
+        band = bands(values, _BANDS)
+        values = (np.bincount(band, values) / np.bincount(band))[band]
+    segments = result.by(values)
+    ax = draw_segments(segments, terms, ax, is_numeric=is_numeric)
+    ax.set_xlabel("scored point" if x is None else canvas.text(name or "x"))
+    return ax
+
+
+def draw_segments(
+    segments: dict[Any, Decomposition], terms: Sequence[str] | None, ax: Any, *, is_numeric: bool
+) -> Any:
+    places = np.array(list(segments)) if is_numeric else np.arange(len(segments))
+    _draw_terms(ax := canvas.axes(ax), list(segments.values()), places, terms, is_joined=is_numeric)
+    if not is_numeric:
+        canvas.name_ticks(ax, list(segments))
+    canvas.legend(ax, "± 2 standard errors")
+    return ax
+
+
+def bands(values: np.ndarray, most: int) -> np.ndarray:
+    """Each value's number among bands of about equal size. Equal values stay together."""
+    edges = np.nanquantile(values, np.linspace(0, 1, most + 1)[1:-1], method="lower")
+    return np.unique(np.searchsorted(edges, values), return_inverse=True)[1]
+
+
+def _draw_terms(
+    ax: Any, results: list[Decomposition], places: np.ndarray, terms: Any, *, is_joined: bool
+) -> None:
+    order = np.argsort(places, kind="stable")
+    results = [results[i].drop_failed() if results[i].failed else results[i] for i in order]
+    names, sure = _chosen(results[0], terms), []
+    for number, name in enumerate(names):
+        pairs = [(getattr(own, name), getattr(own.se, name)) for own in results]
+        (value, error), (colour, marker, line) = np.array(pairs, float).T, _STYLES[name]
+        style = {"color": colour, "label": describe.TERMS[name], "markersize": 4}
+        if is_joined:
+            marker = marker if len(places) <= _MOST_MARKERS else ""
+            ax.plot(places[order], value, marker=marker, linestyle=line, **style)
+            band = value - 2 * error, value + 2 * error
+            ax.fill_between(places[order], *band, color=colour, alpha=0.18, linewidth=0)
+        else:
+            beside = places[order] + 0.08 * (number - (len(names) - 1) / 2)
+            ax.errorbar(beside, value, 2 * error, fmt=marker or "_", linewidth=1, **style)
+        sure += value[(value > 0) & ~(value < 2 * error) & np.isfinite(value)].tolist()
+    if sure and max(sure) > _WIDELY * min(sure):  # a term that may be 0 runs off the bottom
+        ax.set(
+            yscale="log", ylim=(max(min(sure), 1e-3 * np.quantile(sure, 0.25)) / 2, 2 * max(sure))
+        )
+    ax.set_ylabel(describe.loss_name(results[0].scoring.loss))
+    ax.grid(axis="y", alpha=0.25)
+
+
+def _chosen(result: Decomposition, terms: Sequence[str] | None) -> list[str]:
+    if terms is None:
+        return [name for name in _STYLES if name in describe.main_terms(result)]
+    terms, known = [terms] if isinstance(terms, str) else list(terms), describe.known_terms(result)
+    if not terms or set(terms) - set(known):
+        raise ValueError(f"`terms` must be among those that this result has: {', '.join(known)}.")
+    return terms
+
+
+def _is_number(value: Any) -> bool:
+    is_array = isinstance(value, jax.Array | np.ndarray) and value.ndim == 0
+    return (is_array or isinstance(value, numbers.Real)) and not isinstance(value, bool)
