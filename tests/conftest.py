@@ -12,6 +12,8 @@ _QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_co
 if jax.__version_info__ < (0, 11):
     _QUICK += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _QUICK)
+os.environ["MPLBACKEND"] = "agg"
+gc.set_threshold(200_000, 50, 100)  # tracing makes objects faster than the default expects
 jax.config.update("jax_enable_x64", True)
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None

@@ -46,7 +46,7 @@ def run(capsys):
 
 def test_the_demo_needs_no_extra():
     script = (
-        "import sys; sys.modules.update(pandas=None, formulaic=None, pyarrow=None)\n"
+        "import sys; sys.modules.update(pandas=None, formulaic=None, pyarrow=None, matplotlib=None)\n"
         "from bvjax._cli.main import main\n"
         "assert main(['demo']) == 0 and main(['decompose', sys.executable, 'y ~ x']) == 1"
     )
@@ -56,7 +56,7 @@ def test_the_demo_needs_no_extra():
     assert "Squared error" in done.stdout
     assert "Poisson deviance" in done.stdout
     assert done.stdout.count("best") == 2
-    assert 'pip install ".[frames]"' in done.stderr
+    assert re.search(r"pip install .*\[frames\]", done.stderr)
 
 
 def test_the_command_equals_the_library(frame, path, run):
@@ -96,6 +96,8 @@ def test_a_separated_level_is_named(frame, path, run):
     [
         {"sep": ";", "decimal": ","},
         {"sep": "\t"},
+        {"sep": "\t", "decimal": ","},
+        {"decimal": ","},
         {"encoding": "utf-8-sig", "lineterminator": "\r\n"},
         {"lineterminator": "\n\n"},
         {"quoting": 1},
@@ -104,14 +106,53 @@ def test_a_separated_level_is_named(frame, path, run):
 )
 def test_files_as_people_save_them(frame, path, options):
     frame.to_csv(path, index=False, **options)
-    read = files.read(path, None)
+    read = files.File(path).read()
     assert read.zone.tolist() == frame.zone.tolist()
     close(read.drop(columns="zone"), frame.drop(columns="zone"))
 
 
+@pytest.mark.parametrize("title", ["Policies\n", "sep=,\n", "Claims, years; and\n\n,,,\nMay,,,\n"])
+def test_a_title_is_passed_over_and_counted(frame, path, run, title):
+    clean = files.File(path).read()
+    path.write_text(title + path.read_text("utf-8"), "utf-8")
+    read = files.File(path, ["claims", "age"]).read()
+    pd.testing.assert_frame_equal(read.set_index(read.index - title.count("\n")), clean)
+
+
+def test_another_encoding_can_be_named(frame, path):
+    frame.to_csv(path, index=False, sep="\t", encoding="utf-16")
+    assert files.File(path, encoding="utf-16").read().zone.tolist() == frame.zone.tolist()
+
+
+def test_a_workbook_equals_its_csv(frame, path, run):
+    book = path.with_suffix(".xlsx")
+
+    def save(*sheets):
+        with pd.ExcelWriter(book, engine="openpyxl") as writer:
+            pd.DataFrame({"Notes": ["none"]}).to_excel(writer, sheet_name="Cover")
+            for sheet in sheets:
+                frame.to_excel(writer, sheet_name=sheet, index=False, startrow=2, startcol=1)
+                writer.sheets[sheet]["A1"] = "Policies"
+
+    save("2025")
+    assert run(book, "--json")[1] == run(path, "--json")[1] != ""
+    assert files.File(book, ["claims"]).read().index[0] == 4
+    save("2025", "2026")
+    assert "2025, 2026. Choose with --sheet" in run(book)[2]
+    assert run(book, "--sheet", "2026")[0] == 0
+
+
+def test_a_name_with_spaces_needs_backticks(frame, path, run):
+    expected = run(path, "--json")[1]
+    frame.rename(columns={"age": "Âge moyen"}).to_csv(path, index=False)
+    assert "backticks" in run(path, formula="claims ~ Âge moyen + zone")[2]
+    found = run(path, "--json", formula="claims ~ `Âge moyen` + zone")[1]
+    close(json.loads(found)["total"], json.loads(expected)["total"])
+
+
 def test_text_that_is_left_out_does_not_make_a_factor(frame, path):
     path.write_text(path.read_text("utf-8") + "1,1,unknown,Asia\n", "utf-8")
-    close(files.read(path, "zone != 'Asia'").age, frame.age)
+    close(files.File(path).read("zone != 'Asia'").age, frame.age)
 
 
 def test_points_beside_decimal_commas_are_ambiguous(path, run):
@@ -164,7 +205,10 @@ def test_a_bad_option_is_named(path, run, options, message):
     [
         ("absent.csv", None, "There is no file"),
         ("empty.csv", b"", "Cannot read empty.csv"),
-        ("titled.csv", b"Report,,\nclaims,years,age\n1,1,1\n", "Remove any title"),
+        ("sorted.csv", b"1,1,1\nclaims,years,age\n1,1,1\n", "line 1 is too full for a title"),
+        ("summed.csv", b"claims,years,age,zone\n1,1,1,a\n1,1,1,Total\n", "Line 3 says 'Total'"),
+        ("spelt.csv", b"Policies\nclaims;years;Ages;zone\n1;1;1;a\n", "Did you mean 'Ages'?"),
+        ("text.xlsx", b"claims\n1\n", "Cannot read text.xlsx as a workbook"),
         ("header.csv", b"claims,years,age,zone\n", "no rows"),
         (
             "twice.csv",

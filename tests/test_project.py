@@ -2,6 +2,8 @@ import ast
 import re
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -24,8 +26,28 @@ def test_imports_point_down(layer):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_run(page, capsys, float32):
+def test_the_examples_run(page, capsys, float32, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)), {})
     printed = capsys.readouterr().out
     assert printed
     assert "nan" not in printed
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_the_notebooks_run(path, monkeypatch):
+    def pictures():
+        outputs = (output for cell in notebook.cells for output in cell.get("outputs", []))
+        return sum("image/png" in output.get("data", {}) for output in outputs)
+
+    monkeypatch.delenv("BVJAX_DATA", raising=False)
+    monkeypatch.delenv("MPLBACKEND")
+    notebook = nbformat.read(path, 4)
+    stored = pictures()
+    nbclient.execute(notebook)
+    assert pictures() == stored > 0
+    assert not any(
+        o.get("name") == "stderr" and "Warning" in o.text
+        for c in notebook.cells
+        for o in c.get("outputs", [])
+    )

@@ -1,7 +1,6 @@
 """Decompose the error of a GLM on a CSV, Excel or Parquet file."""
 
 import argparse
-import json
 import warnings
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from bvjax._cli import model
+from bvjax._cli.output import show, show_json
 from bvjax._core.data import Data
 from bvjax._core.pytree import brief
 from bvjax._host.tables import printable
@@ -60,10 +60,9 @@ def run(options: argparse.Namespace) -> Page | None:
     if not over and isinstance(source, Bootstrap) and result.failed == result.replicates:
         learner.fit(source.data)  # raises, and names the columns
     if options.json:
-        k = {} if learner.k is None else {"k": model.plain(learner.k)}
-        print(json.dumps(_figures(result) | k, indent=2))
+        show_json(_figures(result) | ({} if learner.k is None else {"k": learner.k}))
     else:
-        print(printable(heading), result, sep="\n\n")
+        show(printable(heading), result)
     if np.all(result.failed == result.replicates):
         raise ValueError("Every replicate failed, so there are no figures.")
     if options.report is None:
@@ -118,17 +117,15 @@ def _source(options: argparse.Namespace, learner: GLM, key: Array) -> tuple[Sour
 def _figures(result: Any) -> dict[str, Any]:
     figures = _terms(result)
     names = ["replicates", "failed", "heavy_tailed"]
-    figures |= {name: model.plain(getattr(result, name)) for name in names}
+    figures |= {name: getattr(result, name) for name in names}
     if isinstance(result, Sweep):
         figures |= {"settings": result.settings, "best": result.best}
-        figures["se_vs_best"] = model.plain(result.se_vs_best)
+        figures["se_vs_best"] = result.se_vs_best
     if np.any(result.failed):
         figures["drop_failed"] = _terms(result.drop_failed())
     return figures
 
 
 def _terms(result: Any) -> dict[str, Any]:
-    values, errors = (
-        {name: model.plain(getattr(of, name)) for name in TERMS} for of in (result, result.se)
-    )
+    values, errors = ({name: getattr(of, name) for name in TERMS} for of in (result, result.se))
     return values | {"se": errors}

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from bvjax._cli.output import show
 from bvjax._core.data import Data
 from bvjax._core.design import Design
 from bvjax._core.families import Poisson
@@ -36,13 +37,14 @@ def run(options: argparse.Namespace) -> Page | None:
     key = jax.random.key(options.seed)
     curve = Simulation(_curve, np.linspace(-1, 1, 30), dispersion=0.25)
     degrees = sweep(Polynomial(), curve, {"degree": range(1, 11)}, key=key, replicates=100_000)
-    print(_CURVE, degrees, sep="\n\n", end="\n\n", flush=True)
+    show(_CURVE, f"{degrees}\n")
 
     columns, learner = motor_portfolio(), GLM(Poisson())
     data = Data(_design(columns), columns["ClaimNb"] / columns["Exposure"], columns["Exposure"])
-    world = Simulation(lambda _: columns["Frequency"], data.x, family=Poisson(), weight=data.weight)
+    rates = jnp.asarray(columns["Frequency"])
+    world = Simulation(lambda _: rates, data.x, family=Poisson(), weight=data.weight)
     shrunk = sweep(learner, world, {"k": [1, 10, 30, 100, 1000]}, key=key, replicates=200)
-    print(_PORTFOLIO, shrunk, sep="\n\n")
+    show(_PORTFOLIO, shrunk)
     if options.report is None:
         return None
 

@@ -3,7 +3,6 @@
 import argparse
 import hashlib
 import io
-import os
 import shlex
 import sys
 from collections.abc import Sequence
@@ -37,9 +36,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with jax.enable_x64(True):
             _run(options, arguments)
-    except BrokenPipeError:  # as under `head`
-        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
-        return 1
     except (ValueError, OverflowError, FitError, ImportError, OSError, MemoryError) as error:
         print(f"bvjax: error: {printable(str(error))}", file=sys.stderr)
         return 1

@@ -1,7 +1,6 @@
 """What the commands share: the file, the formula and the GLM."""
 
 import argparse
-import math
 from pathlib import Path
 from typing import Any
 
@@ -148,15 +147,3 @@ def tune_k(learner: GLM, data: Data, key: Array, groups: str | None) -> Tuning:
     except FitError:
         learner.replace(k=1).fit(data)  # may raise, and name the columns
         raise
-
-
-def plain(value: Any) -> Any:
-    """Figures for JSON, which has no NaN or infinity: they become null."""
-    value = value.tolist() if isinstance(value, Array | np.ndarray) else value
-    if isinstance(value, dict):
-        return {name: plain(each) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(plain, value))
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value if isinstance(value, str | int | float | None) else str(value)

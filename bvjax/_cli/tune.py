@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import json
 import math
 import warnings
 from typing import Any
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bvjax._cli import model
+from bvjax._cli.output import show, show_json
 from bvjax._core.data import Data
 from bvjax._core.links import Likelihood
 from bvjax._core.status import FitError
@@ -56,9 +56,9 @@ def run(options: argparse.Namespace) -> Page | None:
         f"{len(test):,} held out."
     )
     if options.json:
-        print(json.dumps(model.plain(figures), indent=2))
+        show_json(figures)
     else:
-        print(heading, _overview(figures).text(), *ratings.values(), sep="\n\n")
+        show(heading, _overview(figures).text(), *ratings.values())
     if options.report is None:
         return None
     page = model.page(options, f"{heading} The error is split by a bootstrap, at the tuned k.")

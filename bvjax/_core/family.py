@@ -166,7 +166,7 @@ def _sample(family: Family, key: Array, mu: Array, dispersion: Array, weight: Ar
         flat = jnp.broadcast_to(values, shape).ravel()
         return jnp.pad(flat, (0, -count % size), constant_values=SAFE).reshape(-1, size)
 
-    def draw(block: tuple[Array, Array, Array | None, Array | None]) -> Array:
+    def draw(block: Any) -> Array:
         key, mu, *own = block
         spread, size = (
             a if b is None else b for a, b in zip((dispersion, weight), own, strict=True)

@@ -125,4 +125,6 @@ def explained(formula: Any) -> Iterator[None]:
         ) from None
     except (FormulaicError, SyntaxError) as error:
         reason = str(error).splitlines()[0]
+        if "Missing operator" in reason:
+            reason += " Put a name that has spaces between backticks, as in `Driver Age`."
         raise ValueError(f"Cannot use the formula {str(formula)!r}: {reason}") from None

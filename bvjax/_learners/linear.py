@@ -22,6 +22,7 @@ from bvjax._learners.rating import Rating
 from bvjax._learners.summary import Summary, goodness_of_fit
 from bvjax._solvers import inference
 from bvjax._solvers.columns import Standardized, sum_of_effects
+from bvjax._solvers.hessian import Inverse
 from bvjax._solvers.problem import Penalty, Problem, Solution
 
 
@@ -153,7 +154,6 @@ class LinearModel(Model):
         contrasts = jnp.vstack([(-dot(self._centre, slopes)).at[0].set(1), slopes])[:count]
         error = jnp.sqrt(fit[1] * inference.variances(hessian, inverse, contrasts))
         error = self.unless_failed(jnp.where(inverse.kept[:count], error, jnp.nan))
-        each_error = scaling.per_unit(jnp.sqrt(fit[1] * inference.diagonal(inverse))[1:])
         shown = slice(not scaling.intercept, None)
         return Summary(
             self._names[shown],
@@ -162,8 +162,7 @@ class LinearModel(Model):
             *fit,
             self.family,
             self._likelihood.link_name,
-            self._credibilities(data.x, hessian.weight),
-            self._features.by_factor(self.unless_failed(each_error)),
+            *self._credibilities(data.x, hessian.weight, inverse, fit[1]),
         )
 
     def ratings(self, data: Any) -> dict[str, Rating]:
@@ -187,12 +186,23 @@ class LinearModel(Model):
         found = {factor.name: rating(factor) for factor in self._features.factors}
         return {name: found[name] for name in self.effects}
 
-    def _credibilities(self, x: Any, fisher_weight: Array) -> dict[str, Array]:
-        k, z = self._features.by_factor(self._penalty.l2), {}
+    def _credibilities(
+        self, x: Any, fisher_weight: Array, inverse: Inverse, dispersion: Array
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        """Each factor's Z, and the errors of its effects against their weighted mean."""
+        l2, z, errors = self._penalty.l2, {}, {}
+        places = self._features.by_factor(jnp.arange(len(l2)))
+        scale = jnp.pad(self._solution.scaling.per_unit(jnp.ones_like(l2)), (1, 0))
         for factor in self._features.factors:
-            weight = sum_by_level(fisher_weight, x.codes_of(factor), len(factor))
-            z[factor.name] = self.unless_failed(weight / (weight + k[factor.name]))
-        return z
+            weight, own = (
+                sum_by_level(fisher_weight, x.codes_of(factor), len(factor)),
+                places[factor.name],
+            )
+            share = jnp.zeros_like(scale).at[own + 1].set(weight / weight.sum())
+            variance = dispersion * inference.variances_around(inverse, scale, share)[own + 1]
+            z[factor.name] = self.unless_failed(weight / (weight + l2[own]))
+            errors[factor.name] = self.unless_failed(jnp.sqrt(variance))
+        return z, errors
 
 
 def all_but_penalty(learner: Any) -> Hashable:

@@ -18,7 +18,7 @@ class Summary(Tabular, Pytree):
 
     An aliased column has coefficient 0 and standard error NaN, as has one that `l1` holds at 0.
     `z` gives each `cred` factor the credibility of its levels, in the order of `model.levels`,
-    and `effect_error` the standard errors of their `model.effects`.
+    and `effect_error` the standard errors of their `model.effects`, against the mean effect.
     """
 
     names: tuple[str, ...] = static()

@@ -11,6 +11,7 @@ import numpy as np
 
 from bvjax._core.data import Data
 from bvjax._core.design import Design
+from bvjax._core.pytree import brief
 from bvjax._core.status import FitError
 from bvjax._host.labels import encode_labels
 from bvjax._host.tables import Table, amount, with_error
@@ -40,6 +41,15 @@ def decomposition(page: Page, result: Decomposition | Sweep) -> None:
     page.table(result.table())
     if isinstance(result, Sweep):
         page.picture(functools.partial(tradeoff, result), "The terms at each setting")
+    if isinstance(result, Sweep) and result.best is not None:
+        errors = np.asarray(result.explainable if result.total is None else result.total)
+        pairs = zip(errors - errors[result.best], np.asarray(result.se_vs_best), strict=True)
+        rows = [
+            [label, *with_error(*pair)] for label, pair in zip(result.labels(), pairs, strict=True)
+        ]
+        header = [", ".join(result.settings[0]), "excess error", "std error"]
+        note = "Settings share their training sets and scored rows, so differences are the surer."
+        page.table(Table("Against the best", header, rows, [note]))
 
 
 def glossary(page: Page, result: Decomposition) -> None:
@@ -106,7 +116,7 @@ def _by_factor(page: Page, result: Decomposition, name: str, column: Any) -> Non
         draw_segments(named, drawn, ax, is_numeric=False).set_xlabel(canvas.text(name))
 
     page.picture(draw, "The reducible error in each segment")
-    page.table(Table("", [name, "weight", *map(describe.TERMS.get, terms)], rows))
+    page.table(Table("", [name, "weight", *(describe.TERMS[term] for term in terms)], rows))
 
 
 def _segments(column: Any, weight: np.ndarray) -> tuple[list[str], np.ndarray]:
@@ -154,7 +164,7 @@ def _relativities(page: Page, learner: GLM, train: Data) -> None:
         page.add("p", _CREDIBILITY)
     for name, rating in ratings.items():
         k = learner.k[name] if isinstance(learner.k, Mapping) else learner.k
-        page.add("h3", f"{name}, with k = {amount(float(np.asarray(k)))}")
+        page.add("h3", f"{name}, with k = {brief(k)}")
         page.picture(
             functools.partial(draw_rating, rating), "Each level, before and after credibility"
         )
@@ -163,5 +173,5 @@ def _relativities(page: Page, learner: GLM, train: Data) -> None:
 
 _CREDIBILITY = (
     "Z is the weight on a level's own experience, after the other terms; the rest goes to the "
-    "complement. The intervals take k as known."
+    "complement. The intervals take k and the overall level as known."
 )

@@ -18,10 +18,15 @@ def variances(hessian: Hessian, inverse: Inverse, contrasts: Array) -> Array:
     return jax.lax.map(lambda c: dot(c, hessian.solve(inverse, c)), contrasts)
 
 
-def diagonal(inverse: Inverse) -> Array:
-    """That of H⁻¹. It leaves out any overlap among the levels of several coded factors."""
+def variances_around(inverse: Inverse, scale: Array, share: Array) -> Array:
+    """The variance of each of scale·β less their mean, which is weighted by `share`.
+
+    It leaves out any overlap among the levels of several coded factors.
+    """
     size = len(inverse.kept)
-    return jnp.sum(inverse.whitening**2, axis=1) + jnp.pad(1 / inverse.diagonal[size:], (size, 0))
+    own = jnp.sum(inverse.whitening**2, axis=1) + jnp.pad(1 / inverse.diagonal[size:], (size, 0))
+    with_mean = scale * inverse.times(scale * share)
+    return jnp.maximum(scale**2 * own - 2 * with_mean + dot(share, with_mean), 0)
 
 
 def effective_rank(hessian: Hessian, inverse: Inverse) -> Array:

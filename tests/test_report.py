@@ -1,0 +1,107 @@
+import base64
+import html.parser
+import re
+import shlex
+import xml.etree.ElementTree
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import bvjax as bv
+from bvjax._cli.main import main
+from bvjax._report import sections
+
+HOSTILE = '</td><img src="x" onerror="alert(1)">$a_$&amp;'
+FORMULA = "ClaimNb ~ DrivAge + cred(`<i>Region`)"
+
+
+class Parsed(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts, self.pictures = set(), [], []
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        if tag == "img":
+            svg = dict(attributes)["src"].removeprefix("data:image/svg+xml;base64,")
+            self.pictures.append(xml.etree.ElementTree.fromstring(base64.b64decode(svg)))
+
+    def handle_data(self, text):
+        self.texts += [text] * bool(text.strip())
+
+    def after(self, text, count):
+        place = self.texts.index(text) + 1
+        return self.texts[place : place + count]
+
+
+@pytest.fixture
+def frame():
+    frame = pd.DataFrame(bv.motor_portfolio(2000))
+    return frame.assign(**{"<i>Region": frame.Region.replace({"R01": HOSTILE, "R02": "北\x1b"})})
+
+
+@pytest.fixture
+def command(frame, tmp_path):
+    frame.to_csv(tmp_path / "a b.csv", index=False)
+    options = ["--family", "poisson", "--exposure", "Exposure", "--report", tmp_path / "r.html"]
+    return list(map(str, [tmp_path / "a b.csv", FORMULA, *options]))
+
+
+def test_a_report_holds_the_figures_and_reproduces_itself(frame, command, tmp_path, capsys):
+    assert (
+        main(["decompose", *command, "--k", "20", "--replicates", "40", "--truth", "DrivAge"]) == 0
+    )
+    page, printed = Parsed(tmp_path / "r.html"), capsys.readouterr().out
+    assert page.after("variance", 2) == list(
+        re.search(r"\nvariance +(\S+) +(\S+)", printed).groups()
+    )
+    assert not page.tags & {"i", "script", "link", "a"}
+    assert HOSTILE in page.texts
+    assert len(page.pictures) == 3
+    assert any(HOSTILE[:20] in "".join(picture.itertext()) for picture in page.pictures)
+
+    data = bv.Data.from_frame(frame, FORMULA, exposure="Exposure")
+    summary = bv.GLM(bv.Poisson(), k=20).fit(data).summary(data)
+    interval = np.exp(summary.coef[0] + 1.96 * summary.std_error[0] * np.array([0, -1, 1]))
+    np.testing.assert_allclose(np.array(page.after("Intercept", 3), float), interval, 1e-3)
+
+    again, first = (
+        shlex.split(*page.after("To reproduce this", 1)),
+        (tmp_path / "r.html").read_bytes(),
+    )
+    assert again[-2:] == ["--seed", "0"]
+    assert main(again[1:]) == 0
+    assert (tmp_path / "r.html").read_bytes() == first
+
+
+def test_tune_reports_too(command, tmp_path):
+    assert main(["tune", *command]) == 0
+    headings = {"The tuned k", "The terms by factor", "Relativities", "Credibility"}
+    assert headings <= set(Parsed(tmp_path / "r.html").texts)
+
+
+def test_the_demo_reports_too(tmp_path):
+    assert main(["demo", "--report", str(tmp_path / "r.html")]) == 0
+    page = Parsed(tmp_path / "r.html")
+    assert {"Against the best", "R22", "bvjax demo"} <= {t.split(" --")[0] for t in page.texts}
+
+
+def test_a_failed_run_leaves_an_existing_file_alone(command, tmp_path, monkeypatch, capsys):
+    (tmp_path / "r.html").write_text("mine")
+    assert main(["decompose", *command, "--where", "DrivAge < 0"]) == 1
+    monkeypatch.setattr("bvjax._cli.decompose.run", lambda options: sections.Page("new"))
+    monkeypatch.setattr("pathlib.Path.replace", lambda *_: open(tmp_path))  # noqa: SIM115
+    assert main(["decompose", *command]) == 1
+    assert (tmp_path / "r.html").read_text() == "mine"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a b.csv", "r.html"]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("a b.csv", "ends in .html"), ("no/r.html", "folder")]
+)
+def test_a_bad_place_is_refused_before_the_work(command, tmp_path, capsys, name, message):
+    assert main(["decompose", *command, "--report", str(tmp_path / name)]) == 1
+    output, error = capsys.readouterr()
+    assert (output, message in error) == ("", True)
