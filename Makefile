@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+PYTEST = $(VENV)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal
 FORMULA = ClaimNb ~ Area + VehPower + VehAge + DrivAge + BonusMalus + VehBrand + VehGas + np.log(Density) + Region
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-all lint bench notebooks
 
 # With BVJAX_DATA set, the demo goes on to a real portfolio.
 demo: $(VENV)/.frames
@@ -14,7 +15,13 @@ ifdef BVJAX_DATA
 endif
 
 test: $(VENV)/.dev
-	$(VENV)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) -m "not thorough"
+
+test-all: $(VENV)/.dev
+	$(PYTEST)
+
+notebooks: $(VENV)/.dev
+	env -u BVJAX_DATA $(VENV)/bin/jupyter-execute --inplace notebooks/*.ipynb
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .

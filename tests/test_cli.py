@@ -158,6 +158,9 @@ def test_text_that_is_left_out_does_not_make_a_factor(frame, path):
 def test_points_beside_decimal_commas_are_ambiguous(path, run):
     path.write_text("claims;years;age;zone\n1;0,5;1.234;a\n2;1;2.500;b\n")
     assert "'age' looks numeric, but has no plain number in lines 2 ('1.234')" in run(path)[2]
+    path.write_text("claims;years;age;zone\n1;1;1.234;a\n2;1;250;b\n")
+    assert "--decimal" in run(path)[2]
+    close(files.File(path, decimal=".").read().age, [1.234, 250])
 
 
 @pytest.mark.parametrize(

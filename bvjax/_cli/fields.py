@@ -17,17 +17,20 @@ _LOOKS_NUMERIC = re.compile(
 _LOOKS_LIKE_DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}([ T].*)?")
 
 
-def decimal_mark(text: Any) -> str:
-    """A comma, if some number can be read in no other way. Then a point is an error."""
+def decimal_mark(text: Any, separator: str | None) -> str:
+    """A comma, unless points are plainly decimal. Under a comma, a point in a number is an error."""
     values = [column.cat.categories.astype(str).str.strip() for _, column in text.items()]
 
     def occurs(pattern: str) -> bool:
         return any(own.str.fullmatch(pattern).any() for own in values)
 
-    if text.attrs["separator"] == ";":
-        return "," if occurs(r"-?\d+,\d+") else "."
-    has_commas = occurs(r"-?(0,\d+|\d{4,},\d+|\d+,(\d{1,2}|\d{4,}))")
-    return "," if has_commas and not occurs(r"-?\d*\.\d+") else "."
+    def is_plainly(mark: str) -> bool:
+        """Whether it stands in some number where it could not part thousands."""
+        return occurs(rf"-?((0?|\d{{4,}})[{mark}]\d+|\d+[{mark}](\d{{1,2}}|\d{{4,}}))")
+
+    if separator == ";":
+        return "," if occurs(r"-?\d+,\d+") or not is_plainly(".") else "."
+    return "," if is_plainly(",") and not occurs(r"-?\d*\.\d+") else "."
 
 
 def typed(text: Any, decimal: str) -> Any:
@@ -64,8 +67,8 @@ def refuse_numbers_as_text(frame: Any, names: Iterable[str]) -> None:
             present = [value for value in values if value.lower() not in _MISSING]
             odd = [value for value in present if not _is_number(value)] or present
             problem = f"Column {name!r} looks numeric, but has no plain number"
-            remedy = f"Use one decimal mark, and no units or thousands separators. {fix}"
-            refuse_rows(column.isin(odd), problem, remedy, column, frame.index)
+            remedy = "Use one decimal mark (see --decimal), and no units or thousands separators."
+            refuse_rows(column.isin(odd), problem, f"{remedy} {fix}", column, frame.index)
 
 
 def _typed(column: Any, decimal: str) -> Any:

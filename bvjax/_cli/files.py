@@ -30,6 +30,7 @@ class File:
     wanted: Collection[str] = ()
     encoding: str | None = None
     sheet: str | None = None
+    decimal: str | None = None
 
     def read(self, where: str | None = None, labels: Iterable[str] = ()) -> Any:
         """The rows for which `where` holds, indexed by their place. `labels` are never numbers."""
@@ -39,8 +40,10 @@ class File:
             frame = self._explaining("Parquet", self._parquet)
             return frame if where is None else frame[_chosen(frame, where)]
         is_workbook = self.path.suffix.lower() in _WORKBOOKS
-        text = self._explaining(*("a workbook", self._sheet) if is_workbook else ("CSV", self._csv))
-        decimal = fields.decimal_mark(text)
+        text, separator = self._explaining(
+            *("a workbook", self._sheet) if is_workbook else ("CSV", self._csv)
+        )
+        decimal = self.decimal or fields.decimal_mark(text, separator)
         # Typed again after the choice, which may have left out the text among a column's numbers.
         text = text if where is None else text[_chosen(fields.typed(text, decimal), where)]
         _refuse_total(text)
@@ -94,7 +97,7 @@ class File:
                 skip_blank_lines=False,
                 skipinitialspace=True,
             )
-        return _labelled(text, names, place, separator)
+        return _labelled(text, names, place), separator
 
     def _sheet(self) -> Any:
         extras.load("python_calamine")
@@ -116,7 +119,7 @@ class File:
                 f"the data could be in {listing([name, *others])}. Choose with --sheet."
             )
         place, names = self._header(starts[name])
-        return _labelled(sheets[name][place + 1 :].fillna(""), names, place, None)
+        return _labelled(sheets[name][place + 1 :].fillna(""), names, place), None
 
     def _likeness(self, row: list[str]) -> tuple[int, int]:
         """How much a row looks like the header."""
@@ -141,14 +144,12 @@ def _names(row: list[str]) -> list[str]:
     return [unicodedata.normalize("NFC", str(name)).strip() for name in row]
 
 
-def _labelled(text: Any, names: list[str], place: int, separator: str | None) -> Any:
+def _labelled(text: Any, names: list[str], place: int) -> Any:
     """The rows below the header that are not blank, indexed by line."""
     text = text.astype("category").set_axis(names, axis=1)
     text.index = extras.load("pandas").RangeIndex(place + 2, place + 2 + len(text), name="line")
     filled = [(own.cat.categories.str.strip() != "")[own.cat.codes] for _, own in text.items()]
-    text = text[np.any(filled, axis=0)]
-    text.attrs["separator"] = separator
-    return text
+    return text[np.any(filled, axis=0)]
 
 
 def _refuse_total(text: Any) -> None:

@@ -54,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--where", metavar="EXPR", help='use only the rows where this holds, as in "Exposure > 0"')
     add("--sheet", help="of a workbook, where several have the formula's columns")
     add("--encoding", help="of a CSV file that is not UTF-8, such as cp1252")
+    add("--decimal", choices=".,", metavar="MARK", help="a point or a comma, where it is in doubt")
     add("--penalty", type=float, default=0.0, help="the ridge penalty (default 0)")
     add("--json", action="store_true", help="print the figures as JSON")
 
@@ -79,7 +80,9 @@ def frame(options: argparse.Namespace) -> Any:
     )
     numeric |= {options.exposure, options.weight, options.offset}
     labels = (every | {options.groups}) - numeric - {None}
-    file = files.File(options.file, labels | numeric, options.encoding, options.sheet)
+    file = files.File(
+        options.file, labels | numeric, options.encoding, options.sheet, options.decimal
+    )
     return file.read(options.where, labels)
 
 
