@@ -46,7 +46,8 @@ def run(capsys):
 
 def test_the_demo_needs_no_extra():
     script = (
-        "import sys; sys.modules.update(pandas=None, formulaic=None, pyarrow=None, matplotlib=None)\n"
+        "import sys\n"
+        "sys.modules.update(pandas=None, formulaic=None, pyarrow=None, matplotlib=None)\n"
         "from bvjax._cli.main import main\n"
         "assert main(['demo']) == 0 and main(['decompose', sys.executable, 'y ~ x']) == 1"
     )

@@ -37,7 +37,8 @@ def line(ax, label):
 
 def test_tradeoff_draws_the_terms_in_order_with_bands_and_the_best(degrees):
     given, order = plt.subplots()[1], np.array([1, 2, 0])
-    assert (ax := bv.plot.tradeoff(degrees, ax=given)) is given
+    ax = bv.plot.tradeoff(degrees, ax=given)
+    assert ax is given
     close(line(ax, "variance"), [[1, 3, 5], degrees.variance[order]])
     close(line(ax, "best")[0], degrees.settings[degrees.best]["degree"])
     top = ax.collections[0].get_paths()[0].vertices[:, 1].max()

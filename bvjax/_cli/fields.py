@@ -18,7 +18,7 @@ _LOOKS_LIKE_DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}([ T].*)?")
 
 
 def decimal_mark(text: Any, separator: str | None) -> str:
-    """A comma, unless points are plainly decimal. Under a comma, a point in a number is an error."""
+    """A comma, unless points are plainly decimal. Under a comma, a point is an error."""
     values = [column.cat.categories.astype(str).str.strip() for _, column in text.items()]
 
     def occurs(pattern: str) -> bool:

@@ -1,5 +1,6 @@
 """Products at full precision, and loops that keep their working set in cache."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -29,6 +30,13 @@ def inner(a: Array, b: Array) -> Array:
 def total(values: Array) -> Array:
     """The sum along the first axis, as a product: XLA's CPU reduces a broadcast very slowly."""
     return jnp.tensordot(jnp.ones(len(values), values.dtype), values, 1, precision="highest")
+
+
+def sum_of_few(values: Array) -> Array:
+    """The sum along a short first axis, which fuses with what makes the values."""
+    if len(values) > 8:
+        return values.sum(axis=0, dtype=values.dtype)
+    return functools.reduce(jnp.add, values)
 
 
 @jax.jit

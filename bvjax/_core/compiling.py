@@ -32,7 +32,15 @@ def wide_jit(function: Callable[..., Any], *, serial: bool = False, **jit_option
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
+        if is_traced(lax.neg(0)):
+            arguments = jax.tree.map(_hidden_if_large, arguments)
         return chosen(arguments)(*arguments)
 
     call.trace = lambda *arguments: chosen(arguments).trace(*arguments)  # type: ignore[attr-defined]
     return call
+
+
+def _hidden_if_large(leaf: Any) -> Any:
+    """Data that the caller's `jit` closes over is a constant, on which XLA would do slow sums."""
+    is_large = not is_traced(leaf) and getattr(leaf, "size", 0) > 4096
+    return lax.optimization_barrier(leaf) if is_large else leaf

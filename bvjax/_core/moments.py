@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float, Int
 
 from bvjax._core.arrays import SAFE
 from bvjax._core.backend import block_size
-from bvjax._core.blocks import Block, dot, fold_blocks, sum_blocks, total
+from bvjax._core.blocks import Block, dot, fold_blocks, sum_blocks, sum_of_few, total
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family
 from bvjax._core.pytree import Pytree, evolve, select
@@ -147,7 +147,7 @@ class Tally(Pytree):
         has_any = self.count.any(axis=1)
         anchor = _pick(self.anchor, has_any.argmax(axis=0))
         moved = jax.vmap(lambda one: one._moved_to(loss, anchor))(self)
-        sums = jax.tree.map(lambda leaf: leaf.sum(axis=0, dtype=leaf.dtype), moved)
+        sums = jax.tree.map(sum_of_few, moved)
         suspects = jnp.where(has_any[..., None], jnp.stack([self.anchor, self.farthest]), anchor)
         whole = evolve(sums, anchor=anchor, farthest=anchor)
         return whole._with_farthest(loss, share, jnp.concatenate(suspects))

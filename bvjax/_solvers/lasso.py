@@ -14,7 +14,7 @@ _SWEEPS_PER_ROUND = 5
 def sweep(matrix: Array, l1: Array, point: Array, gradient: Array, count: Array | int) -> Array:
     """`count` sweeps of coordinate descent, from a point where the quadratic has this gradient.
 
-    A coordinate whose `l1` is infinite stays at 0.
+    A coordinate whose `l1` is infinite stays at 0. A second axis runs over replicates.
     """
     diagonal = jnp.diagonal(matrix)
     reach = jnp.where(diagonal > 0, 1 / diagonal, 0)
@@ -24,7 +24,9 @@ def sweep(matrix: Array, l1: Array, point: Array, gradient: Array, count: Array 
         (point, gradient), j = state, lax.rem(i, jnp.int32(len(l1)))
         target = point[j] - gradient[j] * reach[j]
         best = target - jnp.clip(target, -threshold[j], threshold[j])
-        return point.at[j].set(best), gradient + matrix[j] * (best - point[j])
+        column = jnp.expand_dims(matrix[j], range(1, point.ndim))
+        moved = lax.dynamic_update_index_in_dim(point, best, j, 0)
+        return moved, gradient + column * (best - point[j])
 
     return lax.fori_loop(jnp.int32(0), jnp.int32(count * len(l1)), update, (point, gradient))[0]
 

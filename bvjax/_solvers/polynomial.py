@@ -17,6 +17,7 @@ from bvjax._core.blocks import dot, flags, map_batched, once, total
 from bvjax._core.pytree import Pytree, evolve
 
 _CELLS_PER_BLOCK = 2**13
+_VECTOR = 16  # the fewest replicates in a block; more where each block builds the same basis
 
 
 class Recurrence(Pytree):
@@ -127,7 +128,9 @@ def _fit_batch(degree: int, size: int, batched: list[bool], *arrays: Array) -> t
         count = fits.coef.shape[-1]
         return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf.T, (count, *leaf.T.shape[1:])), fits)
 
-    most = block_size(_CELLS_PER_BLOCK) // arrays[0].shape[-1]
+    most = max(
+        block_size(_CELLS_PER_BLOCK) // arrays[0].shape[-1], _VECTOR * (1 + 3 * shares_points)
+    )
     fits = map_batched(fit_block, list(arrays), batched, most)
     if not shares_points:
         return fits, flags(fits, True)

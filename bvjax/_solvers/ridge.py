@@ -24,7 +24,7 @@ from bvjax._solvers.problem import Penalty, Problem, Solution
 from bvjax._solvers.trust import flatness, is_cancelling, is_grainy
 
 # Larger designs go through XᵀWX, which replicates with their own weights can compute together.
-_MOST_CELLS_TO_DECOMPOSE = 2**16
+_MOST_CELLS_TO_DECOMPOSE = 2**14
 _REFINEMENTS = 3
 
 

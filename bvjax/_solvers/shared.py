@@ -130,8 +130,7 @@ def _proximal_step(
 ) -> tuple[_Search, Array]:
     """With `l1`: coordinate descent on the pooled Hessian, and the distance that was left."""
     l1 = jnp.where(guide.factor.clear, penalty.l1, jnp.inf)
-    sweep = jax.vmap(lasso.sweep, (None, None, 1, 1, None), 1)
-    coef = sweep(guide.matrix, l1, search.coef, gradient, _SWEEPS_PER_PASS)
+    coef = lasso.sweep(guide.matrix, l1, search.coef, gradient, _SWEEPS_PER_PASS)
     # The least subgradient, unlike a step, is not small merely because descent is slow.
     price = penalty.l1[:, None]
     at_zero = gradient - jnp.clip(gradient, -price, price)

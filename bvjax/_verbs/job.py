@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from bvjax._core.blocks import sum_of_few
 from bvjax._core.pytree import Pytree
 
 
@@ -65,7 +66,7 @@ class Sum(Job):
         return jax.tree.map(jnp.add, state, self.summand(indices, wanted))
 
     def merge(self, states: Any) -> Any:
-        return jax.tree.map(lambda leaf: leaf.sum(axis=0, dtype=leaf.dtype), states)
+        return jax.tree.map(sum_of_few, states)
 
 
 def advance(
