@@ -95,7 +95,7 @@ def _response(
 
     def solve(_: Any, vector: Array) -> Array:
         vector = jnp.where(active, vector, 0)
-        if head_start is None or (guide := head_start[1].guide) is None:
+        if head_start is None or problem.x.levels or (guide := head_start[1].guide) is None:
             return by_own_hessian(vector)
 
         # As in the fit, the pooled Hessian spares each replicate its own.

@@ -23,7 +23,7 @@ LEAST_CURVATURE = 0.01
 
 
 class Guide(Pytree):
-    """The pooled Hessian.
+    """The pooled Hessian, over the dense columns.
 
     The witnesses are a few rows, sampled by leverage. Scaled as they are, their Gram matrix under
     a replicate's weights estimates its whitened Hessian, and is singular whenever that is.
@@ -34,12 +34,21 @@ class Guide(Pytree):
     is_clear: Bool[Array, ""]  # whether the pooled fit succeeded, and this matrix resolves it
     witness_rows: Int[Array, " witnesses"]
     witnesses: Float[Array, "k witnesses"]
+    directions: Float[Array, "k+levels k"]  # the whitening, with any levels kept at their best
 
     @classmethod
     def of(cls, problem: Problem, design: Standardized, fit: Solution, matrix: Array) -> "Guide":
         z, factor = design.dense.z, factorize(matrix, ~fit.aliased)
-        _, weight, eta = problem.at(problem.data, dot(fit.coef, z))
+        _, weight, eta = problem.at(problem.data, design.columns.times(fit.coef))
         curvature = problem.likelihood.expected_curvature(eta)
+        directions, is_clear = factor.whitening, factor.clear
+        if design.columns.levels:
+            # Newton's matrix is what the levels leave. Only the whole one shows a missing column.
+            hessian = problem.hessian(design.scaling, design.columns, fit.coef)
+            quadratic = hessian.quadratic(jnp.zeros_like(weight), jnp.zeros_like(hessian.l2))
+            directions, following = quadratic.along(directions), quadratic.along(jnp.eye(len(z)))
+            matrix += gram(following[len(z) :].T, quadratic.diagonal[len(z) :])
+            factor = factorize(matrix, ~fit.aliased)
         rows, copies = jnp.arange(len(weight)), jnp.ones_like(weight)
         if len(rows) > (wanted := _WITNESSES_PER_COLUMN * len(z)):
 
@@ -54,8 +63,8 @@ class Guide(Pytree):
             rows = jnp.searchsorted(jnp.cumsum(leverage), (jnp.arange(wanted) + 0.5) * spacing)
             copies = spacing / leverage[rows]
         witnesses = dot(factor.whitening.T, z[:, rows]) * jnp.sqrt(curvature[rows] * copies)
-        is_clear = (fit.status == Status.OK) & (factor.clear | fit.aliased).all()
-        return cls(matrix, factor, is_clear, rows, finite_or_zero(witnesses))
+        is_clear = (fit.status == Status.OK) & (is_clear & factor.clear | fit.aliased).all()
+        return cls(matrix, factor, is_clear, rows, finite_or_zero(witnesses), directions)
 
     def holds_for(self, data: Data, l2: Array) -> Bool[Array, " r"]:
         """Whether each of a batch of weights leaves every direction determined.
@@ -74,7 +83,7 @@ class Guide(Pytree):
 
 
 class Pilot(Pytree):
-    """With a coded factor there is no `guide`, and replicates borrow only their start."""
+    """With several coded factors there is no `guide`, and replicates borrow only their start."""
 
     solution: Solution
     guide: Guide | None
@@ -82,7 +91,9 @@ class Pilot(Pytree):
     @classmethod
     def of(cls, problem: Problem, design: Standardized, guess: Solution | None = None) -> "Pilot":
         fit, matrix = newton(problem, design, guess)
-        return cls(fit, None if design.columns.levels else Guide.of(problem, design, fit, matrix))
+        return cls(
+            fit, None if len(design.columns.levels) > 1 else Guide.of(problem, design, fit, matrix)
+        )
 
 
 def pool(problem: Problem, varies: Data, size: int) -> Problem:

@@ -3,7 +3,8 @@
 Every replicate starts at the fit to the pooled data, in coordinates where the pooled Hessian is
 the identity, and BFGS learns the rest. That needs no Hessian of its own. A replicate is accepted
 only if its gradient vanishes and its curvature is near the pooled one; Newton's method takes the
-others, and so gives every diagnosis.
+others, and so gives every diagnosis. The levels of one coded factor follow each step, and then take
+a Newton step of their own.
 """
 
 import functools
@@ -18,7 +19,7 @@ from jaxtyping import Float, Int
 
 from bvjax._core.arrays import finite_or_zero
 from bvjax._core.backend import block_size
-from bvjax._core.blocks import dot, inner, once, total, vmap_axes
+from bvjax._core.blocks import Block, dot, fold_blocks, inner, total, vmap_axes
 from bvjax._core.data import Data
 from bvjax._core.pytree import evolve
 from bvjax._solvers import lasso
@@ -35,7 +36,7 @@ _SWEEPS_PER_PASS = 8
 class _Search(NamedTuple):
     """BFGS, with replicates along the last axis. All but `coef` is in whitened coordinates."""
 
-    coef: Float[Array, "k r"]
+    coef: Float[Array, "k+levels r"]
     step: Float[Array, "k r"]  # the one that led to `coef`
     gradient: Float[Array, "k r"]  # before that step
     inverse: Float[Array, "k k r"]
@@ -50,17 +51,17 @@ def solve_batch(problem: Problem, varies: Data, design: Standardized, pilot: Pil
 
     def solve_one(index: Array) -> Solution:
         rows = jax.tree.map(lambda leaf, each: leaf[index] if each else leaf, problem.data, varies)
-        guess = pilot.solution if pilot.guide is None else None
+        guess = pilot.solution if design.columns.levels else None
         return evolve(newton(evolve(problem, data=rows), design, guess)[0], scaling=None)
 
     if (guide := pilot.guide) is None:
         return lax.map(solve_one, jnp.arange(len(eligible)))
     penalty = problem.penalty.scaled(design.scaling)
-    eligible &= guide.is_clear
+    eligible &= guide.is_clear & ~(penalty.l1.any() & bool(design.columns.levels))
     if varies.prior_weight or varies.count:
-        eligible &= guide.holds_for(problem.data, penalty.l2)
+        eligible &= guide.holds_for(problem.data, penalty.l2[: design.dense.width])
 
-    standardized = evolve(problem, data=evolve(problem.data, x=design.dense.z), penalty=penalty)
+    standardized = evolve(problem, data=evolve(problem.data, x=design.dense), penalty=penalty)
     end = _search(standardized, pilot.solution.coef, guide, eligible)
     each = evolve(pilot.solution, coef=None, scaling=None, iterations=end.passes)
     each = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(eligible), *leaf.shape)), each)
@@ -68,21 +69,26 @@ def solve_batch(problem: Problem, varies: Data, design: Standardized, pilot: Pil
 
 
 def _search(problem: Problem, start: Array, guide: Guide, eligible: Array) -> _Search:
-    whitening, root = guide.factor.whitening, guide.factor.root
+    whitening, root, size = guide.factor.whitening, guide.factor.root, len(guide.matrix)
     diagonal = jnp.abs(jnp.diagonal(guide.matrix))
     # How much rounding in the gradient grows in a step.
     gain = jnp.sqrt(dot(diagonal, whitening**2).max())
 
     def advance(search: _Search, dtype: DTypeLike, accuracy: float) -> _Search:
-        gradient = _gradient(problem, search.coef, dtype)
-        moved, distance = lax.cond(
-            problem.penalty.l1.any(),
-            lambda: _proximal_step(search, gradient, guide, problem.penalty),
-            lambda: _quasi_newton_step(search, dot(whitening.T, gradient), whitening),
-        )
+        gradient, level_curvature = _gradient(problem, search.coef, dtype)
+        smoothly = functools.partial(_quasi_newton_step, search, gradient, guide.directions)
+        if len(level_curvature):
+            moved, distance = _with_level_steps(
+                *smoothly(), gradient[size:], level_curvature, problem
+            )
+        else:
+            by_lasso = functools.partial(_proximal_step, search, gradient, guide, problem.penalty)
+            moved, distance = lax.cond(problem.penalty.l1.any(), by_lasso, smoothly)
         # Sizes are root mean squares of η, weighted by the pooled curvature.
-        unit = _norm(dot(root.T, search.coef)[1:]) + problem.likelihood.is_unitless * root[0, 0]
-        rounding = gain * unit + 8 * jnp.sqrt(dot(diagonal, search.coef**2))
+        unit = (
+            _norm(dot(root.T, search.coef[:size])[1:]) + problem.likelihood.is_unitless * root[0, 0]
+        )
+        rounding = gain * unit + 8 * jnp.sqrt(dot(diagonal, search.coef[:size] ** 2))
         error = distance / (accuracy * unit + jnp.finfo(dtype).eps * rounding + 1e-30)
         sound = jnp.isfinite(error) & ~jnp.isnan(search.error)
         return moved._replace(
@@ -99,9 +105,9 @@ def _search(problem: Problem, start: Array, guide: Guide, eligible: Array) -> _S
             search._replace(step=zeros, error=jnp.where(eligible, jnp.inf, jnp.nan)),
         )
 
-    zeros = jnp.zeros((len(start), len(eligible)))
-    identity = jnp.eye(len(start))[:, :, None] + zeros
-    search = _Search(start[:, None] + zeros, zeros, zeros, identity, zeros[0], jnp.int32(0))
+    zeros = jnp.zeros((size, len(eligible)))
+    identity = jnp.eye(size)[:, :, None] + zeros
+    search = _Search(start[:, None] + zeros[0], zeros, zeros, identity, zeros[0], jnp.int32(0))
     if start.dtype == jnp.float32:
         return converge(search, jnp.float32, 2e-6, _MAX_PASSES)
     # Float32 is twice as fast, and on all but nearly collinear columns it gets close. No secant
@@ -110,19 +116,49 @@ def _search(problem: Problem, start: Array, guide: Guide, eligible: Array) -> _S
     return converge(search, jnp.float64, 1e-8, search.passes // 2 + _MAX_PASSES)
 
 
-def _gradient(problem: Problem, coef: Float[Array, "k r"], dtype: DTypeLike) -> Array:
-    """The gradient of all but `l1`."""
-    narrow = coef.T.astype(dtype)
+def _gradient(problem: Problem, coef: Array, dtype: DTypeLike) -> tuple[Array, Array]:
+    """The gradient of all but `l1`, and the curvature in each coded level."""
+    columns: Any = problem.data.x
+    size, likelihood, l2 = columns.width, problem.likelihood, problem.penalty.l2[:, None]
+    slopes, effects = coef[:size].astype(dtype), coef[size:].astype(dtype)
 
-    def summand(rows: Data) -> Array:
-        rows = jax.tree.map(lambda leaf: leaf.astype(dtype), rows)
-        eta = dot(narrow, rows.x) + (0 if rows.offset is None else rows.offset)
-        score = jnp.where(rows.weight > 0, rows.weight * problem.likelihood.score(rows.y, eta), 0)
-        return inner(score, rows.x).astype(coef.dtype)
+    def add_block(sums: list[Array], block: Block) -> list[Array]:
+        rows: Any = block.of(problem.data)
+        weight = jnp.where(block.fresh, rows.weight.astype(dtype), 0)
+        z, y = rows.x.z.astype(dtype), rows.y.astype(dtype)
+        offset = jnp.zeros((), dtype) if rows.offset is None else rows.offset.astype(dtype)
 
-    rows = max(block_size(_CELLS_PER_BLOCK) // sum(coef.shape), 1024)
-    sums = problem.data.sum_blocks(summand, rows, axis=-1)
-    return once(sums).T + problem.penalty.l2[:, None] * coef
+        def weighted(values: Array) -> Array:
+            return jnp.where(weight > 0, weight * values, 0)
+
+        if not columns.levels:
+            score = weighted(likelihood.score(y, dot(slopes.T, z) + offset))
+            return [sums[0] + inner(score, z).T, *sums[1:]]
+        # With replicates last, a row reads and adds to its level's in whole vectors.
+        (codes,), (y, weight, offset) = (
+            rows.x.codes,
+            (jnp.atleast_2d(v).T for v in (y, weight, offset)),
+        )
+        eta = dot(z.T, slopes) + jnp.take(effects, codes, axis=0, fill_value=0) + offset
+        parts = [weighted(of(y, eta)) for of in (likelihood.score, likelihood.observed_curvature)]
+        by_level = (
+            old.at[codes].add(new, mode="drop") for old, new in zip(sums[1:], parts, strict=True)
+        )
+        return [sums[0] + dot(z, parts[0]), *by_level]
+
+    blank = [jnp.zeros_like(coef[:size]), jnp.zeros_like(effects), jnp.zeros_like(effects)]
+    most = max(block_size(_CELLS_PER_BLOCK) // (size + coef.shape[1]), 1024)
+    *parts, curvature = fold_blocks(add_block, blank, columns.z.shape[1], most)
+    return jnp.vstack(parts) + l2 * coef, jnp.maximum(curvature, 0) + l2[size:]
+
+
+def _with_level_steps(
+    search: _Search, distance: Array, gradient: Array, curvature: Array, problem: Problem
+) -> tuple[_Search, Array]:
+    longest = 1 if problem.likelihood.is_unitless else jnp.inf
+    step = jnp.clip(-gradient / curvature, -longest, longest)
+    moved = search._replace(coef=search.coef.at[-len(step) :].add(step))
+    return moved, jnp.hypot(distance, _norm(gradient * lax.rsqrt(curvature)))
 
 
 def _proximal_step(
@@ -140,7 +176,7 @@ def _proximal_step(
 
 def _quasi_newton_step(search: _Search, gradient: Array, whitening: Array) -> tuple[_Search, Array]:
     """The next point, and the distance that was left."""
-    inverse, step = _update(search, gradient)
+    inverse, step = _update(search, gradient := dot(whitening.T, gradient))
     # Curvature that collapses is the mark of separation, and may be as low where no step has been.
     growth = jnp.sum(jnp.diagonal(inverse) - 1, axis=-1)
     doubt = jnp.where(growth < 1 / LEAST_CURVATURE, jnp.maximum(growth, 1), jnp.nan)
