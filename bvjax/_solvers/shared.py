@@ -19,7 +19,7 @@ from jaxtyping import Float, Int
 
 from bvjax._core.arrays import finite_or_zero
 from bvjax._core.backend import block_size
-from bvjax._core.blocks import Block, dot, fold_blocks, inner, total, vmap_axes
+from bvjax._core.blocks import Block, dot, fold_blocks, inner, once, total, vmap_axes
 from bvjax._core.data import Data
 from bvjax._core.pytree import evolve
 from bvjax._solvers import lasso
@@ -121,6 +121,7 @@ def _gradient(problem: Problem, coef: Array, dtype: DTypeLike) -> tuple[Array, A
     columns: Any = problem.data.x
     size, likelihood, l2 = columns.width, problem.likelihood, problem.penalty.l2[:, None]
     slopes, effects = coef[:size].astype(dtype), coef[size:].astype(dtype)
+    with_unseen = jnp.pad(effects, ((0, 1), (0, 0)))
 
     def add_block(sums: list[Array], block: Block) -> list[Array]:
         rows: Any = block.of(problem.data)
@@ -133,23 +134,23 @@ def _gradient(problem: Problem, coef: Array, dtype: DTypeLike) -> tuple[Array, A
 
         if not columns.levels:
             score = weighted(likelihood.score(y, dot(slopes.T, z) + offset))
-            return [sums[0] + inner(score, z).T, *sums[1:]]
+            return [sums[0] + inner(score, z), *sums[1:]]
         # With replicates last, a row reads and adds to its level's in whole vectors.
         (codes,), (y, weight, offset) = (
             rows.x.codes,
             (jnp.atleast_2d(v).T for v in (y, weight, offset)),
         )
-        eta = dot(z.T, slopes) + jnp.take(effects, codes, axis=0, fill_value=0) + offset
+        eta = dot(z.T, slopes) + jnp.take(with_unseen, codes, axis=0, mode="clip") + offset
         parts = [weighted(of(y, eta)) for of in (likelihood.score, likelihood.observed_curvature)]
         by_level = (
             old.at[codes].add(new, mode="drop") for old, new in zip(sums[1:], parts, strict=True)
         )
-        return [sums[0] + dot(z, parts[0]), *by_level]
+        return [sums[0] + dot(z, parts[0]).T, *by_level]
 
-    blank = [jnp.zeros_like(coef[:size]), jnp.zeros_like(effects), jnp.zeros_like(effects)]
+    blank = [jnp.zeros_like(coef[:size].T), jnp.zeros_like(effects), jnp.zeros_like(effects)]
     most = max(block_size(_CELLS_PER_BLOCK) // (size + coef.shape[1]), 1024)
-    *parts, curvature = fold_blocks(add_block, blank, columns.z.shape[1], most)
-    return jnp.vstack(parts) + l2 * coef, jnp.maximum(curvature, 0) + l2[size:]
+    dense, by_level, curvature = fold_blocks(add_block, blank, columns.z.shape[1], most)
+    return jnp.vstack([once(dense).T, by_level]) + l2 * coef, jnp.maximum(curvature, 0) + l2[size:]
 
 
 def _with_level_steps(
