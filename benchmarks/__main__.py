@@ -35,7 +35,7 @@ def main():
 
     from benchmarks import case, chart, measure, rows, survey  # they read the settings above
 
-    known = survey.FEATURES if options.survey else rows.ROWS
+    known = [*survey.FEATURES, survey.CALLS] if options.survey else rows.ROWS
     if unknown := set(options.rows) - set(known):
         parser.error(f"no row {', '.join(unknown)}. Choose from: {', '.join(known)}")
     alone(measure.describe_machine)

@@ -8,6 +8,7 @@ import numpy as np
 
 import bvjax as bv
 from benchmarks.case import KEY
+from benchmarks.cases.portfolios import FORMULA
 from benchmarks.timing import duration, median_seconds, seconds
 
 
@@ -62,11 +63,17 @@ FEATURES = {
     "KFold": functools.partial(_portfolio, lambda d: bv.KFold(d, repeats=4), "cred(Region)"),
     "cred": functools.partial(_portfolio, _bootstrap, "cred(Town)"),
 }
+CALLS = "calls"
 _SIZES = {"small": (300, 2000), "large": (7000, 200)}
 
 
 def measure(name, scale):
     """Print each interface's time for one replicate, and in brackets its whole first call."""
+    if name == CALLS:
+        for label, run in _calls():
+            first = seconds(run)
+            print(f"{label}: {duration(median_seconds(run, 0.3))} ({first:.1f} s)")
+        return
     for size, (rows, replicates) in _SIZES.items():
         cells = []
         for interface, (run, count) in _interfaces(
@@ -102,3 +109,31 @@ def _interfaces(learner, source, replicates):
     yield "vmap", (lambda: jax.vmap(fit, axes)(*batch), len(outcomes))
     if jax.tree.leaves(learner):
         yield "grad", (lambda: jax.grad(risk)(learner), count)
+
+
+def _calls():
+    """Whole calls that are no study of many replicates."""
+    import pandas as pd
+
+    means = jnp.asarray(np.random.default_rng(0).uniform(0.01, 0.9, 100_000))
+    for family in (
+        bv.Poisson(),
+        bv.Gamma(),
+        bv.Tweedie(1.5),
+        bv.Binomial(),
+        bv.NegativeBinomial(2),
+    ):
+        yield f"{family} noise at 100,000 means", functools.partial(family.noise, means)
+    for rows in (1000, 1_000_000):
+        frame = pd.DataFrame(bv.motor_portfolio(rows))
+        read = functools.partial(bv.Data.from_frame, frame, FORMULA, exposure="Exposure")
+        yield f"from_frame, {rows:,} rows", read
+    model = bv.GLM(bv.Poisson()).fit(read())
+    yield "predict from that frame", lambda: model.predict(frame)
+    world, line = bv.Simulation(jnp.sin, np.linspace(-1, 1, 30)), bv.Polynomial(3)
+    yield (
+        "decompose, 100 replicates of 30 rows",
+        lambda: bv.decompose(line, world, key=KEY, replicates=100),
+    )
+    yield "exact, the same", lambda: bv.exact(line, world)
+    yield "tune, the same", lambda: bv.tune(bv.Ridge(), world, key=KEY, replicates=100)

@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import re
 from pathlib import Path
 
 import hypothesis
@@ -26,6 +27,24 @@ jax.monitoring.register_event_duration_secs_listener(
         event.endswith("backend_compile_duration") and _compilations.append(event)
     )
 )
+
+
+# Slow variants of tests whose other variants, or a notebook, run every time.
+_THOROUGH = [
+    r"test_contract.py.*[\[-](robust|gamma)",
+    r"keep_second_derivatives\[sweep",
+    r"total_and_has_two_derivatives\[(kfold|bootstrap)",
+    r"not_canonical\[probit",
+    r"gradients_equal_penalized_dummies\[several",
+    r"deviance_of_fresh_outcomes\[(Negative|Tweedie|Inverse)",
+    r"beats_a_fine_grid\[(Tweedie|Gamma)",
+    r"descends_twice",
+]
+
+
+def pytest_itemcollected(item):
+    if any(re.search(pattern, item.nodeid) for pattern in _THOROUGH):
+        item.add_marker("thorough")
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The `bvjax` command."""
 
 import argparse
+import gc
 import hashlib
 import io
 import shlex
@@ -31,6 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             module.add_arguments(command)
     if isinstance(sys.stdout, io.TextIOWrapper):  # not every console can show ² and ±
         sys.stdout.reconfigure(errors="backslashreplace")
+    gc.set_threshold(200_000, 50, 100)  # tracing makes many objects, and little garbage
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     options = parser.parse_args(arguments)
     try:

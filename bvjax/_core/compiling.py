@@ -12,8 +12,12 @@ from bvjax._core.arrays import is_traced
 
 
 def is_transformed(arguments: Any) -> bool:
-    """Whether a call is under `jit`, `vmap` or `grad`. Under `jit`, even −0 is traced."""
-    return is_traced((arguments, lax.neg(0)))
+    """Whether a call is under `jit`, `vmap` or `grad`."""
+    return is_traced(arguments) or _is_under_jit()
+
+
+def _is_under_jit() -> bool:
+    return is_traced(lax.neg(0))  # there, even this is traced
 
 
 def wide_jit(function: Callable[..., Any], *, serial: bool = False, **jit_options: Any) -> Any:
@@ -27,16 +31,16 @@ def wide_jit(function: Callable[..., Any], *, serial: bool = False, **jit_option
     nested = jax.jit(function, **jit_options)
     outermost = jax.jit(function, compiler_options=options, **jit_options)
 
-    def chosen(arguments: Any) -> Any:
-        return outermost if backend.is_cpu() and not is_transformed(arguments) else nested
+    def bare() -> Any:  # not chosen on import, which must not start a back end
+        return outermost if backend.is_cpu() else nested
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        if is_traced(lax.neg(0)):
-            arguments = jax.tree.map(_hidden_if_large, arguments)
-        return chosen(arguments)(*arguments)
+        if _is_under_jit():
+            return nested(*jax.tree.map(_hidden_if_large, arguments))
+        return (nested if is_traced(arguments) else bare())(*arguments)
 
-    call.trace = lambda *arguments: chosen(arguments).trace(*arguments)  # type: ignore[attr-defined]
+    call.trace = lambda *arguments: bare().trace(*arguments)  # type: ignore[attr-defined]
     return call
 
 

@@ -111,6 +111,11 @@ class Data(Pytree):
     def share(self) -> Array:
         return self.weight / self.weight.sum()
 
+    @property
+    def y_less_offset(self) -> Array:
+        """What a smoother fits, finite in every row. It leaves the weights out, which may vary."""
+        return finite_or_zero(self.y if self.offset is None else self.y - self.offset)
+
     def __len__(self) -> int:
         return len(self.y)
 

@@ -1,5 +1,6 @@
 """The predictors made from a frame."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -102,6 +103,11 @@ def values_of(
             "except beside an intercept. Use center(x), or turn on jax_enable_x64."
         )
     return values_of(x.pick(columns), -shift)
+
+
+def matrix_of(x: Points, origin: np.ndarray | float = 0.0) -> Array:
+    """The values less `origin`, with one row for each point."""
+    return values_of(x, origin).reshape(len(x), math.prod(x.shape[1:]))
 
 
 def stored_values(x: Points) -> Array:

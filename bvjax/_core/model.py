@@ -15,10 +15,10 @@ from bvjax._core.design import (
     Design,
     Points,
     as_design_or_points,
+    matrix_of,
     refuse_factors,
     schema_of,
     stored_values,
-    values_of,
 )
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family
@@ -62,7 +62,7 @@ class Layout(Pytree):
     def matrix(self, x: Points, learner: str) -> Array:
         """The columns less `origin`, for a learner that a shift does not change."""
         refuse_factors(x, learner)
-        return values_of(x, self.origin).reshape(len(x), math.prod(x.shape[1:]))
+        return matrix_of(x, self.origin)
 
     def variable(self, x: Points, learner: str) -> Array:
         if (matrix := self.matrix(x, learner)).shape[1] != 1:

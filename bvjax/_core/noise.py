@@ -67,7 +67,10 @@ def binomial(mu: Array, scale: Array) -> Array:
 
         return chance * _integrate(integrand, chance / scale)
 
-    return side(mu) + side(1 - mu)
+    def entropy() -> Array:  # of a single trial
+        return -2 * (mu * log(mu) + (1 - mu) * jnp.log1p(-mu))
+
+    return lax.cond((scale == 1).all(), entropy, lambda: side(mu) + side(1 - mu))
 
 
 def negative_binomial(mu: Array, scale: Array, theta: float) -> Array:

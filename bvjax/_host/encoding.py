@@ -11,7 +11,7 @@ from formulaic import Formula, ModelSpec
 
 from bvjax._host import columns, cred, narrowing
 from bvjax._host.evaluation import evaluate, levels_of
-from bvjax._host.formulas import part_credibility, variables
+from bvjax._host.formulas import variables
 from bvjax._host.schema import CredTerm, Schema, loose_columns
 
 
@@ -49,10 +49,13 @@ class _Encoder:
 
 
 def learn_design(
-    predictors: Formula, frame: pd.DataFrame, used: np.ndarray, dtype: np.dtype
+    ordinary: Formula,
+    crossed: list[list[str]],
+    frame: pd.DataFrame,
+    used: np.ndarray,
+    dtype: np.dtype,
 ) -> tuple[np.ndarray, np.ndarray, Schema]:
     """The stored numbers and codes of the frame, and the schema that its `used` rows decide."""
-    ordinary, crossed = part_credibility(predictors)
     x, spec = evaluate(ordinary, frame, used)
     # C() of whole numbers sees them as floats.
     names = tuple(

@@ -105,6 +105,8 @@ def part_credibility(terms: Formula) -> tuple[Formula, list[list[str]]]:
                 "as in cred(a), or cred(a, b) for the crossed factor."
             )
     crossed = [[found.strip("`") for found in re.findall(name, str(term))[1:]] for term in marked]
+    if any(len(set(names)) < len(names) for names in crossed):
+        raise ValueError("A cred() term crosses a column with itself. Name each column once.")
     if len({frozenset(names) for names in crossed}) < len(crossed):
         raise ValueError("The formula has the same cred() factor twice. Remove one.")
     return Formula([term for term in terms if term not in marked]), crossed

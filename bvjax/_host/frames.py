@@ -34,7 +34,7 @@ def read_table(
     dtype: np.dtype,
 ) -> Table:
     response, predictors = parse(formula)
-    part_credibility(predictors)  # its faults come before those of the columns
+    ordinary, crossed = part_credibility(predictors)
     roles = [name for name in (weight, exposure, offset, groups) if name is not None]
     frame = columns.select(frame, [*variables(response), *variables(predictors), *roles])
     weights, exposures = _weights(frame, weight, "weight"), _weights(frame, exposure, "exposure")
@@ -49,7 +49,7 @@ def read_table(
     for name in filter(None, (offset, groups)):
         columns.refuse_missing(frame[name], used)
     return Table(
-        *learn_design(predictors, frame, used, dtype),
+        *learn_design(ordinary, crossed, frame, used, dtype),
         y / np.where(used, exposures, 1),
         weights * exposures,
         None if offset is None else columns.numbers(frame[offset], "offset"),

@@ -22,7 +22,6 @@ from bvjax._learners.ensemble import Ensemble, EnsembleModel, Member, as_share, 
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._learners.urn import Urn
 
-_GAUSSIAN = Gaussian()
 _LONGEST_STEP = 4.0  # under a log or logit link, where a longer Newton step only overshoots
 _STEPS_TO_START = 40
 
@@ -66,12 +65,12 @@ class Boosting(Ensemble):
         learner: Learner,
         rounds: int,
         *,
-        family: Family = _GAUSSIAN,
+        family: Family = Gaussian(),
         rate: Numbers = 0.1,
         rows: float = 1.0,
         features: float = 1.0,
     ) -> None:
-        if as_learner(learner, "learner").loss not in (None, _GAUSSIAN):
+        if as_learner(learner, "learner").loss not in (None, Gaussian()):
             raise ValueError(
                 f"The weak learner fits residuals, so it cannot be under {learner.loss}. "
                 "Leave it Gaussian, and pass that `family` to Boosting."

@@ -14,7 +14,6 @@ from bvjax._core.arrays import (
     as_count,
     as_scalar,
     as_setting,
-    finite_or_zero,
     is_traced,
 )
 from bvjax._core.data import Data
@@ -211,6 +210,6 @@ def _require_codes(x: Points, levels: int, name: str, weight: Any = 1) -> None:
 
 def _experience(data: Data, levels: int) -> Experience:
     # Each array is made safe on its own, so that those which replicates share stay shared.
-    y = finite_or_zero(data.y if data.offset is None else data.y - data.offset)
+    y = data.y_less_offset
     weight = jnp.where(NON_NEGATIVE.holds(data.weight), data.weight, 0)
     return Experience.of(_codes(data.x, levels)[0], y, weight, data.copies.sum(), levels)

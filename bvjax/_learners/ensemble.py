@@ -12,12 +12,12 @@ from jax import Array, lax
 from bvjax._core.arrays import is_traced
 from bvjax._core.backend import is_cpu
 from bvjax._core.data import Data
-from bvjax._core.design import Points, refuse_factors, values_of
+from bvjax._core.design import Points, matrix_of, refuse_factors
 from bvjax._core.model import Model
 from bvjax._core.pytree import Pytree, evolve, identity, static
 from bvjax._core.status import Status
 from bvjax._learners.dial import Dial
-from bvjax._learners.learner import Cohort, Fits, Learner
+from bvjax._learners.learner import Cohort, Fits, Learner, columns_drawn
 
 
 class Member(Pytree):
@@ -131,7 +131,7 @@ class Ensemble(Learner):
         assert key is not None
         column_key, key = jax.random.split(key)
         width = math.prod(data.x.shape[1:])
-        drawn = jax.random.permutation(column_key, width)[: math.ceil(self.features * width - 1e-9)]
+        drawn = jax.random.permutation(column_key, width)[: columns_drawn(self.features, width)]
         data = evolve(data, x=_some_columns(data.x, columns := jnp.sort(drawn)))
         try:
             return Member(self.learner.solve(data, key), columns)
@@ -173,4 +173,4 @@ def _some_columns(x: Points, columns: Array | None) -> Points:
     if columns is None:
         return x
     refuse_factors(x, "An ensemble with `features` below 1")
-    return values_of(x).reshape(len(x), -1)[:, columns]
+    return matrix_of(x)[:, columns]

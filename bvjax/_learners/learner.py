@@ -1,5 +1,6 @@
 """What every learner offers, and all that the verbs know of one."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -143,6 +144,11 @@ class _Copies(Cohort):
             return jnp.broadcast_to(model.mean(x, offset), (self.size, len(x)))
 
         return Fits(jnp.broadcast_to(model.status, self.size), mean)
+
+
+def columns_drawn(share: float, width: int) -> int:
+    """Rounded up, but not by the rounding of `share` itself."""
+    return math.ceil(share * width - 1e-9)
 
 
 def as_learner(value: Any, name: str) -> Learner:

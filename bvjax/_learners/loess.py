@@ -67,8 +67,8 @@ class Loess(Learner):
         return not self.robust
 
     def check(self, data: Data) -> None:
-        if not is_traced((self.span, data.weight, data.count)):
-            rows = np.sum(np.asarray(data.weight) > 0) if data.count is None else np.sum(data.count)
+        if not is_traced((self.span, copies := data.copies)):
+            rows = int(np.sum(np.asarray(copies)))
             if rows * float(self.span) < 1 - 1e-5:
                 raise ValueError(
                     f"A `span` of {float(self.span):g} holds none of {rows:,} rows. Raise it."
@@ -81,8 +81,8 @@ class Loess(Learner):
             )
         layout, copies = Layout.of(data.x), data.copies
         # Each array is made safe on its own, so that those which replicates share stay shared.
-        y = data.y if data.offset is None else data.y - data.offset
-        x, y, weight = map(finite_or_zero, (layout.variable(data.x, "Loess"), y, data.weight))
+        y = data.y_less_offset
+        x, weight = map(finite_or_zero, (layout.variable(data.x, "Loess"), data.weight))
         has_window = POSITIVE.holds(self.span) & (loess.neighbours(copies.sum(), self.span) > 0)
         weight, copies = jnp.where(has_window, weight, 1), jnp.where(has_window, copies, 1)
         windows = loess.Windows.of(x, copies, jnp.where(has_window, self.span, 1))

@@ -89,8 +89,8 @@ class Polynomial(Learner):
     def solve(self, data: Data, key: Array | None, head_start: Any = None) -> PolynomialModel:
         layout, valid = Layout.of(data.x), data.is_valid(Gaussian())
         # Each array is made safe on its own, so that those which replicates share stay shared.
-        y = data.y if data.offset is None else data.y - data.offset
-        x, y, weight = map(finite_or_zero, (layout.variable(data.x, "Polynomial"), y, data.weight))
+        y = data.y_less_offset
+        x, weight = map(finite_or_zero, (layout.variable(data.x, "Polynomial"), data.weight))
         weight = jnp.where((weight > 0).any(), jnp.maximum(weight, 0), 1)
         fit = polynomial.solve(self.degree, x, y, weight)
         return PolynomialModel(_status(valid, fit.resolved.all()), layout, fit)

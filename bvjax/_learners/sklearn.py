@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from bvjax._core.arrays import finite_or_zero
 from bvjax._core.data import Data, refuse_offset
-from bvjax._core.design import Points, refuse_factors, values_of
+from bvjax._core.design import Points, matrix_of, refuse_factors
 from bvjax._core.families import Gaussian
 from bvjax._core.model import Layout, Model
 from bvjax._core.pytree import static
@@ -43,7 +43,12 @@ class SklearnModel(Model):
             return [_host().predict(fit, own[0]) for fit, own in zip(fits, batch, strict=True)]
 
         return _on_host(
-            predict, (len(x),), np.dtype(self._rows[1].dtype), _matrix(x), self._digest, *self._rows
+            predict,
+            (len(x),),
+            np.dtype(self._rows[1].dtype),
+            matrix_of(x),
+            self._digest,
+            *self._rows,
         )
 
     def explanation(self) -> str:
@@ -97,7 +102,7 @@ class Sklearn(Learner):
         refuse_offset(data.offset, "Sklearn")
         valid = data.is_valid(Gaussian())
         seed = jnp.uint32(0) if key is None else jax.random.bits(key, (), jnp.uint32)
-        floats = map(finite_or_zero, (_matrix(data.x), data.y, data.prior_weight))
+        floats = map(finite_or_zero, (matrix_of(data.x), data.y, data.prior_weight))
         rows = (*floats, data.copies.astype(jnp.int32), seed)
 
         def fit(batch: list[list[np.ndarray]]) -> list[np.ndarray]:
@@ -162,10 +167,6 @@ def _on_host(
 
 def _refuse_gradient(*_: Any) -> NoReturn:
     raise ValueError("Sklearn fits on the host, so it has no gradient. Use bv.sweep, or bv.Custom.")
-
-
-def _matrix(x: Points) -> Array:
-    return values_of(x).reshape(len(x), np.prod(x.shape[1:], dtype=int))
 
 
 def _host() -> Any:

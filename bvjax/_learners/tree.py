@@ -1,6 +1,5 @@
 """Regression trees."""
 
-import math
 from typing import Any
 
 import jax
@@ -18,10 +17,9 @@ from bvjax._core.model import Layout, Model
 from bvjax._core.pytree import evolve, static
 from bvjax._core.sorting import argsort
 from bvjax._core.status import Status
-from bvjax._learners.learner import Learner
+from bvjax._learners.learner import Learner, columns_drawn
 from bvjax._solvers.tree import Grower, Splits
 
-_GAUSSIAN = Gaussian()
 _MOST_DEPTH = 64
 _MOST_ROWS = 2**24  # float32 counts them exactly
 
@@ -42,7 +40,7 @@ class TreeModel(Model):
         if offset is None:
             return means
         _require_offsets(self._family)
-        return means + offset if self._family == _GAUSSIAN else means * jnp.exp(offset)
+        return means + offset if self._family == Gaussian() else means * jnp.exp(offset)
 
 
 class Tree(Learner):
@@ -59,7 +57,7 @@ class Tree(Learner):
     min_leaf: int = static()
     _features: float = static()
 
-    def __init__(self, depth: int = 3, *, family: Family = _GAUSSIAN, min_leaf: int = 1) -> None:
+    def __init__(self, depth: int = 3, *, family: Family = Gaussian(), min_leaf: int = 1) -> None:
         if (depth := as_count(depth, "depth", least=0)) > _MOST_DEPTH:
             raise ValueError(f"`depth` can be at most {_MOST_DEPTH}, not {depth}.")
         family, min_leaf = as_family(family, "family"), as_count(min_leaf, "min_leaf", least=1)
@@ -88,7 +86,7 @@ class Tree(Learner):
             raise ValueError(f"Tree takes at most {_MOST_ROWS:,} rows. Merge or sample them.")
         layout, valid = Layout.of(data.x), data.is_valid(self.family) & data.copies.any()
         x, (y, weight) = finite_or_zero(_matrix(layout, data.x)), self._without_offset(data, valid)
-        tried = math.ceil(self._features * x.shape[1] - 1e-9)
+        tried = columns_drawn(self._features, x.shape[1])
         rows = lax.stop_gradient((x, y, weight, jnp.where(weight > 0, data.copies, 0)))
         grower = Grower(*rows, self.family, self.depth, self.min_leaf, tried)
         order = _order(data) if head_start is None else head_start

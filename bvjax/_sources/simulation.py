@@ -31,7 +31,6 @@ from bvjax._sources.snapshot import Snapshot
 from bvjax._sources.source import Source, Study
 
 _DRAWN_TEST_POINTS = 1000
-_GAUSSIAN = Gaussian()
 
 
 class Simulation(Source):
@@ -64,7 +63,7 @@ class Simulation(Source):
         x: Numbers,
         *,
         n: int | None = None,
-        family: Family = _GAUSSIAN,
+        family: Family = Gaussian(),
         dispersion: Numbers = 1.0,
         weight: Numbers = None,
         offset: Numbers = None,

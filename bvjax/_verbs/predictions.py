@@ -23,15 +23,13 @@ from bvjax._results.decomposition import Decomposition, conclude
 from bvjax._results.terms import Evidence, Scoring
 from bvjax._sources.outcomes import Outcomes
 
-_GAUSSIAN = Gaussian()
-
 
 def decompose_predictions(
     predictions: Numbers,
     *,
     truth: Numbers = None,
     y: Numbers = None,
-    loss: Family = _GAUSSIAN,
+    loss: Family = Gaussian(),
     weight: Numbers = None,
     dispersion: Numbers = None,
     ddof: int = 1,
