@@ -92,6 +92,12 @@ def test_a_separated_level_is_named(frame, path, run):
     assert "zone[T.NA]" in error
 
 
+def test_a_thin_level_is_named(frame, path, run):
+    few = frame.claims * ((frame.zone != "EU") | (frame.index < 12))
+    frame.assign(claims=few).to_csv(path, index=False)
+    assert re.search(r"can fail: zone\[EU\] \(\d\)\.", run(path)[1])
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -112,10 +118,13 @@ def test_files_as_people_save_them(frame, path, options):
     close(read.drop(columns="zone"), frame.drop(columns="zone"))
 
 
-@pytest.mark.parametrize("title", ["Policies\n", "sep=,\n", "Claims, years; and\n\n,,,\nMay,,,\n"])
-def test_a_title_is_passed_over_and_counted(frame, path, run, title):
+@pytest.mark.parametrize(
+    "title", ["Policies\n\n", "sep=,\n", "Claims, years; and\n\n,,,\nMay,,,\n"]
+)
+@pytest.mark.parametrize("newline", ["\n", "\r"])
+def test_a_title_is_passed_over_and_counted(frame, path, run, title, newline):
     clean = files.File(path).read()
-    path.write_text(title + path.read_text("utf-8"), "utf-8")
+    path.write_text(title + path.read_text("utf-8"), "utf-8", newline=newline)
     read = files.File(path, ["claims", "age"]).read()
     pd.testing.assert_frame_equal(read.set_index(read.index - title.count("\n")), clean)
 
@@ -193,6 +202,8 @@ def test_a_bad_line_is_named(path, run, line, message):
         (["--sweep", "penalty"], "penalty=1,10,100"),
         (["--where", "agee > 3"], "agee"),
         (["--where", "age > 300"], "no row"),
+        (["--where", "years > 0 & `age` != '30'"], "'age' holds numbers"),
+        (["--where", "zone not in [1, 2]"], "'zone' holds text"),
         (["--truth", "age ~ zone"], "formula's response"),
         (["--replicates", "1"], "at least 2"),
         (["--penalty", "-1"], "`penalty` must be"),
@@ -212,6 +223,15 @@ def test_a_bad_option_is_named(path, run, options, message):
         ("sorted.csv", b"1,1,1\nclaims,years,age\n1,1,1\n", "line 1 is too full for a title"),
         ("summed.csv", b"claims,years,age,zone\n1,1,1,a\n1,1,1,Total\n", "Line 3 says 'Total'"),
         ("spelt.csv", b"Policies\nclaims;years;Ages;zone\n1;1;1;a\n", "Did you mean 'Ages'?"),
+        ("ditto.csv", b'claims,years,age,zone,who\n1,1,1,a,"\n1,1,1,a,"\n', "quote in line 2"),
+        (
+            "gaps.csv",
+            b"claims,years,age,zone\n" + b"1,1,NA,a\n" * 3 + b'1,1,"1,250",a\n',
+            "looks numeric",
+        ),
+        ("tabs.csv", b"claims\tyears\tage\tzone\tz\n1\t1\t1.250\ta\t0,5\n", "looks numeric"),
+        ("semi.csv", b"claims;years;age;zone;z\n1;1;1,250;a;0.5\n", "looks numeric"),
+        ("codes.csv", b'claims,years,age,zone,z\n1,1,"1,250",a,"1,2"\n', "looks numeric"),
         ("text.xlsx", b"claims\n1\n", "Cannot read text.xlsx as a workbook"),
         ("header.csv", b"claims,years,age,zone\n", "no rows"),
         (

@@ -26,6 +26,14 @@ def test_lanes_do_not_matter(lanes, key, monkeypatch):
     trees_close(figures(run()), figures(traced))
 
 
+def test_lanes_see_the_callers_settings(key):
+    with jax.threefry_partitionable(False):
+        few, many = (
+            bv.risk(bv.Polynomial(), WORLD, key=key, replicates=9, chunk=c) for c in (9, 2)
+        )
+    close(few, many)
+
+
 def test_many_points_are_scored_in_blocks(key):
     test = np.linspace(-1, 1, 70_001)
     result = bv.decompose(bv.Polynomial(2), WORLD.replace(test=test), key=key, replicates=20)

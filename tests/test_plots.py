@@ -47,6 +47,13 @@ def test_tradeoff_draws_the_terms_in_order_with_bands_and_the_best(degrees):
     assert bv.plot.tradeoff(degrees, terms=["total", "noise"]).get_yscale() == "linear"
 
 
+def test_a_relative_tradeoff_has_the_paired_band(degrees):
+    ax, excess = bv.plot.tradeoff(degrees, relative=True), degrees.total - degrees.total.min()
+    close(np.sort(line(ax, "total")[1]), np.sort(excess))
+    top = ax.collections[0].get_paths()[0].vertices[:, 1].max()
+    close(top, np.max(excess + 2 * degrees.se_vs_best))
+
+
 def test_names_stay_text_and_failures_are_marked():
     learners = {HOSTILE: bv.Polynomial(0), "line": bv.Polynomial(1)}
     world = bv.Simulation(lambda x: 1.1 + x, GRID)
@@ -54,7 +61,7 @@ def test_names_stay_text_and_failures_are_marked():
         result = bv.compare(learners, world, loss=bv.Poisson(), key=KEY, replicates=50)
     ax = bv.plot.tradeoff(result)
     assert ax.get_xticklabels()[0].get_text() == HOSTILE.replace("$", r"\$")
-    assert line(ax, "some replicates failed")[0].tolist() == [1]
+    assert line(ax, "replicates failed")[0].tolist() == [1]
 
 
 def test_pointwise_by_number_and_by_label(degrees):
@@ -64,6 +71,13 @@ def test_pointwise_by_number_and_by_label(degrees):
         ax.containers[0][0].get_ydata().astype(float),
         degrees.pointwise.total[1].reshape(2, -1).mean(1),
     )
+
+
+def test_labels_keep_their_declared_order(degrees):
+    ax = bv.plot.pointwise(
+        degrees[1], pd.Categorical(["low", "high"] * 15, ["low", "none", "high"])
+    )
+    assert [tick.get_text() for tick in ax.get_xticklabels()] == ["low", "high"]
 
 
 def test_fits_and_darts_are_those_of_decompose(degrees):

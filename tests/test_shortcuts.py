@@ -37,8 +37,10 @@ def test_the_inverse_error_function():
 @pytest.mark.parametrize("name", ["sin", "cos"])
 @pytest.mark.parametrize("size", [10, 1e6, 1e15])
 def test_sines_and_cosines(name, size):
-    x = np.r_[np.random.default_rng(0).uniform(-size, size, 2000), np.arange(99) * np.pi / 2]
-    close(rewritten(getattr(jnp, name), x), getattr(np, name)(x), 2e-15)
+    x = np.r_[np.random.default_rng(0).uniform(-size, size, 2000), np.arange(999) * np.pi / 6]
+    found = rewritten(getattr(jnp, name), x)
+    close(found, getattr(np, name)(x), 2e-15)
+    assert np.abs(found).max() <= 1
 
 
 def test_a_redrawn_truth_keeps_its_gradient(key):

@@ -12,6 +12,7 @@ from bvjax._cli import model
 from bvjax._cli.output import show, show_json
 from bvjax._core.data import Data
 from bvjax._core.pytree import brief
+from bvjax._host.messages import listing
 from bvjax._host.tables import printable
 from bvjax._learners.glm import GLM
 from bvjax._report import sections
@@ -59,6 +60,8 @@ def run(options: argparse.Namespace) -> Page | None:
         )
     if not over and isinstance(source, Bootstrap) and result.failed == result.replicates:
         learner.fit(source.data)  # raises, and names the columns
+    if np.any(result.failed) and (thin := model.thin_levels(learner, train)):
+        heading += f" Levels with few claims or rows, in which fits can fail: {listing(thin)}."
     if options.json:
         show_json(_figures(result) | ({} if learner.k is None else {"k": learner.k}))
     else:
@@ -101,7 +104,7 @@ def _source(options: argparse.Namespace, learner: GLM, key: Array) -> tuple[Sour
     data = model.data(frame := model.frame(options), options)
     if options.truth is None:
         train, test, held = model.split(frame, data, key)
-        heading = f"Bootstrap of {len(train):,} rows, scored on {len(test):,} held out."
+        heading = f"Bootstrap of {model.rows(train)} rows, scored on {model.rows(test)} held out."
         return Bootstrap(train, test), train, held, heading
     response, (given, _, terms) = options.formula.split("~")[0], options.truth.rpartition("~")
     if given.split() not in ([], response.split()):
@@ -111,7 +114,7 @@ def _source(options: argparse.Namespace, learner: GLM, key: Array) -> tuple[Sour
     if model.has_factors(known):
         truth = model.tune_k(truth, known, key, options.groups).learner
     world = Simulation.from_model(truth.fit(known), known).replace(x=data.x)
-    return world, data, frame, f"Simulation on {len(data):,} rows from the fit of {formula}."
+    return world, data, frame, f"Simulation on {model.rows(data)} rows from the fit of {formula}."
 
 
 def _figures(result: Any) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """From a file's text to numbers and levels, refusing what could be either."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -17,20 +17,24 @@ _LOOKS_NUMERIC = re.compile(
 _LOOKS_LIKE_DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}([ T].*)?")
 
 
-def decimal_mark(text: Any, separator: str | None) -> str:
-    """A comma, unless points are plainly decimal. Under a comma, a point is an error."""
-    values = [column.cat.categories.astype(str).str.strip() for _, column in text.items()]
+def decimal_mark(text: Any, wanted: Collection[str], separator: str | None) -> str:
+    """The one that the wanted columns plainly use, or else the others, or else the usual one.
 
-    def occurs(pattern: str) -> bool:
-        return any(own.str.fullmatch(pattern).any() for own in values)
+    The other mark in a number is then an error, and never read as parting thousands.
+    """
+    used = text.loc[:, text.columns.isin(wanted)] if wanted else text
+    for part in [used] if separator in (",", None) else [used, text]:
+        if len(marks := [mark for mark in ".," if _is_plainly_decimal(mark, part)]) == 1:
+            return marks[0]
+    return "," if separator == ";" else "."
 
-    def is_plainly(mark: str) -> bool:
-        """Whether it stands in some number where it could not part thousands."""
-        return occurs(rf"-?((0?|\d{{4,}})[{mark}]\d+|\d+[{mark}](\d{{1,2}}|\d{{4,}}))")
 
-    if separator == ";":
-        return "," if occurs(r"-?\d+,\d+") or not is_plainly(".") else "."
-    return "," if is_plainly(",") and not occurs(r"-?\d*\.\d+") else "."
+def _is_plainly_decimal(mark: str, text: Any) -> bool:
+    """Whether it stands in some number where it could not part thousands."""
+    pattern = rf"\s*-?((0?|\d{{4,}})[{mark}]\d+|\d+[{mark}](\d{{1,2}}|\d{{4,}}))\s*"
+    return any(
+        own.cat.categories.astype(str).str.fullmatch(pattern).any() for _, own in text.items()
+    )
 
 
 def typed(text: Any, decimal: str) -> Any:
@@ -63,8 +67,9 @@ def refuse_numbers_as_text(frame: Any, names: Iterable[str]) -> None:
         values = column.dropna().unique().tolist()
         if values and all(map(_LOOKS_LIKE_DATE.fullmatch, values)):
             raise ValueError(f"Column {name!r} holds dates. Derive a number from it. {fix}")
-        if column.isin(list(filter(_LOOKS_NUMERIC.fullmatch, values))).mean() >= 0.5:
-            present = [value for value in values if value.lower() not in _MISSING]
+        present = [value for value in values if value.lower() not in _MISSING]
+        numeric = column.isin(list(filter(_LOOKS_NUMERIC.fullmatch, values))).sum()
+        if numeric and 2 * numeric >= column.isin(present).sum():
             odd = [value for value in present if not _is_number(value)] or present
             problem = f"Column {name!r} looks numeric, but has no plain number"
             remedy = "Use one decimal mark (see --decimal), and no units or thousands separators."

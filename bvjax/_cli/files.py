@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 
 from bvjax._cli import fields
+from bvjax._cli.where import chosen
 from bvjax._host import extras
 from bvjax._host.messages import listing, suggestion
 
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 30
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-_TOTAL = r"(?i)\s*(grand )?(totals?|sum|summe|gesamt|totaal|totale)\s*:?\s*"
+_TOTAL = r"(?i)\s*(grand )?(totals?|sum|summe|gesamt|totaal|totale)\b.*"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,14 +39,14 @@ class File:
             raise ValueError(f"There is no file {str(self.path)!r}. Check the path.")
         if self.path.suffix.lower() in (".parquet", ".pq"):
             frame = self._explaining("Parquet", self._parquet)
-            return frame if where is None else frame[_chosen(frame, where)]
+            return frame if where is None else frame[chosen(frame, where)]
         is_workbook = self.path.suffix.lower() in _WORKBOOKS
         text, separator = self._explaining(
             *("a workbook", self._sheet) if is_workbook else ("CSV", self._csv)
         )
-        decimal = self.decimal or fields.decimal_mark(text, separator)
+        decimal = self.decimal or fields.decimal_mark(text, self.wanted, separator)
         # Typed again after the choice, which may have left out the text among a column's numbers.
-        text = text if where is None else text[_chosen(fields.typed(text, decimal), where)]
+        text = text if where is None else text[chosen(fields.typed(text, decimal), where)]
         _refuse_total(text)
         frame = fields.typed(text, decimal)
         for name in labels:
@@ -74,30 +75,35 @@ class File:
         return frame.reset_index(drop=frame.index.names == [None])
 
     def _csv(self) -> Any:
-        pandas, encoding = extras.load("pandas"), self.encoding or "utf-8-sig"
-        with self.path.open(encoding=encoding, newline="") as file:
+        pandas = extras.load("pandas")
+        with (
+            self.path.open(encoding=self.encoding or "utf-8-sig") as file,
+            warnings.catch_warnings(),
+        ):
             lines = list(itertools.islice(file, _MOST_TITLE_LINES + 1))
-        starts = {
-            sep: list(csv.reader(lines, delimiter=sep, skipinitialspace=True))
-            for sep in _SEPARATORS
-        }
-        separator = max(starts, key=lambda sep: max(map(self._likeness, starts[sep]), default=()))
-        place, names = self._header(starts[separator])
-        with warnings.catch_warnings():
+            starts = {
+                sep: list(csv.reader(lines, delimiter=sep, skipinitialspace=True))
+                for sep in _SEPARATORS
+            }
+            separator = max(
+                starts, key=lambda sep: max(map(self._likeness, starts[sep]), default=())
+            )
+            place, names = self._header(starts[separator])
+            file.seek(0)
             warnings.simplefilter("error", pandas.errors.ParserWarning)  # of fields that it drops
             # Everything is read as text: pandas would take the region NA for a missing value.
             text = pandas.read_csv(
-                self.path,
+                file,
                 sep=separator,
                 skiprows=place,
                 dtype=str,
-                encoding=encoding,
                 na_filter=False,
                 index_col=False,
                 skip_blank_lines=False,
                 skipinitialspace=True,
             )
-        return _labelled(text, names, place), separator
+        _refuse_swallowed(text := _labelled(text, names, place), separator)
+        return text, separator
 
     def _sheet(self) -> Any:
         extras.load("python_calamine")
@@ -152,6 +158,17 @@ def _labelled(text: Any, names: list[str], place: int) -> Any:
     return text[np.any(filled, axis=0)]
 
 
+def _refuse_swallowed(text: Any, separator: str) -> None:
+    """A quote that is not closed on its own line takes whole rows into one field."""
+    for _, column in text.items():
+        broken = column.cat.categories[column.cat.categories.str.contains("\n", regex=False)]
+        if rows := [value for value in broken if value.count(separator) >= text.shape[1] - 1]:
+            line = column.isin(rows).idxmax()
+            raise ValueError(
+                f"a quote in line {line} runs on over later rows. Close it, or remove it."
+            )
+
+
 def _refuse_total(text: Any) -> None:
     """A spreadsheet's last row of totals would count as one enormous policy."""
     for _, column in text.items():
@@ -164,15 +181,3 @@ def _refuse_total(text: Any) -> None:
                 f"Line {text.index[-1]} says {last!r}, so it seems to hold totals. Remove it, or "
                 "leave it out with --where. If it is data, move it up."
             )
-
-
-def _chosen(frame: Any, where: str) -> Any:
-    try:
-        kept = frame.eval(where, engine="python", local_dict={}, global_dict={})
-    except Exception as error:  # the expression is the user's own Python
-        raise ValueError(f"Cannot evaluate --where {where!r}: {error}") from None
-    if getattr(kept, "dtype", None) not in (bool, "boolean"):
-        raise ValueError(f"--where {where!r} must be a condition, such as 'Exposure > 0'.")
-    if not kept.any():
-        raise ValueError(f"--where {where!r} holds in no row. Loosen it.")
-    return kept

@@ -134,6 +134,23 @@ def data(frame: Any, options: argparse.Namespace, formula: str | None = None) ->
     return data
 
 
+def rows(data: Data) -> str:
+    """How many count."""
+    return f"{np.count_nonzero(np.asarray(data.weight)):,}"
+
+
+def thin_levels(learner: GLM, data: Data) -> list[str]:
+    """The levels of plain factors that a resample can leave with every outcome on one edge."""
+    assert isinstance(data.x, Design)
+    schema, pull, found = data.x.schema, np.asarray(learner.likelihood.pull(data.y)), []
+    for run, codes in zip(schema.runs, np.asarray(data.x.codes, int).T, strict=False):
+        inside = ((pull != edge) & (np.asarray(data.weight) > 0) for edge in (-1, 1))
+        counts = np.minimum(*(np.bincount(codes, own, len(run) + 1) for own in inside))
+        names = [schema.bases.get(schema.terms[run[0]], "a base"), *(schema.names[i] for i in run)]
+        found += [(count, name) for count, name in zip(counts, names, strict=True) if count < 8]
+    return [f"{name} ({count:.0f})" for count, name in sorted(found)]
+
+
 def has_factors(data: Data) -> bool:
     return isinstance(data.x, Design) and bool(data.x.schema.factors)
 

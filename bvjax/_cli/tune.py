@@ -52,8 +52,8 @@ def run(options: argparse.Namespace) -> Page | None:
         "factors": _factors(found.learner, ratings, tuned, cells, test),
     }
     heading = (
-        f"Tuned by {model.FOLDS}-fold cross-validation on {len(train):,} rows; "
-        f"{len(test):,} held out."
+        f"Tuned by {model.FOLDS}-fold cross-validation on {model.rows(train)} rows; "
+        f"{model.rows(test)} held out."
     )
     if options.json:
         show_json(figures)

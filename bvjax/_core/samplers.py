@@ -186,7 +186,8 @@ def _reject(
     def loop() -> Array:
         # Three in four proposals or more are accepted: only a NaN could reach the limit.
         start = (jnp.int32(0), draws, pending)
-        return lax.while_loop(lambda s: in_any_replicate(s[2]) & (s[0] < 100), attempt, start)[1]
+        end = lax.while_loop(lambda s: in_any_replicate(s[2]) & (s[0] < 100), attempt, start)
+        return jnp.where(end[2], jnp.nan, end[1])
 
     return lax.cond(in_any_replicate(pending), loop, lambda: draws)
 

@@ -26,6 +26,7 @@ def _remedy(extra: str) -> str:
         return f'In a clone of bvjax, run: pip install ".[{extra}]"'
     url = origin["url"]
     if repository := origin.get("vcs_info"):
+        url = url.replace("file:///", "file://localhost/")  # older pips insist on a host
         url = f"{repository['vcs']}+{url}@{repository['commit_id']}"
 
     if origin.get("dir_info", {}).get("editable"):

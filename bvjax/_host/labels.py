@@ -24,6 +24,15 @@ def encode_labels(labels: Any, name: str, rows: int) -> tuple[list[Any], np.ndar
     return distinct, np.fromiter(map(codes.__getitem__, items), int, rows)
 
 
+def in_declared_order(distinct: list[Any], labels: Any) -> list[Any]:
+    """That of a pandas categorical or a polars Enum, if `labels` is one."""
+    dtype = getattr(labels, "dtype", None)
+    if type(dtype).__name__ not in ("CategoricalDtype", "Enum"):
+        return distinct
+    places = {label: place for place, label in enumerate(getattr(dtype, "categories", ()))}
+    return sorted(distinct, key=lambda label: places.get(label, 0))
+
+
 def _is_missing(label: Any) -> bool:
     # NaN does not equal itself, and pandas' NA gives NA.
     return label is None or (label == label) is not True

@@ -10,6 +10,7 @@ from bvjax._host.tables import Table, Tabular, amount
 
 ERRORS_IN_95_PERCENT = 1.959964
 _MOST_LEVELS_SHOWN = 500
+_NEGLIGIBLE_Z = 1e-4
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -41,6 +42,8 @@ class Rating(Tabular):
         weight, z, own, estimate, error = (
             np.asarray(figures[key], float) for key in ("weight", "z", "own", "estimate", "error")
         )
+        # At an infinite k an interval has no width, which would pass for certainty.
+        error = error if z.max() > _NEGLIGIBLE_Z else error * np.nan
         reach, convert = (
             ERRORS_IN_95_PERCENT * error,
             np.exp if unit == "relativity" else np.asarray,
@@ -66,5 +69,9 @@ class Rating(Tabular):
             for i in shown
         ]
         header = ["level", "weight", "Z", "own experience", self.unit, "95% from", "to"]
-        notes = [f"These are the {len(shown)} most credible of {len(labels):,} levels."]
-        return Table(self.name, header, rows, notes * (len(labels) > len(shown)))
+        notes = []
+        if len(labels) > len(shown):
+            notes.append(f"These are the {len(shown)} most credible of {len(labels):,} levels.")
+        if self.z.max() <= _NEGLIGIBLE_Z:
+            notes.append("No level gets any credibility. That does not show that they are alike.")
+        return Table(self.name, header, rows, notes)

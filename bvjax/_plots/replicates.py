@@ -30,20 +30,27 @@ def fits(
     key: Array,
     replicates: int = 200,
     curves: int = 30,
+    x: Any = None,
     ax: Any = None,
 ) -> Any:
     """Some fits to one variable, the range of nine in ten, their centroid and any truth.
 
     They are drawn through the source's scored points, so a fine grid as `test` makes them smooth.
+    Where the variable is spread over several columns, as by a spline, `x` gives it at each point.
     """
     study = _study(source, key)
-    x = np.asarray(study.test.x).reshape(len(study.test), -1)
-    if x.shape[1] != 1:
-        raise ValueError(f"`fits` draws one variable, but `x` has {x.shape[1]}. Use `bullseye`.")
+    name = getattr(study.test.x, "names", "x")[0] if x is None else getattr(x, "name", None) or "x"
+    x = np.asarray(study.test.x if x is None else x, float)
+    if x.size != len(study.test):
+        raise ValueError(
+            f"`fits` draws one variable, but there are {x.size:,} values for {len(study.test):,} "
+            "scored points. Pass that variable as `x`."
+        )
+    x = x.ravel()
     live = np.flatnonzero(study.test.weight)
-    rows = live[np.unique(x[live, 0], return_index=True)[1]]
+    rows = live[np.unique(x[live], return_index=True)[1]]
     rows = rows[np.unique(np.linspace(0, len(rows) - 1, _MOST_POINTS).astype(int))]
-    points, x = study.test.take(rows), x[rows, 0]
+    points, x = study.test.take(rows), x[rows]
     sample, ax = _sample(learner, source, points, key, replicates), canvas.axes(ax)
     low, high = np.quantile(sample.predictions, [0.05, 0.95], axis=0)
     ax.fill_between(x, low, high, color=canvas.SKY, alpha=0.25, linewidth=0, label="90% of fits")
@@ -57,7 +64,7 @@ def fits(
         shown.append(np.asarray(points.y))
     if margin := 0.15 * np.ptp(shown):  # one wild fit must not flatten the rest
         ax.set_ylim(np.min(shown) - margin, np.max(shown) + margin)
-    ax.set(xlabel=canvas.text(getattr(points.x, "names", "x")[0]), ylabel="prediction")
+    ax.set(xlabel=canvas.text(name), ylabel="prediction")
     canvas.legend(ax, sample.note)
     return ax
 

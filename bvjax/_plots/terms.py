@@ -28,27 +28,38 @@ _WIDELY = 30  # a ratio beyond which an axis is logarithmic
 _MOST_MARKERS, _MOST_POINTS, _BANDS = 30, 250, 20
 
 
-def tradeoff(sweep: Sweep, *, terms: Sequence[str] | None = None, ax: Any = None) -> Any:
-    """The `terms` of a sweep or a comparison at each setting, with the best one marked."""
+def tradeoff(
+    sweep: Sweep, *, terms: Sequence[str] | None = None, relative: bool = False, ax: Any = None
+) -> Any:
+    """The `terms` of a sweep or a comparison at each setting, with the best one marked.
+
+    With `relative`, each is less its value at the best. That shows a trade-off which noise dwarfs,
+    and the total's band is then the paired one.
+    """
     canvas.require(sweep, Sweep, "sweep", "bv.sweep or bv.compare")
     ax, names = canvas.axes(ax), list(sweep.settings[0])
     values = [setting[names[0]] for setting in sweep.settings] if len(names) == 1 else []
     is_numeric = bool(values) and all(map(_is_number, values))
     places = np.array(values, float) if is_numeric else np.arange(len(sweep))
-    _draw_terms(ax, list(sweep), places, terms, is_joined=is_numeric)
+    figures = _figures(list(sweep), terms)
+    _draw(ax, _less_best(figures, sweep) if relative else figures, places, is_joined=is_numeric)
+    ax.set_ylabel(describe.loss_name(sweep.scoring.loss) + ", less that at the best" * relative)
+    if not relative:
+        _choose_scale(ax, figures)
     if not is_numeric:
         canvas.name_ticks(ax, sweep.labels())
     elif (positive := places[places > 0]).size and places.max() > 5 * np.median(positive):
         linear = {"linthresh": positive.min(), "linscale": 0.5} if places.min() <= 0 else {}
         ax.set_xscale("symlog" if linear else "log", **linear)
-        ax.set_xlim(left=min(places.min(), 0) - positive.min() / 5 if linear else None)
+        if linear:
+            ax.set_xlim(2 * places.min() - positive.min() / 5, 1.5 * places.max())
     elif np.all(places == places.round()):
         canvas.whole_ticks(ax)
     if sweep.best is not None:
         label = f"best: {canvas.text(sweep.labels()[sweep.best])}"
         ax.axvline(places[sweep.best], color=canvas.GREEN, lw=6, alpha=0.25, zorder=0, label=label)
     flags = {
-        "some replicates failed": (sweep.failed, "X"),
+        "replicates failed": (sweep.failed, "X"),
         "heavy tails": (sweep.heavy_tailed, "v"),
     }
     for label, (applies, marker) in flags.items():
@@ -75,12 +86,17 @@ def pointwise(
     weight, name = np.asarray(result.scoring.weight), getattr(x, "name", None)
     values = np.arange(len(weight)) if x is None else np.asarray(x)
     values = values[:, 0] if values.shape == (len(weight), 1) else values
+    if values.shape != weight.shape:
+        raise ValueError(
+            f"`x` has shape {values.shape}, but {len(weight):,} rows were scored. Pass a value for "
+            "each. After a split, data.split_rows(key)[1] gives their positions."
+        )
     is_numeric = values.dtype.kind in "iuf" and str(getattr(x, "dtype", "")) != "category"
     most = _BANDS if result.scoring.is_sample else _MOST_POINTS
-    if is_numeric and len(np.unique(values)) > most and len(values) == len(weight):
+    if is_numeric and len(np.unique(values)) > most:
         band = bands(values, _BANDS)
         values = (np.bincount(band, values) / np.bincount(band))[band]
-    segments = result.by(values)
+    segments = result.by(values if is_numeric or np.ndim(x) > 1 else x)
     ax = draw_segments(segments, terms, ax, is_numeric=is_numeric)
     ax.set_xlabel("scored point" if x is None else canvas.text(name or "x"))
     return ax
@@ -90,7 +106,10 @@ def draw_segments(
     segments: dict[Any, Decomposition], terms: Sequence[str] | None, ax: Any, *, is_numeric: bool
 ) -> Any:
     places = np.array(list(segments)) if is_numeric else np.arange(len(segments))
-    _draw_terms(ax := canvas.axes(ax), list(segments.values()), places, terms, is_joined=is_numeric)
+    results, ax = list(segments.values()), canvas.axes(ax)
+    _draw(ax, figures := _figures(results, terms), places, is_joined=is_numeric)
+    _choose_scale(ax, figures)
+    ax.set_ylabel(describe.loss_name(results[0].scoring.loss))
     if not is_numeric:
         canvas.name_ticks(ax, list(segments))
     canvas.legend(ax, "± 2 standard errors")
@@ -103,31 +122,48 @@ def bands(values: np.ndarray, most: int) -> np.ndarray:
     return np.unique(np.searchsorted(edges, values), return_inverse=True)[1]
 
 
-def _draw_terms(
-    ax: Any, results: list[Decomposition], places: np.ndarray, terms: Any, *, is_joined: bool
-) -> None:
-    order = np.argsort(places, kind="stable")
-    results = [results[i].drop_failed() if results[i].failed else results[i] for i in order]
-    names, sure = _chosen(results[0], terms), []
-    for number, name in enumerate(names):
-        pairs = [(getattr(own, name), getattr(own.se, name)) for own in results]
-        (value, error), (colour, marker, line) = np.array(pairs, float).T, _STYLES[name]
+def _figures(results: list[Decomposition], terms: Sequence[str] | None) -> dict[str, np.ndarray]:
+    """For each term, its values and their errors, without any replicates that failed."""
+    results = [own.drop_failed() if own.failed else own for own in results]
+    return {
+        name: np.array([(getattr(own, name), getattr(own.se, name)) for own in results], float).T
+        for name in _chosen(results[0], terms)
+    }
+
+
+def _less_best(figures: dict[str, np.ndarray], sweep: Sweep) -> dict[str, np.ndarray]:
+    if sweep.best is None:
+        raise ValueError("Every setting has failed replicates, so none is the best.")
+    paired = np.asarray(sweep.se_vs_best)
+    return {
+        name: np.array([value - value[sweep.best], paired * (name in ("total", "explainable"))])
+        for name, (value, _) in figures.items()
+    }
+
+
+def _draw(ax: Any, figures: dict[str, np.ndarray], places: np.ndarray, *, is_joined: bool) -> None:
+    places = places[order := np.argsort(places, kind="stable")]
+    for number, (name, own) in enumerate(figures.items()):
+        (value, error), (colour, marker, line) = own[:, order], _STYLES[name]
         style = {"color": colour, "label": describe.TERMS[name], "markersize": 4}
         if is_joined:
             marker = marker if len(places) <= _MOST_MARKERS else ""
-            ax.plot(places[order], value, marker=marker, linestyle=line, **style)
+            ax.plot(places, value, marker=marker, linestyle=line, **style)
             band = value - 2 * error, value + 2 * error
-            ax.fill_between(places[order], *band, color=colour, alpha=0.18, linewidth=0)
+            ax.fill_between(places, *band, color=colour, alpha=0.18, linewidth=0)
         else:
-            beside = places[order] + 0.08 * (number - (len(names) - 1) / 2)
+            beside = places + 0.08 * (number - (len(figures) - 1) / 2)
             ax.errorbar(beside, value, 2 * error, fmt=marker or "_", linewidth=1, **style)
-        sure += value[(value > 0) & ~(value < 2 * error) & np.isfinite(value)].tolist()
-    if sure and max(sure) > _WIDELY * min(sure):  # a term that may be 0 runs off the bottom
-        ax.set(
-            yscale="log", ylim=(max(min(sure), 1e-3 * np.quantile(sure, 0.25)) / 2, 2 * max(sure))
-        )
-    ax.set_ylabel(describe.loss_name(results[0].scoring.loss))
     ax.grid(axis="y", alpha=0.25)
+
+
+def _choose_scale(ax: Any, figures: dict[str, np.ndarray]) -> None:
+    """Logarithmic where the terms differ widely. One that may be 0 then runs off the bottom."""
+    value, error = np.hstack(list(figures.values()))
+    sure = value[(value > 0) & ~(value < 2 * error) & np.isfinite(value)]
+    if sure.size and sure.max() > _WIDELY * sure.min():
+        least = max(sure.min(), 1e-3 * np.quantile(sure, 0.25))
+        ax.set(yscale="log", ylim=(least / 2, 2 * sure.max()))
 
 
 def _chosen(result: Decomposition, terms: Sequence[str] | None) -> list[str]:

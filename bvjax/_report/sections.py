@@ -13,7 +13,7 @@ from bvjax._core.data import Data
 from bvjax._core.design import Design
 from bvjax._core.pytree import brief
 from bvjax._core.status import FitError
-from bvjax._host.labels import encode_labels
+from bvjax._host.labels import encode_labels, in_declared_order
 from bvjax._host.tables import Table, amount, with_error
 from bvjax._learners.glm import GLM
 from bvjax._learners.rating import ERRORS_IN_95_PERCENT
@@ -49,15 +49,23 @@ def decomposition(page: Page, result: Decomposition | Sweep) -> None:
         ]
         header = [", ".join(result.settings[0]), "excess error", "std error"]
         note = "Settings share their training sets and scored rows, so differences are the surer."
+        note += " A setting within two standard errors of the best may be as good."
+        terms = [
+            name for name in describe.main_terms(result) if name not in ("noise", "train_error")
+        ]
+        draw = functools.partial(tradeoff, result, terms=terms, relative=True)
+        page.picture(draw, "The terms, less those of the best setting")
         page.table(Table("Against the best", header, rows, [note]))
 
 
 def glossary(page: Page, result: Decomposition) -> None:
     page.add("p", " ".join(_MEANINGS.get(name, "") for name in describe.main_terms(result)).strip())
     if result.total is not None and result.variance is not None and result.total > 0:
-        page.add(
-            "p", f"Variance makes up {100 * result.variance / result.total:.2g}% of the total."
+        share = f"{100 * result.variance / result.total:.2g}% of the total"
+        caveat = f"But {result.failed:,} of the fits failed, so it is in truth higher." * bool(
+            result.failed
         )
+        page.add("p", f"Variance makes up {share}. {caveat}")
 
 
 def study(page: Page, result: Any, learner: GLM, train: Data, columns: Mapping[str, Any]) -> None:
@@ -102,7 +110,8 @@ def _by_factor(page: Page, result: Decomposition, name: str, column: Any) -> Non
     terms = [term for term in describe.main_terms(result) if term != "train_error"]
 
     def figure(of: Decomposition, term: str) -> str:
-        return " ± ".join(with_error(float(getattr(of, term)), float(getattr(of.se, term))))
+        value, error = float(getattr(of, term)), float(getattr(of.se, term))
+        return f"{amount(value)} ± ?" if np.isnan(error) else " ± ".join(with_error(value, error))
 
     rows = [
         [labels[code], amount(weights[code]), *(figure(own, term) for term in terms)]
@@ -116,7 +125,9 @@ def _by_factor(page: Page, result: Decomposition, name: str, column: Any) -> Non
         draw_segments(named, drawn, ax, is_numeric=False).set_xlabel(canvas.text(name))
 
     page.picture(draw, "The reducible error in each segment")
-    page.table(Table("", [name, "weight", *(describe.TERMS[term] for term in terms)], rows))
+    notes = ["A segment of one row has no standard error, and no bar in the picture."]
+    header = [name, "weight", *(describe.TERMS[term] for term in terms)]
+    page.table(Table("", header, rows, notes * any("?" in row[-1] for row in rows)))
 
 
 def _segments(column: Any, weight: np.ndarray) -> tuple[list[str], np.ndarray]:
@@ -130,7 +141,9 @@ def _segments(column: Any, weight: np.ndarray) -> tuple[list[str], np.ndarray]:
         return [
             " to ".join(dict.fromkeys([f"{v.min():.10g}", f"{v.max():.10g}"])) for v in ends
         ], codes
-    levels, own = encode_labels(values, "column", len(values))
+    found, own = encode_labels(values, "column", len(values))
+    places = {level: place for place, level in enumerate(in_declared_order(found, column))}
+    levels, own = list(places), np.array([places[level] for level in found])[own]
     labels = [f"{level:.15g}" if isinstance(level, float) else str(level) for level in levels]
     kept = np.sort(np.argsort(-np.bincount(own, weight[live]), kind="stable")[:_MOST_SEGMENTS])
     codes[live] = np.where(np.isin(own, kept), np.searchsorted(kept, own), len(kept))
@@ -153,11 +166,16 @@ def _relativities(page: Page, learner: GLM, train: Data) -> None:
         shown = np.exp(figures) if is_log else figures
     rows = [[name, *map(amount, own)] for name, own in zip(summary.names, shown, strict=True)]
     bases = ", ".join(train.x.schema.bases.values() if isinstance(train.x, Design) else ())
-    notes = [f"A number's {'relativity' if is_log else 'coefficient'} is for one more unit of it."]
+    notes = ["A numeric term's figure is for one more unit of the term as it is written."]
+    notes += ["The columns of a spline or a polynomial can be read only together."]
+    if np.any(np.asarray(learner.penalty)):
+        notes += [f"All are shrunk by a penalty of {brief(learner.penalty)}."]
     notes += [f"Levels are against the base: {bases}."] if bases else []
     notes += [f"The intervals take the dispersion to be {float(summary.dispersion):.4g}."]
     header = ["term", "relativity" if is_log else "coefficient", "95% from", "to"]
-    title = f"{learner.family} with {learner.likelihood.link_name} link, on {len(train):,} rows"
+    title = (
+        f"{learner.family} with {learner.likelihood.link_name} link, on {train.copies.sum():,} rows"
+    )
     page.table(Table(title.replace("()", ""), header, rows, [" ".join(notes)]))
     if ratings := model.ratings(train):
         page.add("h2", "Credibility")

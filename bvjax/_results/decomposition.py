@@ -11,7 +11,7 @@ from jax import Array
 from bvjax._core.arrays import is_traced
 from bvjax._core.pytree import Pytree, evolve, static
 from bvjax._host import extras
-from bvjax._host.labels import encode_labels
+from bvjax._host.labels import encode_labels, in_declared_order
 from bvjax._host.tables import Table, Tabular
 from bvjax._results import describe
 from bvjax._results.terms import Evidence, Scoring
@@ -94,7 +94,8 @@ class Result(Tabular, Terms):
             evidence = self._evidence.within(jnp.asarray(weight * (codes == code)))
             return evolve(self, **vars(conclude(evidence, conditional=self._conditional)))
 
-        return {label: segment(code) for code, label in enumerate(distinct)}
+        codes_of = {label: code for code, label in enumerate(distinct)}
+        return {label: segment(codes_of[label]) for label in in_declared_order(distinct, labels)}
 
     @property
     def _is_printable(self) -> bool:

@@ -74,7 +74,10 @@ def warn_of_failures(result: Any, labels: Callable[[], list[str]] | None = None)
     if is_traced(result.failed):
         return
     if np.any(failed := np.asarray(result.failed)):
-        where = f" (in {listing(np.array(labels())[failed > 0], 5)})" if labels else ""
+        where = ""
+        if labels is not None:
+            names = ", ".join(result.settings[0])
+            where = f" (for {names} = {listing(np.array(labels())[failed > 0], 5)})"
         message = (
             f"{failed.sum():,} of {np.sum(result.replicates):,} replicates failed{where}, so the "
             f"terms are NaN. {_causes(result)} drop_failed() gives the figures over the others."
@@ -95,7 +98,7 @@ def _shown_terms(result: Any) -> list[str]:
 
 def _title(result: Any) -> str:
     scoring, replicates = result.scoring, int(np.max(result.replicates))
-    points = int(np.count_nonzero(np.atleast_2d(scoring.weight)[0]))
+    points = int(np.count_nonzero(np.atleast_2d(scoring.weight), axis=1).max())
     noun = "folds" if isinstance(result._evidence, Validation) else "replicates"
     method = f"{replicates:,} {noun}" if replicates else "exact"
     return f"{loss_name(scoring.loss)} at {points:,} point{'s' * (points != 1)}, {method}"

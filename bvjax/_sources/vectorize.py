@@ -66,7 +66,8 @@ def _sine(quarter_turns: int, x: Array) -> Array:
         for part in _PI_IN_PARTS:
             x -= (turns - quarter_turns / 2) * part
         series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(11)]
-        return (1 - 2 * (turns - 2 * jnp.floor(turns / 2))) * x * horner(series, x * x)
+        sine = (1 - 2 * (turns - 2 * jnp.floor(turns / 2))) * x * horner(series, x * x)
+        return sine + lax.stop_gradient(jnp.clip(sine, -1, 1) - sine)  # rounding may pass ±1
 
     is_large = in_any_replicate(jnp.abs(lax.stop_gradient(x)) > _LARGEST_ANGLE)
     return lax.cond(is_large, jnp.cos if quarter_turns else jnp.sin, by_series, x)

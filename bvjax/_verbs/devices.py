@@ -1,6 +1,8 @@
 """A lane on each device, and what passes between hosts."""
 
 import collections
+import re
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +23,10 @@ def as_devices(devices: Any) -> tuple[Any, ...] | None:
         raise ValueError(f"`devices` must be a list such as jax.devices(), not {devices!r}.")
     if len(set(found)) < len(found) or len({device.platform for device in found}) > 1:
         raise ValueError("`devices` must be distinct, and of one platform. Pass jax.devices().")
+    if not jax.sharding.get_abstract_mesh().empty:
+        raise ValueError(
+            "`devices` makes a mesh of its own. Call it outside set_mesh and shard_map."
+        )
     by_host = collections.Counter(device.process_index for device in found)
     is_even = len(by_host) == jax.process_count() and len(set(by_host.values())) == 1
     if not is_even and list(by_host) != [jax.process_index()]:
@@ -33,6 +39,10 @@ def as_devices(devices: Any) -> tuple[Any, ...] | None:
 
 def local(devices: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(device for device in devices if device.process_index == jax.process_index())
+
+
+def count(devices: tuple[Any, ...] | None) -> int:
+    return 1 if devices is None else len(devices)
 
 
 def spans_hosts(devices: tuple[Any, ...] | None) -> bool:
@@ -76,19 +86,22 @@ def from_all_hosts(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: _through_numpy(multihost_utils.process_allgather, leaf), tree)
 
 
-def require_same_on_all_hosts(tree: Any) -> None:
+def require_same_on_all_hosts(tree: Any, description: str) -> None:
     """Hosts that were given different work would merge it into an answer to no question."""
 
-    def mark(leaf: Any) -> float:
-        values = np.abs(np.asarray(_numbers(leaf), float))
-        return np.log1p(values.sum(where=values < np.inf))
+    def marks(leaf: Any) -> list[float]:
+        values = np.nan_to_num(np.asarray(_numbers(leaf), float).ravel(), posinf=0, neginf=0)
+        size = np.abs(values).sum()
+        return [np.log1p(size), values @ np.cos(np.arange(len(values))) / (size or 1)]
 
-    marks = from_all_hosts(np.array(list(map(mark, jax.tree.leaves(own_copy(tree))))))
-    if np.ptp(marks, axis=0).max() > 1e-4:
-        raise ValueError(
-            "The processes differ in their key, data, learner or keywords. Make the same call in "
-            "each: bvjax shares out the replicates, not the rows."
-        )
+    leaves = jax.tree.leaves(own_copy(tree))
+    outline = re.sub("0x[0-9a-f]+", "", f"{description} {list(map(np.shape, leaves))}")
+    for summary in ([zlib.crc32(outline.encode()) >> 8], list(map(marks, leaves))):
+        if np.ptp(from_all_hosts(np.array(summary, np.float32)), axis=0).max() > 2e-5:
+            raise ValueError(
+                "The processes differ in their key, data, learner or keywords. Make the same call "
+                "in each: bvjax shares out the replicates, not the rows."
+            )
 
 
 def _mesh(devices: tuple[Any, ...]) -> Mesh:

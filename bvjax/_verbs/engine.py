@@ -47,7 +47,7 @@ def _change(job: Job, moving: dict[int, Array], schedule: Schedule) -> Any:
 
 @functools.partial(jax.jit, static_argnames="schedule")
 def _run_traced(job: Job, schedule: Schedule) -> Any:
-    chunk, span = schedule.chunk, schedule.span(len(schedule.devices or [None]))
+    chunk, span = schedule.chunk, schedule.span(devices.count(schedule.devices))
 
     def run_lane(job: Job, lane: Any) -> Any:
         state = job.start(span * chunk)

@@ -1,6 +1,7 @@
 """A bare run, which the host drives in short dispatches so that it can report and be stopped."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import threading
@@ -21,6 +22,13 @@ from bvjax._verbs import devices, room
 from bvjax._verbs.job import Job, Schedule, advance
 
 _SECONDS_PER_DISPATCH = 0.2  # how long progress and Ctrl-C may wait
+# Contexts that the caller may have set, which change results and do not reach new threads.
+_THREAD_SETTINGS = (
+    "enable_x64",
+    "threefry_partitionable",
+    "default_matmul_precision",
+    "default_device",
+)
 
 
 def count(chosen: tuple[Any, ...] | None) -> int:
@@ -28,20 +36,18 @@ def count(chosen: tuple[Any, ...] | None) -> int:
 
     XLA spreads one cache-sized operation poorly over a CPU's cores; whole chunks spread well.
     """
-    if chosen is not None and len(chosen) > 1:
-        return len(chosen)
-    return machine.workers() if backend.is_cpu() else 1
+    is_one_cpu = devices.count(chosen) == 1 and backend.is_cpu()
+    return machine.workers() if is_one_cpu else devices.count(chosen)
 
 
 def run(job: Job, schedule: Schedule) -> Any:
-    chosen = schedule.devices
-    if chosen is not None and len(chosen) > 1:
-        method = _on_devices
-    else:
-        job = job if chosen is None else jax.device_put(job, chosen[0])
-        method = _at_once if schedule.chunks == 1 else _on_cores
+    method = _at_once if schedule.chunks == 1 else _on_cores
     try:
-        return method(job, schedule)
+        if schedule.devices is None:
+            return method(job, schedule)
+        if len(schedule.devices) == 1:
+            return devices.uncommitted(method(jax.device_put(job, schedule.devices[0]), schedule))
+        return devices.uncommitted(_on_devices(job, schedule))
     except _TooLarge as error:
         needed, available = error.args
     if schedule.chunk == 1:
@@ -110,7 +116,7 @@ def _on_devices(job: Job, schedule: Schedule) -> Any:
         state = _merge(arguments[2], _drive(lanes, schedule, 1)[0])
     if devices.spans_hosts(schedule.devices):
         state = _merge(job, devices.from_all_hosts(state))
-    return devices.uncommitted(state)
+    return state
 
 
 @dataclasses.dataclass
@@ -141,13 +147,16 @@ class _Lanes:
 
 def _drive(lanes: list[_Lanes], schedule: Schedule, threads: int) -> list[Any]:
     """The final states. The main thread only waits, so it is always free to take a Ctrl-C."""
-    x64, stop = jax.config.read("jax_enable_x64"), threading.Event()
+    settings = {name: getattr(jax.config, f"jax_{name}") for name in _THREAD_SETTINGS}
+    stop = threading.Event()
     pool = concurrent.futures.ThreadPoolExecutor(threads)
     total = sum(each.finished(schedule, each.span) for each in lanes)
     with progress_bar(total, "replicates") as report:
 
         def in_thread(each: _Lanes) -> Any:
-            with jax.enable_x64(x64):  # a context that the caller set does not reach new threads
+            with contextlib.ExitStack() as stack:
+                for name, value in settings.items():
+                    stack.enter_context(getattr(jax, name)(value))
                 return each.run(schedule, report, stop)
 
         try:

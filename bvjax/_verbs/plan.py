@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 
 from bvjax._core import backend
@@ -90,10 +91,11 @@ class Request:
         if self.chunk is None:
             chunk = _chunk_size(learner, study, count, predictions, chosen)
         else:
-            chunk = min(as_count(self.chunk, "chunk", least=1), -(-count // len(chosen or [None])))
-        work = learner, study, streams, count, chunk
+            chunk = min(as_count(self.chunk, "chunk", least=1), -(-count // devices.count(chosen)))
+        work = learner, study, streams
         if devices.spans_hosts(chosen) and not is_transformed(work):
-            devices.require_same_on_all_hosts(work)
+            devices.require_same_on_all_hosts(work, f"{learner} {count}")
+            chunk = int(devices.from_all_hosts(np.int32(chunk)).min())  # memories may differ
         return Schedule(count, chunk, chosen)
 
 
@@ -158,7 +160,7 @@ def _chunk_size(
         least = learner.batch_size or wide
         most = max(_CELLS_IN_CACHE // cells, least)
         most = min(most, _CELLS_IN_MEMORY // (cells * side_by_side))
-    if count <= min(most, _FEW) and len(chosen or [None]) == 1:
+    if count <= min(most, _FEW) and devices.count(chosen) == 1:
         return count  # lanes would each read the design for almost nothing
     per_lane = -(-count // side_by_side)
     is_many = most >= GROUPS and per_lane > 4 * most
