@@ -107,7 +107,7 @@ def test_a_failure_voids_the_gradient():
 
 
 def test_a_setting_with_failures_is_never_best(key):
-    with pytest.warns(RuntimeWarning, match=r"failed \(in 1\)"):
+    with pytest.warns(RuntimeWarning, match=r"failed \(for degree = 1\)"):
         curve = bv.sweep(bv.Polynomial(), COUNTS.replace(weight=3), {"degree": [1, 0]}, key=key)
     assert curve.drop_failed().total.argmin() == 0
     assert curve.best == curve.drop_failed().best == 1

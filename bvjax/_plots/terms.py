@@ -159,10 +159,10 @@ def _draw(ax: Any, figures: dict[str, np.ndarray], places: np.ndarray, *, is_joi
 
 def _choose_scale(ax: Any, figures: dict[str, np.ndarray]) -> None:
     """Logarithmic where the terms differ widely. One that may be 0 then runs off the bottom."""
-    value, error = np.hstack(list(figures.values()))
-    sure = value[(value > 0) & ~(value < 2 * error) & np.isfinite(value)]
-    if sure.size and sure.max() > _WIDELY * sure.min():
-        least = max(sure.min(), 1e-3 * np.quantile(sure, 0.25))
+    parts = [value[(value > 0) & ~(value < 2 * error)] for value, error in figures.values()]
+    sure = np.concatenate(parts)
+    if sure.size and np.inf > sure.max() > _WIDELY * sure.min():
+        least = max(sure.min(), 1e-3 * min(part.max() for part in parts if part.size))
         ax.set(yscale="log", ylim=(least / 2, 2 * sure.max()))
 
 

@@ -47,6 +47,7 @@ def decomposition(page: Page, result: Decomposition | Sweep) -> None:
         rows = [
             [label, *with_error(*pair)] for label, pair in zip(result.labels(), pairs, strict=True)
         ]
+        rows = [row for row, failed in zip(rows, result.failed.tolist(), strict=True) if not failed]
         header = [", ".join(result.settings[0]), "excess error", "std error"]
         note = "Settings share their training sets and scored rows, so differences are the surer."
         note += " A setting within two standard errors of the best may be as good."
