@@ -1,6 +1,6 @@
 """Newton's method without its safeguards, for a batch of GLMs that each have their own design.
 
-The gradient decides where a fit ends and the Hessian only how soon. So the Hessian is summed in
+The gradient decides where a fit ends and the Hessian only how soon. So the Hessian is held in
 float32, and kept once the steps are short. Nothing here diagnoses a failure: it says only that a
 fit was plainly sound, or that it was not.
 """
@@ -48,7 +48,7 @@ def attempt(problem: Problem) -> tuple[Solution, Array]:
 
     def factor_at(eta: Array) -> Factor:
         weight = objective.weight * likelihood.observed_curvature(objective.y, eta)
-        matrix = gram(narrow, weight.astype(jnp.float32)).astype(z.dtype) + jnp.diag(l2)
+        matrix = gram(narrow, weight.astype(narrow.dtype)) + jnp.diag(l2).astype(narrow.dtype)
         return factorize(matrix, kept, _LEAST_PIVOT * jnp.abs(jnp.diagonal(matrix)))
 
     def advance(state: _State) -> _State:
@@ -71,7 +71,10 @@ def attempt(problem: Problem) -> tuple[Solution, Array]:
         is_open = in_any_replicate(state.error > 1) & ~in_any_replicate(jnp.isnan(state.error))
         return is_open & (state.iterations < _MAX_ITERATIONS)
 
-    coef, blank = cold_start(objective, problem.intercept), jnp.zeros((len(z), len(z)))
+    coef, blank = (
+        cold_start(objective, problem.intercept),
+        jnp.zeros((len(z), len(z)), narrow.dtype),
+    )
     error = jnp.where(problem.is_valid() & ~problem.penalty.l1.any(), 2.0, jnp.nan)
     eta, factor = objective.move(coef) + objective.offset, Factor(blank, blank, kept)
     end = lax.while_loop(goes_on, advance, _State(coef, eta, factor, error, error, jnp.int32(0)))
