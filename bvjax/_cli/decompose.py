@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from bvjax._cli import model
+from bvjax._cli import arguments, loading, model
 from bvjax._cli.output import show, show_json
 from bvjax._core.data import Data
 from bvjax._core.pytree import brief
@@ -26,7 +26,7 @@ from bvjax._verbs.decompose import decompose, sweep
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    model.add_arguments(parser)
+    arguments.add_arguments(parser)
     add = parser.add_argument
     add("--k", metavar="K", help="of cred() factors, as 50 or Region=50,a:b=9; tuned if absent")
     add("--sweep", metavar="NAME=A,B,C", action="append", help="try each penalty, k or link")
@@ -71,7 +71,7 @@ def run(options: argparse.Namespace) -> Page | None:
     if options.report is None:
         return None
     page = model.page(options, heading)
-    sections.study(page, result, learner, train, model.predictors(scored, options))
+    sections.study(page, result, learner, train, loading.predictors(scored, options))
     return page
 
 
@@ -101,20 +101,22 @@ def _sweep_axis(text: str) -> tuple[str, list[Any]]:
 
 def _source(options: argparse.Namespace, learner: GLM, key: Array) -> tuple[Source, Data, Any, str]:
     """The source, the rows behind its training sets, the scored frame, and a description."""
-    data = model.data(frame := model.frame(options), options)
+    data = loading.data(frame := loading.frame(options), options)
     if options.truth is None:
-        train, test, held = model.split(frame, data, key)
-        heading = f"Bootstrap of {model.rows(train)} rows, scored on {model.rows(test)} held out."
+        train, test, held = loading.split(frame, data, key)
+        heading = (
+            f"Bootstrap of {loading.rows(train)} rows, scored on {loading.rows(test)} held out."
+        )
         return Bootstrap(train, test), train, held, heading
     response, (given, _, terms) = options.formula.split("~")[0], options.truth.rpartition("~")
     if given.split() not in ([], response.split()):
         raise ValueError(f"--truth must have the formula's response, {response.strip()}.")
-    known = model.data(frame, options, formula := f"{response.strip()} ~ {terms.strip()}")
+    known = loading.data(frame, options, formula := f"{response.strip()} ~ {terms.strip()}")
     truth = learner.replace(penalty=0)
     if model.has_factors(known):
         truth = model.tune_k(truth, known, key, options.groups).learner
     world = Simulation.from_model(truth.fit(known), known).replace(x=data.x)
-    return world, data, frame, f"Simulation on {model.rows(data)} rows from the fit of {formula}."
+    return world, data, frame, f"Simulation on {loading.rows(data)} rows from the fit of {formula}."
 
 
 def _figures(result: Any) -> dict[str, Any]:

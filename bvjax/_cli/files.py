@@ -171,12 +171,8 @@ def _refuse_swallowed(text: Any, separator: str) -> None:
 
 def _refuse_total(text: Any) -> None:
     """A spreadsheet's last row of totals would count as one enormous policy."""
-    for _, column in text.items():
-        if (
-            len(column) > 1
-            and re.fullmatch(_TOTAL, last := column.iloc[-1])
-            and (column == last).sum() == 1
-        ):
+    for _, column in text.items() if len(text) > 1 else ():
+        if re.fullmatch(_TOTAL, last := column.iloc[-1]) and (column == last).sum() == 1:
             raise ValueError(
                 f"Line {text.index[-1]} says {last!r}, so it seems to hold totals. Remove it, or "
                 "leave it out with --where. If it is data, move it up."

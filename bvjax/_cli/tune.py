@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bvjax._cli import model
+from bvjax._cli import arguments, loading, model
 from bvjax._cli.output import show, show_json
 from bvjax._core.data import Data
 from bvjax._core.links import Likelihood
@@ -31,15 +31,15 @@ _REPLICATES = 200  # of the bootstrap in a report
 # Multiples of a factor's mean Fisher weight, at which k ignores it and all but trusts it fully.
 _IGNORED, _TRUSTED = 1e12, 1e-7
 
-add_arguments = model.add_arguments
+add_arguments = arguments.add_arguments
 
 
 def run(options: argparse.Namespace) -> Page | None:
-    learner, data = model.learner(options), model.data(frame := model.frame(options), options)
+    learner, data = model.learner(options), loading.data(frame := loading.frame(options), options)
     if not model.has_factors(data):
         raise ValueError('The formula has no factor to tune. Mark one, as in "y ~ cred(Region)".')
     split_key, key = jax.random.split(jax.random.key(options.seed))
-    train, test, held = model.split(frame, data, split_key)
+    train, test, held = loading.split(frame, data, split_key)
     found = model.tune_k(learner, train, key, options.groups)
     fitted = found.learner.fit(cells := merge_ties(train)[0])
     tuned, ratings = _held_out(fitted, test), fitted.ratings(train)
@@ -52,8 +52,8 @@ def run(options: argparse.Namespace) -> Page | None:
         "factors": _factors(found.learner, ratings, tuned, cells, test),
     }
     heading = (
-        f"Tuned by {model.FOLDS}-fold cross-validation on {model.rows(train)} rows; "
-        f"{model.rows(test)} held out."
+        f"Tuned by {model.FOLDS}-fold cross-validation on {loading.rows(train)} rows; "
+        f"{loading.rows(test)} held out."
     )
     if options.json:
         show_json(figures)
@@ -68,7 +68,7 @@ def run(options: argparse.Namespace) -> Page | None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*replicates failed")  # the page says so
         result = decompose(found.learner, Bootstrap(train, test), key=key, replicates=_REPLICATES)
-    sections.study(page, result, found.learner, train, model.predictors(held, options))
+    sections.study(page, result, found.learner, train, loading.predictors(held, options))
     return page
 
 

@@ -43,6 +43,19 @@ class Stream:
         return once((high + (low + 0.5) * 2.0**-32) * 2.0**-32)
 
 
+def is_threefry(key: Any) -> bool:
+    return str(key.dtype) == "key<fry>"
+
+
+def fold_in(key: Array, number: Any) -> Array:
+    """`jax.random.fold_in`, as one kernel."""
+    if not is_threefry(key):
+        return jax.random.fold_in(key, number)
+    words = jnp.stack(_threefry(jax.random.key_data(key), jnp.uint32(0), jnp.uint32(number)))
+    # The division is by 1, and does for integers what `once` does.
+    return jax.random.wrap_key_data(words // jnp.maximum(words & 1, 1), impl="threefry2x32")
+
+
 @jax.jit
 def _threefry(words: Array, a: Array, b: Array) -> tuple[Array, Array]:
     keys = words[0], words[1], words[0] ^ words[1] ^ jnp.uint32(_PARITY)

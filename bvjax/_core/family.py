@@ -166,17 +166,18 @@ def _sample(family: Family, key: Array, mu: Array, dispersion: Array, weight: Ar
         flat = jnp.broadcast_to(values, shape).ravel()
         return jnp.pad(flat, (0, -count % size), constant_values=SAFE).reshape(-1, size)
 
+    scalars = {"dispersion": dispersion, "weight": weight}
+    arrays = {name: in_blocks(values) for name, values in scalars.items() if values.ndim}
+
     def draw(block: Any) -> Array:
-        key, mu, *own = block
-        spread, size = (
-            a if b is None else b for a, b in zip((dispersion, weight), own, strict=True)
-        )
-        random, safe_mu, scale = _random_entries(family, mu, spread, size)
-        otherwise = jnp.where((spread == 0) | (size == 0), mu, jnp.nan)
+        key, mu, own = block
+        own = scalars | own
+        random, safe_mu, scale = _random_entries(family, mu, **own)
+        otherwise = jnp.where((own["dispersion"] == 0) | (own["weight"] == 0), mu, jnp.nan)
         return jnp.where(random, once(family.draw(Stream.of(key), safe_mu, scale)), otherwise)
 
     keys = key[None] if 0 < count <= size else jax.random.split(key, -(-count // size))
-    blocks = keys, in_blocks(mu), *(in_blocks(v) if v.ndim else None for v in (dispersion, weight))
+    blocks = keys, in_blocks(mu), arrays
     # An accelerator takes the same blocks all at once, and so gets the same draws.
     draws = jax.lax.map(draw, blocks) if is_cpu() else jax.vmap(draw)(blocks)
     return draws.ravel()[:count].reshape(shape)

@@ -40,7 +40,9 @@ class Recurrence(Pytree):
         for k in range(len(self.alpha)):
             before, q = q, self.gain[k] * ((t - self.alpha[k]) * q - self.beta[k] * before)
             sums.append(sums[-1] + coef[k + 1] * q)
-            if k % 4 == 3:  # or each sum would run the recurrence from its start
+            if k % 5 == 4 and k + 2 < len(
+                self.alpha
+            ):  # or each sum would run the recurrence from its start
                 before, q, sums[-1] = once(before), once(q), once(sums[-1])
         return sums
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from bvjax._core.blocks import in_any_replicate
+from bvjax._core.blocks import dot, in_any_replicate
 from bvjax._core.pytree import evolve
 from bvjax._core.status import Status
 from bvjax._solvers import diagnosis
@@ -51,6 +51,14 @@ def attempt(problem: Problem) -> tuple[Solution, Array]:
         matrix = gram(narrow, weight.astype(narrow.dtype)) + jnp.diag(l2).astype(narrow.dtype)
         return factorize(matrix, kept, _LEAST_PIVOT * jnp.abs(jnp.diagonal(matrix)))
 
+    def recentred(coef: Array, eta: Array) -> tuple[Array, Array]:
+        """The first step spreads η, and so moves the mean. Mending that saves a Hessian."""
+        slopes = likelihood.score(objective.y, eta), likelihood.expected_curvature(eta)
+        shift = jnp.clip(
+            -dot(objective.weight, slopes[0]) / dot(objective.weight, slopes[1]), -1, 1
+        )
+        return coef.at[0].add(shift), eta + shift
+
     def advance(state: _State) -> _State:
         is_stale = state.length > _SHORT
         is_stale &= (state.iterations == 0) | (not likelihood.is_least_squares)
@@ -65,16 +73,16 @@ def attempt(problem: Problem) -> tuple[Solution, Array]:
         share = jnp.minimum(_LONGEST / length, 1) if likelihood.is_unitless else 1
         error = jnp.where((factor.clear == kept).all(), error, jnp.nan)
         moved = state.coef + share * step, state.eta + share * move
+        if problem.intercept and likelihood.is_unitless:
+            moved = lax.cond(state.iterations == 0, recentred, lambda *same: same, *moved)
         return _State(*moved, factor, length, error, state.iterations + 1)
 
     def goes_on(state: _State) -> Array:
         is_open = in_any_replicate(state.error > 1) & ~in_any_replicate(jnp.isnan(state.error))
         return is_open & (state.iterations < _MAX_ITERATIONS)
 
-    coef, blank = (
-        cold_start(objective, problem.intercept),
-        jnp.zeros((len(z), len(z)), narrow.dtype),
-    )
+    coef = cold_start(objective, problem.intercept)
+    blank = jnp.zeros((len(z), len(z)), narrow.dtype)
     error = jnp.where(problem.is_valid() & ~problem.penalty.l1.any(), 2.0, jnp.nan)
     eta, factor = objective.move(coef) + objective.offset, Factor(blank, blank, kept)
     end = lax.while_loop(goes_on, advance, _State(coef, eta, factor, error, error, jnp.int32(0)))

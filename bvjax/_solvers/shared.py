@@ -18,18 +18,17 @@ from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from bvjax._core.arrays import finite_or_zero
-from bvjax._core.backend import block_size
-from bvjax._core.blocks import Block, dot, fold_blocks, inner, once, total, vmap_axes
+from bvjax._core.blocks import dot, total, vmap_axes
 from bvjax._core.data import Data
 from bvjax._core.pytree import evolve
 from bvjax._solvers import lasso
+from bvjax._solvers.batch_gradient import batch_gradient
 from bvjax._solvers.columns import Standardized
 from bvjax._solvers.newton import newton
 from bvjax._solvers.pilot import LEAST_CURVATURE, Guide, Pilot
 from bvjax._solvers.problem import Penalty, Problem, Solution
 
 _MAX_PASSES = 24
-_CELLS_PER_BLOCK = 2**17
 _SWEEPS_PER_PASS = 8
 
 
@@ -75,7 +74,7 @@ def _search(problem: Problem, start: Array, guide: Guide, eligible: Array) -> _S
     gain = jnp.sqrt(dot(diagonal, whitening**2).max())
 
     def advance(search: _Search, dtype: DTypeLike, accuracy: float) -> _Search:
-        gradient, level_curvature = _gradient(problem, search.coef, dtype)
+        gradient, level_curvature = batch_gradient(problem, search.coef, dtype)
         smoothly = functools.partial(_quasi_newton_step, search, gradient, guide.directions)
         if len(level_curvature):
             moved, distance = _with_level_steps(
@@ -85,10 +84,9 @@ def _search(problem: Problem, start: Array, guide: Guide, eligible: Array) -> _S
             by_lasso = functools.partial(_proximal_step, search, gradient, guide, problem.penalty)
             moved, distance = lax.cond(problem.penalty.l1.any(), by_lasso, smoothly)
         # Sizes are root mean squares of η, weighted by the pooled curvature.
-        unit = (
-            _norm(dot(root.T, search.coef[:size])[1:]) + problem.likelihood.is_unitless * root[0, 0]
-        )
-        rounding = gain * unit + 8 * jnp.sqrt(dot(diagonal, search.coef[:size] ** 2))
+        slopes = search.coef[:size]
+        unit = _norm(dot(root.T, slopes)[1:]) + problem.likelihood.is_unitless * root[0, 0]
+        rounding = gain * unit + 8 * jnp.sqrt(dot(diagonal, slopes**2))
         error = distance / (accuracy * unit + jnp.finfo(dtype).eps * rounding + 1e-30)
         sound = jnp.isfinite(error) & ~jnp.isnan(search.error)
         return moved._replace(
@@ -114,43 +112,6 @@ def _search(problem: Problem, start: Array, guide: Guide, eligible: Array) -> _S
     # may span two precisions, and what overflowed in float32 gets a second chance.
     search = converge(search, jnp.float32, 2e-6, jnp.where(gain < 1e4, _MAX_PASSES, 0))
     return converge(search, jnp.float64, 1e-8, search.passes // 2 + _MAX_PASSES)
-
-
-def _gradient(problem: Problem, coef: Array, dtype: DTypeLike) -> tuple[Array, Array]:
-    """The gradient of all but `l1`, and the curvature in each coded level."""
-    columns: Any = problem.data.x
-    size, likelihood, l2 = columns.width, problem.likelihood, problem.penalty.l2[:, None]
-    slopes, effects = coef[:size].astype(dtype), coef[size:].astype(dtype)
-    with_unseen = jnp.pad(effects, ((0, 1), (0, 0)))
-
-    def add_block(sums: list[Array], block: Block) -> list[Array]:
-        rows: Any = block.of(problem.data)
-        weight = jnp.where(block.fresh, rows.weight.astype(dtype), 0)
-        z, y = rows.x.z.astype(dtype), rows.y.astype(dtype)
-        offset = jnp.zeros((), dtype) if rows.offset is None else rows.offset.astype(dtype)
-
-        def weighted(values: Array) -> Array:
-            return jnp.where(weight > 0, weight * values, 0)
-
-        if not columns.levels:
-            score = weighted(likelihood.score(y, dot(slopes.T, z) + offset))
-            return [sums[0] + inner(score, z), *sums[1:]]
-        # With replicates last, a row reads and adds to its level's in whole vectors.
-        (codes,), (y, weight, offset) = (
-            rows.x.codes,
-            (jnp.atleast_2d(v).T for v in (y, weight, offset)),
-        )
-        eta = dot(z.T, slopes) + jnp.take(with_unseen, codes, axis=0, mode="clip") + offset
-        parts = [weighted(of(y, eta)) for of in (likelihood.score, likelihood.observed_curvature)]
-        by_level = (
-            old.at[codes].add(new, mode="drop") for old, new in zip(sums[1:], parts, strict=True)
-        )
-        return [sums[0] + dot(z, parts[0]).T, *by_level]
-
-    blank = [jnp.zeros_like(coef[:size].T), jnp.zeros_like(effects), jnp.zeros_like(effects)]
-    most = max(block_size(_CELLS_PER_BLOCK) // (size + coef.shape[1]), 1024)
-    dense, by_level, curvature = fold_blocks(add_block, blank, columns.z.shape[1], most)
-    return jnp.vstack([once(dense).T, by_level]) + l2 * coef, jnp.maximum(curvature, 0) + l2[size:]
 
 
 def _with_level_steps(

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-import jax
 from jax import Array
 
+from bvjax._core.bits import fold_in
 from bvjax._core.data import Data
 from bvjax._core.family import Family
 from bvjax._core.pytree import evolve, static
@@ -37,9 +37,7 @@ class SimulatedStudy(Study):
         return sum(map(math.prod, self.redraw.shapes))
 
     def draw(self, key: Array, index: Array) -> Data:
-        design_key, outcome_key = jax.vmap(jax.random.fold_in, (0, None))(
-            jax.random.split(key), index
-        )
+        design_key, outcome_key = (fold_in(fold_in(key, part), index) for part in (0, 1))
         rows: Any = self.pooled
         if self.redraw is not None:
             x, means = self.redraw(design_key)

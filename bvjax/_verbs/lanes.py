@@ -1,12 +1,8 @@
-"""A bare run, which the host drives in short dispatches so that it can report and be stopped."""
+"""A bare run: a lane on each core, or on each device."""
 
-import concurrent.futures
-import contextlib
 import dataclasses
 import functools
-import threading
-import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,18 +13,9 @@ from bvjax._core import backend
 from bvjax._core.compiling import wide_jit
 from bvjax._host import machine
 from bvjax._host.messages import size_in_bytes
-from bvjax._host.progress import progress_bar
 from bvjax._verbs import devices, room
+from bvjax._verbs.driving import Lanes, drive
 from bvjax._verbs.job import Job, Schedule, advance
-
-_SECONDS_PER_DISPATCH = 0.2  # how long progress and Ctrl-C may wait
-# Contexts that the caller may have set, which change results and do not reach new threads.
-_THREAD_SETTINGS = (
-    "enable_x64",
-    "threefry_partitionable",
-    "default_matmul_precision",
-    "default_device",
-)
 
 
 def count(chosen: tuple[Any, ...] | None) -> int:
@@ -87,15 +74,18 @@ def _on_cores(job: Job, schedule: Schedule) -> Any:
     span = schedule.span(count(None))
     firsts = range(0, schedule.chunks, span)
     program = _ADVANCE[len(firsts) == machine.cores()]
-    arguments = job, schedule.replicates, schedule.chunk
-    states = [_start(job, span * schedule.chunk) for _ in firsts]
-    takes_turns = _vet(program, schedule, len(firsts), *arguments, states[0], 0, 0, 0)
-    lanes = [
-        _Lanes(functools.partial(program, *arguments), state, [first], span)
-        for first, state in zip(firsts, states, strict=True)
-    ]
-    states = _drive(lanes, schedule, 1 if takes_turns else len(lanes))
+    lanes = _separate_lanes(program, job, schedule, firsts, span)
+    arguments = job, schedule.replicates, schedule.chunk, lanes[0].state, 0, 0, 0
+    takes_turns = _vet(program, schedule, len(lanes), *arguments)
+    states = drive(lanes, schedule, 1 if takes_turns else len(lanes))
     return states[0] if len(states) == 1 else _merge_list(job, states)
+
+
+def _separate_lanes(
+    program: Any, job: Job, schedule: Schedule, firsts: Sequence[int], span: int
+) -> list[Lanes]:
+    step = functools.partial(program, job, schedule.replicates, schedule.chunk)
+    return [Lanes(step, _start(job, span * schedule.chunk), [first], span) for first in firsts]
 
 
 def _on_devices(job: Job, schedule: Schedule) -> Any:
@@ -105,70 +95,18 @@ def _on_devices(job: Job, schedule: Schedule) -> Any:
     span, chunk = schedule.span(len(schedule.devices)), schedule.chunk
     firsts = [schedule.devices.index(device) * span for device in own]
     program = _ADVANCE_EACH[len(own) >= machine.cores()]
-    arguments = own, span, jax.device_put(job, devices.everywhere(own)), schedule.replicates, chunk
-    states = _start_each(own, arguments[2], span * chunk)
+    copies = jax.device_put(job, devices.everywhere(own))
+    arguments = own, span, copies, schedule.replicates, chunk
+    states = _start_each(own, copies, span * chunk)
     if _vet(program, schedule, len(own), *arguments, states, firsts[0], 0, 0):
-        step = functools.partial(_ADVANCE[False], job, schedule.replicates, chunk)
-        lanes = [_Lanes(step, _start(job, span * chunk), [first], span) for first in firsts]
-        state = _merge_list(job, _drive(lanes, schedule, 1))
+        lanes = _separate_lanes(_ADVANCE[False], job, schedule, firsts, span)
+        state = _merge_list(job, drive(lanes, schedule, 1))
     else:
-        lanes = [_Lanes(functools.partial(program, *arguments), states, firsts, span)]
-        state = _merge(arguments[2], _drive(lanes, schedule, 1)[0])
+        lanes = [Lanes(functools.partial(program, *arguments), states, firsts, span)]
+        state = _merge(copies, drive(lanes, schedule, 1)[0])
     if devices.spans_hosts(schedule.devices):
         state = _merge(job, devices.from_all_hosts(state))
     return state
-
-
-@dataclasses.dataclass
-class _Lanes:
-    """Lanes of `span` chunks that one program advances together, from chunks `firsts`."""
-
-    advance: Callable[[Any, int, int, int], Any]
-    state: Any
-    firsts: list[int]
-    span: int
-
-    def finished(self, schedule: Schedule, chunks: int) -> int:
-        """How many wanted replicates these lanes have run after so many chunks."""
-        left = (schedule.replicates - first * schedule.chunk for first in self.firsts)
-        return sum(min(max(each, 0), chunks * schedule.chunk) for each in left)
-
-    def run(self, schedule: Schedule, report: Callable[[int], Any], stop: threading.Event) -> Any:
-        state, done, stride = self.state, 0, 1
-        length = min(self.span, schedule.chunks - self.firsts[0])
-        while done < length and not stop.is_set():
-            began, until = time.perf_counter(), min(done + stride, length)
-            state = jax.block_until_ready(self.advance(state, self.firsts[0], done, until))
-            report(self.finished(schedule, until) - self.finished(schedule, done))
-            pace = (time.perf_counter() - began) / (until - done)
-            done, stride = until, max(int(_SECONDS_PER_DISPATCH / pace), 1)
-        return state
-
-
-def _drive(lanes: list[_Lanes], schedule: Schedule, threads: int) -> list[Any]:
-    """The final states. The main thread only waits, so it is always free to take a Ctrl-C."""
-    settings = {name: getattr(jax.config, f"jax_{name}") for name in _THREAD_SETTINGS}
-    stop = threading.Event()
-    pool = concurrent.futures.ThreadPoolExecutor(threads)
-    total = sum(each.finished(schedule, each.span) for each in lanes)
-    with progress_bar(total, "replicates") as report:
-
-        def in_thread(each: _Lanes) -> Any:
-            with contextlib.ExitStack() as stack:
-                for name, value in settings.items():
-                    stack.enter_context(getattr(jax, name)(value))
-                return each.run(schedule, report, stop)
-
-        try:
-            futures = [pool.submit(in_thread, each) for each in lanes]
-            while (waited := concurrent.futures.wait(futures, _SECONDS_PER_DISPATCH)).not_done:
-                for future in waited.done:
-                    future.result()  # one lane's error ends them all
-                machine.release_freed_memory()
-            return [future.result() for future in futures]
-        finally:
-            stop.set()
-            pool.shutdown(wait=False)
 
 
 def _advance_each(

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array, lax
 
 from bvjax._core import backend
@@ -30,6 +29,7 @@ _CELLS_IN_CACHE = 2**17
 _CELLS_IN_MEMORY = 2**26
 _BYTES_PER_CELL = 128  # on an accelerator, where few temporaries are cut into blocks
 _MOST_AT_ONCE = 2**17
+_ROOM_ON_ANY_HOST = 2**33  # hosts must choose one chunk, whatever their own memory
 _WIDE_ENOUGH = 128  # replicates, for a product with a shared design to run at full speed
 
 
@@ -94,8 +94,7 @@ class Request:
             chunk = min(as_count(self.chunk, "chunk", least=1), -(-count // devices.count(chosen)))
         work = learner, study, streams
         if devices.spans_hosts(chosen) and not is_transformed(work):
-            devices.require_same_on_all_hosts(work, f"{learner} {count}")
-            chunk = int(devices.from_all_hosts(np.int32(chunk)).min())  # memories may differ
+            devices.require_same_on_all_hosts(work, f"{learner} {count} {chunk}")
         return Schedule(count, chunk, chosen)
 
 
@@ -151,7 +150,8 @@ def _chunk_size(
     side_by_side = lanes.count(chosen)
     if not backend.is_cpu():
         device = devices.local(chosen)[0] if chosen else None
-        most = min(room.available(device) // _BYTES_PER_CELL // cells, _MOST_AT_ONCE)
+        size = _ROOM_ON_ANY_HOST if devices.spans_hosts(chosen) else room.available(device)
+        most = min(size // _BYTES_PER_CELL // cells, _MOST_AT_ONCE)
     else:
         # Width pays for reading a design from memory. One that stays in cache needs less.
         wide = _WIDE_ENOUGH if study.drawn_cells * width > 4 * _CELLS_IN_CACHE else GROUPS
