@@ -29,7 +29,7 @@ def as_accelerator(monkeypatch):
 def test_large_blocks_give_the_same_answers(as_accelerator, key):
     def run():
         learners = [LEARNERS[name]() for name in ("ridge", "loess", "boosting")]
-        rows, means = bv.Data(**arrays(learners[0])), np.geomspace(0.1, 1000, 40_000)
+        rows, means = bv.Data(**arrays(learners[0])), np.geomspace(0.1, 1000, 70_000)
         sources = [bv.Bootstrap(rows, rows), bv.Bootstrap(rows, rows), world(learners[0])]
         studies = zip(learners, sources, strict=True)
         found = [figures(bv.decompose(*study, key=key, replicates=40)) for study in studies]

@@ -8,6 +8,7 @@ import scipy.special
 from support import close, regression
 
 import bvjax as bv
+from bvjax._core.bits import fold_in
 from bvjax._core.sorting import argsort
 from bvjax._solvers import quick
 from bvjax._sources.vectorize import vectorized
@@ -26,6 +27,13 @@ def test_random_bits_are_those_of_jax(dtype, key):
         return jax.random.bits(key, (7, 3), dtype)
 
     np.testing.assert_array_equal(rewritten(bits, key), bits(key))
+
+
+def test_keys_are_those_of_jax(key):
+    ours, theirs = (
+        jax.vmap(fold, (None, 0))(key, np.arange(50)) for fold in (fold_in, jax.random.fold_in)
+    )
+    assert (ours == theirs).all()
 
 
 def test_the_inverse_error_function():

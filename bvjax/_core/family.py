@@ -24,7 +24,7 @@ from bvjax._core.blocks import even_size, map_blocks, once
 from bvjax._core.compiling import wide_jit
 from bvjax._core.pytree import Pytree
 
-_DRAWS_PER_BLOCK = 2**15
+_DRAWS_PER_BLOCK = 2**16
 _INTEGRALS_PER_BLOCK = 2**10
 
 

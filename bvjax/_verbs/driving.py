@@ -14,7 +14,7 @@ from bvjax._host import machine
 from bvjax._host.progress import progress_bar
 from bvjax._verbs.job import Schedule
 
-_SECONDS_PER_DISPATCH = 0.2  # how long progress and Ctrl-C may wait
+_SECONDS_PER_DISPATCH = 0.5  # how long progress and Ctrl-C may wait
 # Contexts that the caller may have set, which change results and do not reach new threads.
 _THREAD_SETTINGS = (
     "enable_x64",

@@ -153,8 +153,9 @@ def _chunk_size(
         size = _ROOM_ON_ANY_HOST if devices.spans_hosts(chosen) else room.available(device)
         most = min(size // _BYTES_PER_CELL // cells, _MOST_AT_ONCE)
     else:
-        # Width pays for reading a design from memory. One that stays in cache needs less.
-        wide = _WIDE_ENOUGH if study.drawn_cells * width > 4 * _CELLS_IN_CACHE else GROUPS
+        # Width pays for reading a design from memory, unless simulated outcomes weigh as much.
+        is_heavy = study.drawn_cells * width > 4 * _CELLS_IN_CACHE
+        wide = _WIDE_ENOUGH if is_heavy and (width > 64 or not study.knows_truth) else GROUPS
         if study.pooled is None and study.drawn_cells > 2 * predictions:
             wide = _FEW  # nothing is shared, and the tally is the lesser work
         least = learner.batch_size or wide
