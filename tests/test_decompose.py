@@ -8,7 +8,6 @@ from scipy import special
 from support import FAMILIES, agrees, close, mean_agrees, regression
 
 import bvjax as bv
-from bvjax._cli import demo
 
 GRID = np.linspace(-1, 1, 30)
 
@@ -110,7 +109,8 @@ def test_standard_errors_cover_the_sampling_of_drawn_points(key):
 
 
 def test_the_polynomial_study_has_the_papers_shape(key):
-    curve = demo.polynomial_study(key)
+    world = bv.Simulation(lambda x: jnp.sin(4 * x + 0.6), np.linspace(-1, 1, 30), dispersion=0.25)
+    curve = bv.sweep(bv.Polynomial(), world, {"degree": range(1, 11)}, key=key, replicates=100_000)
     assert (np.diff(curve.train_error) < 0).all()
     assert (np.diff(curve.variance) > 0).all()
     assert (np.diff(curve.bias2) < 3 * curve.se.bias2[1:]).all()
