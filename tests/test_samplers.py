@@ -19,9 +19,16 @@ def fits_counts(draws, law):
     return stats.chisquare(observed, expected).pvalue > SIGNIFICANCE
 
 
-@pytest.mark.parametrize("mean", [1e-3, 0.9, 1, 9, 47.9, 48.1, 700, 1e6])
+@pytest.mark.parametrize("mean", [1e-3, 0.9, 1, 9, 15.9, 16.1, 700, 1e6])
 def test_poisson_draws_follow_the_law(mean, key, precision):
     assert fits_counts(bv.Poisson().sample(key, np.full(DRAWS, mean)), stats.poisson(mean))
+
+
+@pytest.mark.parametrize("family", [bv.Poisson(), bv.Tweedie(1.5)], ids=repr)
+def test_a_draw_depends_on_no_other_entry(family, key):
+    means = np.random.default_rng(0).uniform(1, 90, (2, DRAWS))
+    means[1, ::3] = means[0, ::3]
+    close(*(family.sample(key, own, 0.5)[::3] for own in means))
 
 
 def test_poisson_variance_is_right_at_huge_means(key, precision):
@@ -29,7 +36,7 @@ def test_poisson_variance_is_right_at_huge_means(key, precision):
 
 
 @pytest.mark.parametrize(
-    ("trials", "chance"), [(1, 0.3), (7, 0.9), (96, 0.5), (99, 0.5), (9e4, 0.98)]
+    ("trials", "chance"), [(1, 0.3), (7, 0.9), (32, 0.5), (33, 0.5), (170, 0.1), (9e4, 0.98)]
 )
 def test_binomial_draws_follow_the_law(trials, chance, key, precision):
     draws = bv.Binomial().sample(key, np.full(DRAWS, chance), weight=trials)

@@ -1,6 +1,7 @@
 """Decompose the error of a GLM on a CSV, Excel or Parquet file."""
 
 import argparse
+import sys
 import warnings
 from typing import Any
 
@@ -51,7 +52,7 @@ def run(options: argparse.Namespace) -> Page | None:
     with warnings.catch_warnings():
         if not options.json:  # the table says it all
             warnings.filterwarnings("ignore", ".*replicates failed")
-        warnings.formatwarning = lambda message, *_: f"bvjax: warning: {message}\n"  # type: ignore
+        warnings.showwarning = lambda text, *_: print(f"bvjax: warning: {text}", file=sys.stderr)
         keywords = {"key": key, "replicates": options.replicates}
         result = (
             sweep(learner, source, over, **keywords)

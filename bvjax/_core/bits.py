@@ -24,6 +24,7 @@ class Stream:
 
     words: Array
     number: Any = 1
+    places: Array | None = None  # the entries that are wanted, if not the first ones
 
     @classmethod
     def of(cls, key: Array) -> "Stream":
@@ -31,11 +32,15 @@ class Stream:
 
     def fork(self, branch: Any) -> "Stream":
         """For a `branch` below 128, and at most four deep. It costs no hash, unlike a split."""
-        return Stream(self.words, 128 * self.number + branch)
+        return Stream(self.words, 128 * self.number + branch, self.places)
+
+    def at(self, places: Array) -> "Stream":
+        return Stream(self.words, self.number, places)
 
     def bits(self, size: int) -> tuple[Array, Array]:
         """Two arrays of 32 random bits an entry."""
-        return _threefry(self.words, jnp.uint32(self.number), lax.iota(jnp.uint32, size))
+        places = lax.iota(jnp.uint32, size) if self.places is None else self.places
+        return _threefry(self.words, jnp.uint32(self.number), places)
 
     def uniform(self, like: Array) -> Array:
         """On (0, 1], and finer near 0 than `jax.random.uniform`, whose float32 grid is 1e-7."""
@@ -52,8 +57,7 @@ def fold_in(key: Array, number: Any) -> Array:
     if not is_threefry(key):
         return jax.random.fold_in(key, number)
     words = jnp.stack(_threefry(jax.random.key_data(key), jnp.uint32(0), jnp.uint32(number)))
-    # The division is by 1, and does for integers what `once` does.
-    return jax.random.wrap_key_data(words // jnp.maximum(words & 1, 1), impl="threefry2x32")
+    return jax.random.wrap_key_data(once(words), impl="threefry2x32")
 
 
 @jax.jit

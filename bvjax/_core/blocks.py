@@ -41,8 +41,12 @@ def sum_of_few(values: Array) -> Array:
 
 @jax.jit
 def once(values: Array) -> Array:
-    """`values`, computed once. XLA's CPU repeats even a sine in each consumer, but no division."""
-    return values / (1 + 0 * jnp.clip(lax.stop_gradient(values), -1, 1))
+    """`values`, computed once. XLA's CPU repeats even a sine in each consumer, but no division.
+
+    This one is free: LLVM, unlike XLA, sees that it is by 1.
+    """
+    bits = lax.bitcast_convert_type(values, f"uint{8 * values.dtype.itemsize}")
+    return lax.div(values, ((bits | 1) & 1).astype(values.dtype))
 
 
 @custom_vmap

@@ -11,11 +11,12 @@ from jax.custom_batching import sequential_vmap
 
 from bvjax._core.backend import is_cpu
 from bvjax._core.bits import Stream
-from bvjax._core.blocks import in_any_replicate
+from bvjax._core.blocks import in_any_replicate, once
+from bvjax._core.rejection import reject
 from bvjax._core.special import half_power_deviance, horner, log
 
 # Counts with a smaller mean are drawn by inversion, and the rest by rejection.
-_INVERSION_LIMIT = 48.0
+_INVERSION_LIMIT = 16.0
 _TERMS_PER_PASS = 12
 
 
@@ -36,34 +37,34 @@ def _discrete(sampler: Callable[..., Array]) -> Callable[..., Array]:
 def poisson(stream: Stream, mean: Array) -> Array:
     """Poisson counts. `jax.random.poisson` works in float32, and is too wide at large means."""
     large = mean > _INVERSION_LIMIT
-    low, high = jnp.where(large, 0, mean), jnp.maximum(mean, _INVERSION_LIMIT)
+    low = jnp.where(large, 0, mean)
     few = _invert(stream.fork(0), low, jnp.exp(-low), lambda k: low * (1 / k))
 
-    def propose(stream: Stream) -> tuple[Array, Array]:
+    def propose(stream: Stream, mean: Array) -> tuple[Array, Array]:
         # Hörmann's PTRS (1993).
-        b = 0.931 + 2.53 * jnp.sqrt(high)
-        k, height = _transformed_uniform(stream, -0.059 + 0.02483 * b, b, high, 0.43)
+        b = 0.931 + 2.53 * jnp.sqrt(mean)
+        k, height = _transformed_uniform(stream, -0.059 + 0.02483 * b, b, mean, 0.43)
         height *= 1.1239 + 1.1328 / (b - 3.4)
-        return k, (k >= 0) & (height <= jnp.exp(_poisson_log_mass(k, high)))
+        return k, (k >= 0) & (height <= jnp.exp(_poisson_log_mass(k, mean)))
 
-    return _reject(stream.fork(1), propose, few, large)
+    return reject(stream.fork(1), propose, (mean,), few, large)
 
 
 @_discrete
 def binomial(stream: Stream, trials: Array, chance: Array) -> Array:
     p = jnp.minimum(chance, 1 - chance)
-    mean = trials * p
-    large = mean > _INVERSION_LIMIT
+    large = trials * p > _INVERSION_LIMIT
     n = jnp.where(large, 0, trials)
     few = _invert(
         stream.fork(0), n * p, jnp.exp(n * jnp.log1p(-p)), lambda k: (n + 1 - k) * p / (1 - p) / k
     )
 
-    def log_mass(k: Array) -> Array:  # up to a constant
-        return _poisson_log_mass(k, mean) + _poisson_log_mass(trials - k, trials - mean)
+    def propose(stream: Stream, trials: Array, p: Array) -> tuple[Array, Array]:
+        def log_mass(k: Array) -> Array:  # up to a constant
+            return _poisson_log_mass(k, mean) + _poisson_log_mass(trials - k, trials - mean)
 
-    def propose(stream: Stream) -> tuple[Array, Array]:
         # Hörmann's BTRS (1993).
+        mean = trials * p
         spread = jnp.sqrt(mean * (1 - p))
         b = 1.15 + 2.53 * spread
         k, height = _transformed_uniform(stream, -0.0873 + 0.0248 * b + 0.01 * p, b, mean, 0.5)
@@ -71,7 +72,7 @@ def binomial(stream: Stream, trials: Array, chance: Array) -> Array:
         relative_mass = jnp.exp(log_mass(k) - log_mass(jnp.floor(mean + p)))
         return k, (k >= 0) & (k <= trials) & (height <= relative_mass)
 
-    count = _reject(stream.fork(1), propose, few, large)
+    count = reject(stream.fork(1), propose, (trials, p), few, large)
     return jnp.where(chance > 0.5, trials - count, count)
 
 
@@ -108,13 +109,16 @@ def normal(stream: Stream, like: Array) -> Array:
 
     XLA does not vectorize the inverse error function that `jax.random.normal` uses.
     """
-    u, v = jnp.split(stream.uniform(like), 2)
+    return jnp.concatenate(_normal_pair(*jnp.split(stream.uniform(like), 2)))
+
+
+def _normal_pair(u: Array, v: Array) -> tuple[Array, Array]:
     radius, half_angle = jnp.sqrt(-2 * log(u)), math.pi * (v - 0.5)
     terms = [
         (-1) ** (k // 2) / math.factorial(k) for k in range(jnp.finfo(v.dtype).nmant // 4 + 11)
     ]
     cos, sin = horner(terms[::2], half_angle**2), half_angle * horner(terms[1::2], half_angle**2)
-    return jnp.concatenate([radius * 2 * sin * cos, radius * (cos - sin) * (cos + sin)])
+    return radius * 2 * sin * cos, radius * (cos - sin) * (cos + sin)
 
 
 @jax.custom_jvp
@@ -122,13 +126,13 @@ def gamma(stream: Stream, shape: Array) -> Array:
     """Unit-scale Gamma draws by Marsaglia and Tsang (2000), never as small as 0."""
     d = jnp.where(shape < 1, shape + 1, shape) - 1 / 3
 
-    def propose(stream: Stream) -> tuple[Array, Array]:
-        z = normal(stream.fork(0), d)
+    def propose(stream: Stream, d: Array) -> tuple[Array, Array]:
+        z = once(_normal_pair(stream.fork(0).uniform(d), stream.fork(2).uniform(d))[0])
         v = (1 + z * lax.rsqrt(9 * d)) ** 3
         log_chance = z * z / 2 - d * half_power_deviance(jnp.ones_like(v), v, 1)
         return d * v, (v > 0) & (stream.fork(1).uniform(d) < jnp.exp(log_chance))
 
-    draws = _reject(stream.fork(1), propose, d + 1 / 3, (shape > 0) & (shape < jnp.inf))
+    draws = reject(stream.fork(1), propose, (d,), d + 1 / 3, (shape > 0) & (shape < jnp.inf))
     boost = jnp.where(shape < 1, jnp.exp(log(stream.fork(0).uniform(d)) / shape), 1)
     return jnp.maximum(draws * boost, jnp.finfo(d.dtype).tiny)
 
@@ -171,25 +175,6 @@ def _invert(
     left = jnp.maximum(stream.uniform(mean) - jnp.where(mean < 1, 0, mass_at_zero), 0)
     start = jnp.zeros((), mean.dtype), mass_at_zero, left
     return jnp.abs(lax.while_loop(lambda s: in_any_replicate(s[2] > 0), add_terms, start)[2])
-
-
-def _reject(
-    stream: Stream, propose: Callable[[Stream], tuple[Array, Array]], draws: Array, pending: Array
-) -> Array:
-    """Replace each pending draw by its first accepted proposal."""
-
-    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        index, draws, pending = state
-        proposals, accepted = propose(stream.fork(index))
-        return index + 1, jnp.where(pending & accepted, proposals, draws), pending & ~accepted
-
-    def loop() -> Array:
-        # Three in four proposals or more are accepted: only a NaN could reach the limit.
-        start = (jnp.int32(0), draws, pending)
-        end = lax.while_loop(lambda s: in_any_replicate(s[2]) & (s[0] < 100), attempt, start)
-        return jnp.where(end[2], jnp.nan, end[1])
-
-    return lax.cond(in_any_replicate(pending), loop, lambda: draws)
 
 
 def _transformed_uniform(
