@@ -10,6 +10,7 @@ import pytest
 
 # Most of a test's time is compilation, and this halves it. Set XLA_FLAGS to run optimized code.
 _QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+_QUICK += " --xla_disable_hlo_passes=while-loop-invariant-code-motion"
 if jax.__version_info__ < (0, 11):
     _QUICK += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _QUICK)
@@ -36,7 +37,13 @@ _THOROUGH = [
     r"total_and_has_two_derivatives\[(kfold|bootstrap)",
     r"not_canonical\[probit",
     r"gradients_equal_penalized_dummies\[several",
-    r"deviance_of_fresh_outcomes\[(Negative|Tweedie|Inverse)",
+    r"deviance_of_fresh_outcomes\[(Negative|Tweedie|Inverse|Binomial)",
+    r"two_derivatives_in_either_mode\[(exact|risk)",
+    r"equal_statsmodels\[((Ga|Inv|Bin|Neg).*None|.*cloglog|.*probit)",
+    r"test_fits_equal_penalized_dummies\[float32-(several|small)",
+    r"skip_the_safeguards\[float32-(Binomial|Gaussian)",
+    r"(neighbours_alone|chunk_size_does_not_matter)\[(boosting|bagging)",
+    r"large_batched_fits_in_one_program",
     r"beats_a_fine_grid\[(Tweedie|Gamma)",
     r"descends_twice",
 ]

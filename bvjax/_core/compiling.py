@@ -1,6 +1,8 @@
 """Compiling the calls that users make bare."""
 
 import functools
+import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +29,9 @@ def wide_jit(function: Callable[..., Any], *, serial: bool = False, **jit_option
     """
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
     if serial:
-        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+        # The option replaces the user's list, and does not add to it.
+        own = re.findall(r"--xla_disable_hlo_passes=(\S+)", os.environ.get("XLA_FLAGS", ""))
+        options["xla_disable_hlo_passes"] = ",".join([*own, "cpu-parallel-task-assigner"])
     nested = jax.jit(function, **jit_options)
     outermost = jax.jit(function, compiler_options=options, **jit_options)
 
