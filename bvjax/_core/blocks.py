@@ -94,10 +94,13 @@ class Block(NamedTuple):
         size = len(self.fresh)
         return jax.tree.map(lambda v: lax.dynamic_slice_in_dim(v, self.start, size, axis), tree)
 
+    def put(self, whole: Array, part: Array) -> Array:
+        """Write `part` to this block of the last axis of `whole`."""
+        return lax.dynamic_update_slice_in_dim(whole, part.astype(whole.dtype), self.start, -1)
+
     def add(self, whole: Array, part: Array) -> Array:
         """Add `part` to this block of the last axis of `whole`."""
-        updated = self.of(whole) + jnp.where(self.fresh, part, 0)
-        return lax.dynamic_update_slice_in_dim(whole, updated, self.start, axis=-1)
+        return self.put(whole, self.of(whole) + jnp.where(self.fresh, part, 0))
 
 
 def sum_blocks(summand: Callable[[Any, Array], T], rows: Any, most: int, axis: int = 0) -> T:

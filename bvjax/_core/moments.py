@@ -225,7 +225,7 @@ class Tally(Pytree):
     def _by_group(self, first: Array, values: Array, *, fuse: bool = False) -> Array:
         """Each group's sum over a chunk of replicates. `first` is a multiple of their number."""
         size, groups = len(values), len(self.count)
-        if fuse and size % groups == 0 and size <= 32 * groups:
+        if size % groups == 0 and size <= (32 if fuse else 2) * groups:
             # Sums of slices fuse with what makes the values, which pays only if that is light.
             return functools.reduce(jnp.add, jnp.split(values, size // groups))
         members = (first + jnp.arange(size)) % groups == jnp.arange(groups)[:, None]

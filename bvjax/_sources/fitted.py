@@ -79,7 +79,7 @@ class FittedSimulation(Source):
             self.loss.require_scale(outcomes.dispersion, rows.weight)
         if self.x is not None:
             design = test = evolve(design, x=self.x)
-        return SimulatedStudy(test.scrubbed(), design, outcomes, None, None, True)
+        return SimulatedStudy(test.scrubbed(), design, outcomes, None, None, True, test is design)
 
     def _outcomes(self) -> Outcomes:
         family = self.model.family

@@ -21,6 +21,7 @@ class SimulatedStudy(Study):
     redraw: Snapshot | None  # from a key to a design and its means
     blank: Data | None  # the weights and offsets of a redrawn design
     is_sample: bool = static()
+    is_design: bool = static()
 
     @property
     def knows_truth(self) -> bool:
@@ -29,6 +30,10 @@ class SimulatedStudy(Study):
     @property
     def test_is_sample(self) -> bool:
         return self.is_sample
+
+    @property
+    def test_is_design(self) -> bool:
+        return self.is_design
 
     @property
     def drawn_cells(self) -> int:

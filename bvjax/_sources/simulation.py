@@ -112,7 +112,9 @@ class Simulation(Source):
         if not callable(self.x):
             design = self._rows(self.x, self.weight, self.offset, "x")
             test = design if self.test is None else self._given_test(design.x.shape)
-            return SimulatedStudy(test.scrubbed(), design, outcomes, None, None, False)
+            return SimulatedStudy(
+                test.scrubbed(), design, outcomes, None, None, False, test is design
+            )
 
         redraw = Snapshot.of(self._draw_design, key)
         shape = redraw.shapes[0]
@@ -124,7 +126,9 @@ class Simulation(Source):
             test = self._rows(x, turn.weight, turn.offset, "x")
         else:
             test = self._given_test(shape)
-        return SimulatedStudy(test.scrubbed(), None, outcomes, redraw, blank, self.test is None)
+        return SimulatedStudy(
+            test.scrubbed(), None, outcomes, redraw, blank, self.test is None, False
+        )
 
     def _check(self) -> None:
         for name, values in {"x": self.x, "offset": self.offset, "test": self.test}.items():

@@ -39,6 +39,11 @@ class Study(Pytree):
     def test_is_sample(self) -> bool:
         raise NotImplementedError
 
+    @property
+    def test_is_design(self) -> bool:
+        """Whether the scored points are the rows of every training set."""
+        return False
+
     def draw(self, key: Array, index: Array) -> Data:
         """Training set number `index`, which depends on nothing but that and the run's `key`."""
         raise NotImplementedError

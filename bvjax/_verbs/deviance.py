@@ -30,14 +30,20 @@ def scoring_of(study: Study, loss: Family) -> Scoring:
 def deviances(loss: Family, mean: Mean, rows: Data) -> Array:
     """Each row's unit deviance: 0 if it has no weight, NaN if its mean is out of range."""
     # Such rows may hold NaN, which would reach gradients through the branch not taken.
-    mu, live = mean(*jax.tree.map(finite_or_zero, (rows.x, rows.offset))), rows.weight > 0
+    return _deviances(loss, mean(*jax.tree.map(finite_or_zero, (rows.x, rows.offset))), rows)
+
+
+def _deviances(loss: Family, mu: Array, rows: Data) -> Array:
+    live = rows.weight > 0
     y, in_range = jnp.where(loss.outcomes.holds(rows.y), rows.y, SAFE), loss.means.holds(mu)
     deviance = loss.unit_deviance(y, jnp.where(live & in_range, mu, SAFE))
     return jnp.where(live, jnp.where(in_range, deviance, jnp.nan), 0)
 
 
-def total_deviance(loss: Family, mean: Mean, data: Data) -> Array:
-    """Σ w·d, along the last axis of what `mean` gives."""
+def total_deviance(loss: Family, mean: Mean | Array, data: Data) -> Array:
+    """Σ w·d, along the last axis of the means, or of what a function `mean` gives."""
+    if not callable(mean):
+        return jnp.sum(data.weight * _deviances(loss, mean, data), axis=-1)
 
     def summand(rows: Data) -> Array:
         return jnp.sum(rows.weight * deviances(loss, mean, rows), axis=-1)

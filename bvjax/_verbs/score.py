@@ -64,10 +64,14 @@ class _Scorer(CohortJob):
 def _fit(shared: tuple[_Scorer, Data], key: Array) -> Replicate:
     scorer, data = shared
     fits = scorer.cohort.fit(data, key, scorer.head_start)
-    train_error = jnp.zeros(scorer.cohort.size)
-    if scorer.study.can_score_training(scorer.loss):
-        train_error = _mean_deviance(scorer.loss, fits, data)
-    return Replicate(fits.status, _predict(fits, scorer.study.test), train_error, None)
+    predictions, train_error = _predict(fits, scorer.study.test), jnp.zeros(scorer.cohort.size)
+    if scorer.loss == Gaussian() and fits.squared_error is not None:
+        train_error = fits.squared_error
+    elif scorer.study.can_score_training(scorer.loss):
+        mean = predictions if scorer.study.test_is_design else fits.mean
+        weight = data.sum_blocks(lambda rows: total(rows.weight), rows_per_block())
+        train_error = total_deviance(scorer.loss, mean, data) / weight
+    return Replicate(fits.status, predictions, train_error, None)
 
 
 class _AnchoredSums(Sum):
@@ -156,16 +160,8 @@ def _evidence(study: Study, loss: Family, seeds: int, tally: Tally, reference: A
 
 
 def _predict(fits: Fits, rows: Data) -> Array:
-    def add_block(means: Array, block: Block) -> Array:
-        return block.add(means, fits.mean(*block.of((rows.x, rows.offset), axis=0)))
+    def put_block(means: Array, block: Block) -> Array:
+        return block.put(means, fits.mean(*block.of((rows.x, rows.offset), axis=0)))
 
     blank = jnp.zeros((len(fits.status), len(rows)))
-    return fold_blocks(add_block, blank, len(rows), rows_per_block())
-
-
-def _mean_deviance(loss: Family, fits: Fits, data: Data) -> Array:
-    if loss == Gaussian() and fits.squared_error is not None:
-        return fits.squared_error
-    return total_deviance(loss, fits.mean, data) / data.sum_blocks(
-        lambda rows: total(rows.weight), rows_per_block()
-    )
+    return fold_blocks(put_block, blank, len(rows), rows_per_block())
