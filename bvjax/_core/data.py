@@ -204,7 +204,7 @@ class Data(Pytree):
         if with_x:
             x = stored_values(self.x).reshape(len(self), -1)
             sound &= jnp.isfinite(dot(x, jnp.full(x.shape[1], 0.5 / max(x.shape[1], 1))))
-        return (sound | (weight == 0)).all() & sound.any()
+        return (sound | (weight == 0)).all() & (weight > 0).any()
 
     def _check(self) -> None:
         weight = self.prior_weight
