@@ -78,27 +78,28 @@ def fit_along_rows(
     radius = jnp.where(radius > 0, radius, 1)
     t = jnp.where(live, (x - centre) / radius, 0)
 
+    weights = once(jnp.stack([share, share * t], axis=1))
+
     def advance(state: tuple[Any, ...], k: Array) -> tuple[Any, Any]:
-        basis, before, q, beta, residual = state
-        alpha = total(share * t * q * q)
+        basis, before, q, alpha, beta, residual = state
         after = (t - alpha) * q - beta * before
         if careful:
             overlap = jnp.sum(basis * (share * after), axis=1)
             after -= total(overlap[:, None] * basis)
-        square = total(share * after * after)
+        after = once(after)
+        square, moment = total(weights * (after * after)[:, None])
         # Once the basis spans every distinct point, care leaves only rounding of the rounding.
         exists = square > (1e3 * eps**2) ** 2
         gain = jnp.where(exists, lax.rsqrt(jnp.where(exists, square, 1)), 0)
-        after = once(after * gain)
-        coef = total(share * after * residual)
+        coef, after = gain * total(share * after * residual), after * gain
         basis = basis.at[k + 1].set(after) if careful else None
-        state = (basis, q, after, gain * square, once(residual - coef * after))
+        state = (basis, q, after, gain**2 * moment, gain * square, once(residual - coef * after))
         return state, (alpha, beta, gain, coef)
 
-    one, level = live.astype(t.dtype), total(share * y)
+    one, level, zero = live.astype(t.dtype), total(share * y), jnp.zeros_like(centre)
     basis = jnp.zeros((degree + 1, *t.shape)).at[0].set(one) if careful else None
-    start = (basis, 0 * one, one, jnp.zeros_like(centre), jnp.where(live, y - level, 0))
-    (_, before, q, _, residual), (alpha, beta, gain, coef) = lax.scan(
+    start = (basis, 0 * one, one, total(share * t), zero, jnp.where(live, y - level, 0))
+    (_, before, q, _, _, residual), (alpha, beta, gain, coef) = lax.scan(
         advance, start, jnp.arange(degree), unroll=1 if careful else 12
     )
     resolved = gain < 1 / (300 * eps)
