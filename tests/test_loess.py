@@ -48,6 +48,17 @@ def test_a_batch_of_outcomes_shares_its_windows(span, precision):
     close(jax.vmap(fitted)(outcomes), [fitted(y) for y in outcomes], atol=10 * precision)
 
 
+@pytest.mark.parametrize("span", [0.03, 1.5])
+def test_gradients_equal_finite_differences(span):
+    (x, y, dx, dy) = np.random.default_rng(0).normal(size=(4, 300))
+
+    def along(step):
+        model = bv.Loess(span + step / 100).fit(bv.Data(x + step * dx, y + step * dy))
+        return (model.predict(x[:50] + step) ** 2).sum()
+
+    close(jax.grad(along)(0.0), (along(1e-7) - along(-1e-7)) / 2e-7, 1e-5)
+
+
 def test_a_window_of_no_width_averages_its_ties(precision):
     x, y = np.array([0, 0, 0, 1, 2, 3]), np.array([1, 2, 6, 4, 5, 6])
     for seed in range(4):

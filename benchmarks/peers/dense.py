@@ -9,7 +9,7 @@ def tolerance(xp, like):
 def newton_step(xp, x, y, weight, coef):
     mu = xp.exp(_times(x, coef))
     hessian = (x.mT * (weight * mu)[..., None, :]) @ x
-    return xp.linalg.solve(hessian, _times(x.mT, weight * (y - mu))[..., None])[..., 0]
+    return _linalg(xp, "solve", hessian, _times(x.mT, weight * (y - mu))[..., None])[..., 0]
 
 
 def poisson_terms(xp, x, y, weight, coef, test):
@@ -22,7 +22,7 @@ def poisson_terms(xp, x, y, weight, coef, test):
 def polynomial_fits(xp, x, y, test, degree):
     """Predictions and training errors of every degree, from one Cholesky factor."""
     columns = _legendre(xp, x, degree)
-    inverse = xp.linalg.inv(xp.linalg.cholesky(columns.mT @ columns))
+    inverse = _linalg(xp, "inv", _linalg(xp, "cholesky", columns.mT @ columns))
     along = inverse @ (columns.mT @ y[..., None])
     coef, explained = (along * inverse).cumsum(-2), (along[..., 0] ** 2).cumsum(-1)
     train_error = ((y**2).sum(-1)[..., None] - explained) / x.shape[-1]
@@ -33,6 +33,12 @@ def polynomial_terms(xp, x, noise, test, degree):
     at_test, train_error = polynomial_fits(xp, x, xp.sin(xp.pi * x) + noise / 2, test, degree)
     errors = at_test - xp.sin(xp.pi * test)
     return errors, errors**2, train_error
+
+
+def _linalg(xp, name, *arguments):
+    """PyTorch's usual forms wait for the device, and raise at one singular replicate."""
+    unchecked = getattr(xp.linalg, f"{name}_ex", None)
+    return unchecked(*arguments)[0] if unchecked else getattr(xp.linalg, name)(*arguments)
 
 
 def _legendre(xp, x, degree):

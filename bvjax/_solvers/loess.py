@@ -10,7 +10,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Float
 
 from bvjax._core.backend import block_size, is_cpu
-from bvjax._core.blocks import dot, map_blocks, once, vmap_axes
+from bvjax._core.blocks import dot, in_any_replicate, map_blocks, once, vmap_axes
 from bvjax._core.pytree import Pytree
 from bvjax._core.sorting import argsort
 from bvjax._core.tangents import change_in, moving
@@ -33,16 +33,21 @@ class Windows(Pytree):
     @classmethod
     def of(cls, x: Array, copies: Array, span: Array) -> "Windows":
         """Runs of a share `span` of the rows, each of which stands for some `copies`."""
-        low, copies = x[order := argsort(x)], copies[order]
-        after = jnp.cumsum(copies)
-        last = jnp.searchsorted(after, after - copies + neighbours(after[-1], span))
+        low, size = x[order := argsort(x)], neighbours(copies.sum(), span)
+
+        def by_search() -> Array:
+            after = jnp.cumsum(own := copies[order])
+            return jnp.searchsorted(after, after - own + size)
+
+        plainly = (jnp.arange(len(x)) + size - 1).astype(jnp.int32)
+        last = lax.cond(in_any_replicate(copies != 1), by_search, lambda: plainly)
         return cls(low, jnp.take(low, last, fill_value=jnp.inf), jnp.sqrt(jnp.maximum(span, 1)))
 
     def radius(self, points: Array) -> Array:
         """The distance to the farthest neighbour, in the run that is best centred on each point."""
         runs = jnp.searchsorted(self.low / 2 + self.high / 2, points) + jnp.array([[-1], [0]])
         low, high = (jnp.take(ends, runs, mode="clip") for ends in (self.low, self.high))
-        return jnp.maximum(points - low, high - points).min(axis=0) * self.stretch
+        return jnp.minimum(*jnp.maximum(points - low, high - points)) * self.stretch
 
 
 def neighbours(rows: Any, span: Any) -> Any:
@@ -88,8 +93,17 @@ def smooth(degree: int, rows: _Rows, queries: _Queries) -> Array:
 
 @functools.partial(smooth.defjvp, symbolic_zeros=True)
 def _smooth_jvp(degree: int, primals: Any, changes: Any) -> tuple[Array, Array]:
-    carefully = functools.partial(_carefully, degree, 1)
-    change = change_in(lambda arguments: carefully(*arguments), primals, moving(changes))
+    def change_by(method: Any) -> Array:
+        return change_in(lambda arguments: method(*arguments), primals, moving(changes))
+
+    def by_moments(rows: _Rows, queries: _Queries) -> tuple[Array, Array]:
+        return _by_moments(degree, rows, True, queries)
+
+    change = lax.cond(
+        in_any_replicate(~by_moments(*lax.stop_gradient(primals))[1]),
+        lambda: change_by(functools.partial(_carefully, degree, 1)),
+        lambda: change_by(lambda *arguments: by_moments(*arguments)[0]),
+    )
     return smooth(degree, *primals), change
 
 
@@ -113,8 +127,7 @@ def _smooth(degree: int, rows: _Rows, queries: _Queries, is_shared: bool = False
         found = map_blocks(on_tile, (queries[0][order], queries[1][order]), _POINTS_PER_TILE)
         return found.at[order].set(found)
 
-    most = max(block_size(_PAIRS_PER_BLOCK) // len(rows[0]), _POINTS_PER_TILE)
-    fitted, is_accurate = map_blocks(by_moments, queries, most)
+    fitted, is_accurate = by_moments(queries)
     return lax.cond(is_accurate.all(), lambda: fitted, by_tiles)
 
 
@@ -123,15 +136,22 @@ def _by_moments(
 ) -> tuple[Array, Array]:
     """One product gives the normal equations of all the points, around a centre that they share."""
     (x, y, weight), (points, radius) = rows, queries
-    share, centre = weight / weight.sum(), points.mean()
-    level, unit = dot(share, y), jnp.max(jnp.abs(points - centre) + radius)
+    share, centre = weight / weight.sum(), lax.stop_gradient(points.mean())
+    level, unit = dot(share, y), lax.stop_gradient(jnp.max(jnp.abs(points - centre) + radius))
     t = jnp.clip((x - centre) * (1 / unit), -1, 1)  # rows beyond are in no window
     powers = [share * t**k for k in range(2 * degree + 1)]
     products = [power * (y - level) for power in powers[: degree + 1]]
-    near = _tricube((x[:, None] - points) * (1 / radius))
     # Apart, the powers are not batched with `y`, and so neither is the verdict on accuracy.
     parts = [powers, products] if is_shared else [powers + products]
-    sums = [own for part in parts for own in dot(once(jnp.stack(part)), near)]
+    tables = [once(jnp.stack(part)) for part in parts]
+
+    @jax.checkpoint
+    def on_block(block: _Queries) -> list[Array]:
+        near = _tricube((x[:, None] - block[0]) * block[1])
+        return [once(dot(table, near)).T for table in tables]  # or XLA turns the product round
+
+    most = max(block_size(_PAIRS_PER_BLOCK) // len(x), _POINTS_PER_TILE)
+    sums = [own for part in map_blocks(on_block, (points, 1 / radius), most) for own in part.T]
     fitted, is_accurate = _from_moments(
         sums[: len(powers)], sums[len(powers) :], (points - centre) / unit
     )
