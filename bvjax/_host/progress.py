@@ -16,5 +16,6 @@ def progress_bar(total: int, unit: str) -> Iterator[Callable[[int], object]]:
         return
     from tqdm import tqdm
 
-    with tqdm(total=total, unit=f" {unit}", delay=1, leave=False, unit_scale=True) as bar:
+    is_long = total >= 1000  # scaled, a short count would read 4.00/15.0
+    with tqdm(total=total, unit=f" {unit}", delay=1, leave=False, unit_scale=is_long) as bar:
         yield bar.update
