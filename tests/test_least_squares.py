@@ -94,6 +94,23 @@ def test_batches_of_polynomials_stay_accurate(degree, draw, precision):
     close(models.predict(middle), expected, atol=precision)
 
 
+@pytest.mark.parametrize(("law", "rows", "degree"), [("lognormal", 100, 6), ("normal", 500, 24)])
+def test_a_polynomial_that_float32_cannot_follow_to_an_outlier_fails(law, rows, degree):
+    rng = np.random.default_rng(0)
+    x, y = np.float32([getattr(rng, law)(size=(400, rows)), rng.normal(size=(400, rows))])
+
+    def fitted(x, y):
+        return bv.Polynomial(degree).fit(bv.Data(x, y)).predict(x)
+
+    expected = jax.vmap(fitted)(x, y)
+    assert np.isfinite(expected).all()
+    with jax.enable_x64(False):
+        found = np.asarray(jax.vmap(fitted)(x, y))
+    is_fitted = np.isfinite(found[:, 0])
+    assert 0.3 < is_fitted.mean() < 1
+    close(found[is_fitted], np.asarray(expected)[is_fitted], 0, 0.05)
+
+
 def test_powers_beyond_the_distinct_points_are_aliased(precision):
     x, y = np.array([0.1, 0.1, 0.7, 0.7, 1.3]), np.array([0, 2, 1, 3, 5])
     model = bv.Polynomial(5).fit(bv.Data(x, y))

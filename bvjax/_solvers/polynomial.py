@@ -17,6 +17,7 @@ from bvjax._core.blocks import dot, flags, map_batched, once, total
 from bvjax._core.pytree import Pytree, evolve
 
 _CELLS_PER_BLOCK = 2**13
+_MOST_SLIP = 0.02  # of a fitted value, in standard deviations of y
 _VECTOR = 16  # the fewest replicates in a block; more where each block builds the same basis
 
 
@@ -45,6 +46,18 @@ class Recurrence(Pytree):
             ):  # or each sum would run the recurrence from its start
                 before, q, sums[-1] = once(before), once(q), once(sums[-1])
         return sums
+
+    def steepest(self, t: Array, live: Array) -> Array:
+        """The largest |dqₖ/dt| over the `live` rows of `t`, for each degree from 1."""
+
+        def advance(state: tuple[Array, ...], terms: tuple[Array, ...]) -> tuple[Any, Array]:
+            (before, q, slope_before, slope), (alpha, beta, gain) = state, terms
+            after = gain * ((t - alpha) * q - beta * before)
+            slope_after = gain * (q + (t - alpha) * slope - beta * slope_before)
+            return (q, after, slope, slope_after), jnp.where(live, jnp.abs(slope_after), 0).max(0)
+
+        start = 0 * t, 1 + 0 * t, 0 * t, 0 * t
+        return lax.scan(advance, start, (self.alpha, self.beta, self.gain))[1]
 
     def monomials(self, origin: float) -> Float[Array, "degree+1 degree+1"]:
         """Row k holds the coefficients of 1, x, x², … in qₖ(x − origin)."""
@@ -84,8 +97,8 @@ def fit_along_rows(
         basis, before, q, alpha, beta, residual = state
         after = (t - alpha) * q - beta * before
         if careful:
-            overlap = jnp.sum(basis * (share * after), axis=1)
-            after -= total(overlap[:, None] * basis)
+            overlap = jax.vmap(total)(basis * (share * after))
+            after -= sum(each * own for each, own in zip(overlap, basis, strict=True))
         after = once(after)
         square, moment = total(weights * (after * after)[:, None])
         # Once the basis spans every distinct point, care leaves only rounding of the rounding.
@@ -102,17 +115,22 @@ def fit_along_rows(
     (_, before, q, _, _, residual), (alpha, beta, gain, coef) = lax.scan(
         advance, start, jnp.arange(degree), unroll=1 if careful else 12
     )
-    resolved = gain < 1 / (300 * eps)
-    if not careful:
+    recurrence, resolved = Recurrence(centre, radius, alpha, beta, gain), gain < 1 / (300 * eps)
+    unexplained = jnp.concatenate([coef**2, total(share * residual**2)[None]])
+    squared_error = dot(jnp.triu(jnp.ones((degree + 1, degree + 1))), unexplained)
+    if careful:
+        # Near an outlying point the fit can be so steep that the rounding of t moves it.
+        slip = eps * dot(jnp.tri(degree), jnp.abs(coef) * recurrence.steepest(t, live))
+        resolved &= slip <= _MOST_SLIP * jnp.sqrt(squared_error[0])
+    else:
         # Lost orthogonality only grows, and shows against the constant.
         drift = jnp.abs(total(share * q)) + jnp.abs(total(share * before)) * (degree > 1)
-        resolved &= (gain > 0) & (drift < eps**0.75)
-    unexplained = jnp.concatenate([coef**2, total(share * residual**2)[None]])
+        resolved &= (gain > 0) & (drift < max(eps**0.75, 256 * eps))
     return PolynomialFit(
-        Recurrence(centre, radius, alpha, beta, gain),
+        recurrence,
         jnp.concatenate([level[None], coef]),
-        dot(jnp.triu(jnp.ones((degree + 1, degree + 1))), unexplained),
-        jnp.concatenate([jnp.ones_like(centre, bool)[None], resolved]),
+        squared_error,
+        jnp.concatenate([jnp.ones_like(level, bool)[None], resolved]),
     )
 
 

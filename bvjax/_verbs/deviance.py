@@ -8,6 +8,7 @@ from jax import Array
 
 from bvjax._core.arrays import SAFE, finite_or_zero
 from bvjax._core.backend import block_size
+from bvjax._core.blocks import dot
 from bvjax._core.data import Data
 from bvjax._core.design import Points
 from bvjax._core.family import Family
@@ -43,7 +44,7 @@ def _deviances(loss: Family, mu: Array, rows: Data) -> Array:
 def total_deviance(loss: Family, mean: Mean | Array, data: Data) -> Array:
     """Σ w·d, along the last axis of the means, or of what a function `mean` gives."""
     if not callable(mean):
-        return jnp.sum(data.weight * _deviances(loss, mean, data), axis=-1)
+        return dot(_deviances(loss, mean, data), data.weight)
 
     def summand(rows: Data) -> Array:
         return jnp.sum(rows.weight * deviances(loss, mean, rows), axis=-1)
