@@ -31,8 +31,11 @@ def measure(name, scale):
         except ModuleNotFoundError as error:
             print(f"  {peer:22}skipped, since {error.name} is not installed")
             continue
-        print(f"  {peer:22}{duration(theirs):>10}   {theirs / ours:.3g}×")
-        ratios |= {} if peer.startswith("(") else {peer: theirs / ours}
+        # A shared machine's speed drifts, so a ratio uses our times just before and after.
+        before, ours = ours, median_seconds(case.ours, budget=1.0, least=1) / case.replicates
+        ratio = theirs / (beside := (before + ours) / 2)
+        print(f"  {peer:22}{duration(theirs):>10}   {ratio:.3g}× our {duration(beside)}")
+        ratios |= {} if peer.startswith("(") else {peer: ratio}
     if not ratios:
         return None
     ratio = ratios[peer := min(ratios, key=ratios.get)]

@@ -14,10 +14,10 @@ def seconds(function):
     return time.perf_counter() - began
 
 
-def median_seconds(function, budget=2.0):
-    """The median of at least three warm runs, and of `budget` seconds' worth."""
+def median_seconds(function, budget=2.0, least=3):
+    """The median of at `least` so many warm runs, and of `budget` seconds' worth."""
     times = []
-    while len(times) < 3 or sum(times) < budget:
+    while len(times) < least or sum(times) < budget:
         times.append(seconds(function))
     return statistics.median(times)
 

@@ -43,6 +43,8 @@ _THOROUGH = [
     r"test_fits_equal_penalized_dummies\[float32-(several|small)",
     r"skip_the_safeguards\[float32-(Binomial|Gaussian)",
     r"(neighbours_alone|chunk_size_does_not_matter)\[(boosting|bagging)",
+    r"test_reference.py::test_fits_equal_rs\[(1|6|8|12|14|18|19)\]",
+    r"the_demo_reports_too",
     r"large_batched_fits_in_one_program",
     r"beats_a_fine_grid\[(Tweedie|Gamma)",
     r"descends_twice",

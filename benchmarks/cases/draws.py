@@ -6,10 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import bvjax as bv
-from benchmarks.case import (
-    KEY,
-    Case,
-)
+from benchmarks.case import KEY, Case
 from benchmarks.peers import by_numpy, by_vmap
 
 _FAMILIES = {"Poisson": bv.Poisson(), "Gamma": bv.Gamma(), "Tweedie": bv.Tweedie(1.5)}

@@ -5,10 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import bvjax as bv
-from benchmarks.case import (
-    KEY,
-    Case,
-)
+from benchmarks.case import KEY, Case
 from benchmarks.cases import poisson
 
 

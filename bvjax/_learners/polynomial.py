@@ -110,7 +110,7 @@ class _Degrees(Cohort):
 
     def fit(self, data: Data, key: Array, head_start: Any) -> Fits:
         model, degrees = self.learner.solve(data, key), np.array(self.degrees)
-        resolved = degrees < jnp.argmin(jnp.append(model._fit.resolved, False))
+        resolved = jnp.argmin(jnp.append(model._fit.resolved, False)) > degrees
 
         def mean(x: Points, offset: Array | None) -> Array:
             return model.means(x, offset, self.degrees)
