@@ -10,7 +10,7 @@ import pytest
 from support import close, trees_close
 
 import bvjax as bv
-from bvjax._cli import files
+from bvjax._cli import files, totals
 from bvjax._cli.main import main
 
 FORMULA = "claims ~ age + zone"
@@ -205,6 +205,9 @@ def test_a_bad_line_is_named(path, run, line, message):
         (["--where", "years > 0 & `age` != '30'"], "'age' holds numbers"),
         (["--where", "zone not in [1, 2]"], "'zone' holds text"),
         (["--truth", "age ~ zone"], "formula's response"),
+        (["--sheet", "2025"], "takes no --sheet"),
+        (["--penalty", "1", "--sweep", "penalty=1,2"], "not both"),
+        (["--sweep", "penalty=1", "--sweep", "penalty=2"], "twice"),
         (["--replicates", "1"], "at least 2"),
         (["--penalty", "-1"], "`penalty` must be"),
     ],
@@ -221,7 +224,7 @@ def test_a_bad_option_is_named(path, run, options, message):
         ("absent.csv", None, "There is no file"),
         ("empty.csv", b"", "Cannot read empty.csv"),
         ("sorted.csv", b"1,1,1\nclaims,years,age\n1,1,1\n", "line 1 is too full for a title"),
-        ("summed.csv", b"claims,years,age,zone\n1,1,1,a\n1,1,1,Total\n", "Line 3 says 'Total'"),
+        ("summed.csv", b"claims,years,age,zone\n1,1,1,a\n1,1,1,Total\n", "in line 3 ('Total')"),
         ("spelt.csv", b"Policies\nclaims;years;Ages;zone\n1;1;1;a\n", "Did you mean 'Ages'?"),
         ("ditto.csv", b'claims,years,age,zone,who\n1,1,1,a,"\n1,1,1,a,"\n', "quote in line 2"),
         (
@@ -308,6 +311,71 @@ def test_full_trust_in_a_gaussian_level_costs_a_finite_amount(tmp_path, capsys):
     factor = json.loads(capsys.readouterr().out)["factors"]["a"]
     assert factor["levels"] == ["007", "010"]
     assert abs(factor["gain_over_trusting"]) < 0.01
+
+
+def with_totals(frame, style):
+    def total(rows):
+        return rows[:1].assign(claims=rows.claims.sum(), years=round(rows.years.sum(), 2))
+
+    groups = [own for _, own in frame.groupby("zone")]
+    below = [part for own in groups for part in (own, total(own))]
+    above = [part for own in groups for part in (total(own), own)]
+    parts = {"last": [frame, total(frame)], "first": [total(frame), frame], "below": below}
+    return pd.concat((parts | {"above": above, "both": [total(frame), *below]})[style])
+
+
+@pytest.mark.parametrize("style", ["last", "first", "below", "above", "both"])
+@pytest.mark.parametrize("summed", ["claims", "years"])
+def test_unlabelled_totals_are_refused(frame, path, style, summed):
+    with_totals(frame, style).to_csv(path, index=False)
+    for where in (None, "age > 0"):
+        with pytest.raises(ValueError, match=f"'{summed}' seems to hold a total"):
+            files.File(path).read(where, summed=[summed])
+    assert len(files.File(path).read("years < 10", summed=[summed])) == len(frame)
+
+
+def test_chance_sums_are_not_totals():
+    rng = np.random.default_rng(0)
+    for rows in (5, 20, 500) * 40:
+        draws = [rng.poisson(2, rows), rng.normal(size=rows), rng.lognormal(6, 2, rows).round(2)]
+        draws += [1000 * (1 + np.arange(rows) % 3), rng.integers(2, size=rows)]
+        totals.refuse_totals(pd.DataFrame(dict(enumerate(draws))), range(5))
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+@pytest.mark.parametrize("form", ["CHF {}00", "{} km", "{}JAN2020", "2020-{}", "0{}", "{}%"])
+def test_text_that_may_be_a_number_is_refused(frame, path, run, form, suffix):
+    frame = frame.assign(age=frame.age.map(form.format))
+    (frame.to_csv if suffix == ".csv" else frame.to_parquet)(path.with_suffix(suffix))
+    assert re.search(r"'age' looks numeric.*write C\(age\)", run(path.with_suffix(suffix))[2])
+
+
+@pytest.mark.parametrize("levels", [["R1", "R22"], ["<25", "25-29", "30+"], ["1-1.5l", "(2, 3]"]])
+def test_codes_and_bands_are_levels_and_the_reading_is_shown(frame, path, run, levels):
+    frame.assign(zone=np.resize(levels, 200)).to_csv(path)
+    assert run(path, "--replicates", "1")[2].splitlines()[0] == (
+        "bvjax: read 200 rows: claims (number), years (number), age (number), "
+        f"zone (factor with {len(levels)} levels)"
+    )
+
+
+@pytest.mark.parametrize("term", ["zone", "C(zone)", "cred(zone)"])
+def test_levels_that_differ_only_in_case_are_refused(frame, path, run, term):
+    frame.assign(zone=["R1", "r1"] * 100).to_csv(path)
+    assert "'R1' and 'r1'" in run(path, formula=f"claims ~ {term}")[2]
+
+
+def test_integers_and_booleans_are_read_as_such(path):
+    path.write_text("id,urban\n202601010000000001,TRUE\n202601010000000002,false\n")
+    read = files.File(path).read()
+    assert (read.id % 10).tolist() == [1, 2]
+    assert (~read.urban).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("suffix", [".csv.gz", ".zip", ".csv.xz"])
+def test_a_compressed_file_is_read(frame, path, suffix):
+    frame.to_csv(packed := path.with_suffix(suffix), index=False)
+    pd.testing.assert_frame_equal(files.File(packed).read(), files.File(path).read())
 
 
 def test_codes_that_are_one_number_are_not_merged_silently(frame, tmp_path, run):

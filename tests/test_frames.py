@@ -185,10 +185,7 @@ def test_a_refused_frame_leaves_the_model_intact(frame):
     close(model.predict(frame), before)
 
 
-def test_terms_that_use_other_rows_do_not_predict_from_frames(frame):
-    model = bv.Ridge().fit(bv.Data.from_frame(frame, "claims ~ I(age - age.mean())"))
-    with pytest.raises(ValueError, match="use other rows"):
-        model.predict(frame[:3])
+def test_bases_predict_a_few_rows_as_among_all(frame):
     data = bv.Data.from_frame(frame, "claims ~ bs(age, df=4) + poly(years, 2) + scale(band):zone")
     model = bv.Ridge().fit(data)
     close(model.predict(frame[:3]), model.predict(data.x[:3]))

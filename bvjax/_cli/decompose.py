@@ -37,17 +37,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> Page | None:
     learner, over = model.learner(options), dict(map(_sweep_axis, options.sweep or []))
+    if len(over) < len(options.sweep or []):
+        raise ValueError("--sweep names a setting twice. List all its values in one.")
+    for name in over:
+        if getattr(options, name):
+            raise ValueError(f"Pass --{name} or --sweep {name}=..., not both.")
     split_key, key = jax.random.split(jax.random.key(options.seed))
     source, train, scored, heading = _source(options, learner, split_key)
     if not model.has_factors(train):
         if options.k is not None or "k" in over:
             raise ValueError("k belongs to cred() terms, and the formula has none.")
-    elif options.k is not None and "k" in over:
-        raise ValueError("Pass --k or --sweep k=..., not both.")
     elif options.k is not None:
         learner = learner.replace(k=_k(options.k))
     elif "k" not in over:
-        learner = model.tune_k(learner, train, key, options.groups).learner
+        learner = model.tune_k(learner, train, key).learner
         heading += f" By cross-validation, k = {brief(learner.k)}."
     with warnings.catch_warnings():
         if not options.json:  # the table says it all
@@ -115,7 +118,7 @@ def _source(options: argparse.Namespace, learner: GLM, key: Array) -> tuple[Sour
     known = loading.data(frame, options, formula := f"{response.strip()} ~ {terms.strip()}")
     truth = learner.replace(penalty=0)
     if model.has_factors(known):
-        truth = model.tune_k(truth, known, key, options.groups).learner
+        truth = model.tune_k(truth, known, key).learner
     world = Simulation.from_model(truth.fit(known), known).replace(x=data.x)
     return world, data, frame, f"Simulation on {loading.rows(data)} rows from the fit of {formula}."
 

@@ -74,8 +74,8 @@ def _design(columns: dict[str, np.ndarray]) -> Design:
     }
     regions, codes = np.unique(columns["Region"], return_inverse=True)
     names, zeros = tuple(numbers), np.zeros(len(numbers))
-    factor = CredTerm(("Region",), tuple(regions.tolist()), _no_frames)
-    schema = Schema(names, names, zeros, zeros + 1, (), {}, (factor,), b"", _no_frames)
+    factor = CredTerm(("Region",), tuple(regions.tolist()))
+    schema = Schema(names, names, zeros, zeros + 1, (factor,), _no_frames)
     return Design.of(np.column_stack(list(numbers.values())), codes[:, None].astype("f4"), schema)
 
 

@@ -1,20 +1,22 @@
 """From a file's text to numbers and levels, refusing what could be either."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from bvjax._host import extras
+from bvjax._host.labels import folded
 from bvjax._host.messages import refuse_rows
 
 # How programs write a missing number. In a column of text, NA may be North America.
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", ".", "-", "?"}
-_LOOKS_NUMERIC = re.compile(
-    r"[-+−(]?[$€£¥]?\s*[-+]?[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?\s*[$€£¥%]?\)?"
+# Text that is plainly a level: no digit, a short code such as R11, or a band such as 18-25 or <25.
+_LEVEL = re.compile(
+    r"\D*|[^\W\d]+\d{1,3}[^\W\d]*|[<>≤≥].*|.*\+|[\[(].*,.*[\])]"
+    r"|(?!\d{4}-\d\d$)[\d.,]+\s*([-–_]|to)\s*[\d.,]+\D*"
 )
-_LOOKS_LIKE_DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}([ T].*)?")
 
 
 def decimal_mark(text: Any, wanted: Collection[str], separator: str | None) -> str:
@@ -37,57 +39,35 @@ def _is_plainly_decimal(mark: str, text: Any) -> bool:
     )
 
 
-def typed(text: Any, decimal: str) -> Any:
-    columns = [_typed(column.cat.remove_unused_categories(), decimal) for _, column in text.items()]
-    return extras.load("pandas").concat(columns, axis=1).set_axis(text.columns, axis=1)
+def typed(text: Any, decimal: str, labels: Collection[str] = (), bare: Collection[str] = ()) -> Any:
+    """`labels` are codes, and a `bare` column may be. They stay text if numbers would lose some."""
+    pandas, columns = extras.load("pandas"), []
+    for name, column in text.items():
+        column = column.cat.remove_unused_categories()
+        values = column.cat.categories.astype(str).str.strip().str.normalize("NFC")
+        found = _numbers(values, decimal)
+        if found is not None and (name in labels or name in bare):
+            spellings = values[found == found]
+            is_merged = name in labels and spellings.nunique() > len(set(found[found == found]))
+            found = None if is_merged or spellings.str.fullmatch(r"0\d+").any() else found
+        found = values.where(values != "") if found is None else found
+        columns.append(pandas.Series(found[column.cat.codes.to_numpy()], column.index))
+    return pandas.concat(columns, axis=1).set_axis(text.columns, axis=1)
 
 
-def as_labels(name: str, text: Any, numbers: Any) -> Any:
-    """Codes keep their text where numbers would lose some of it."""
-    text = text.astype(str).str.strip().where(numbers.notna())
-    if (spellings := text.groupby(numbers).unique()).map(len).max() > 1:
-        alike = next(own for own in spellings if len(own) > 1)
-        raise ValueError(
-            f"Column {name!r} has {alike[0]!r} and {alike[1]!r}, which are one number. If they are "
-            "one level, write them alike; if two, put a letter before each code."
-        )
-    return (
-        text.astype("category") if any(re.match(r"0\d", own[0]) for own in spellings) else numbers
-    )
-
-
-def refuse_numbers_as_text(frame: Any, names: Iterable[str]) -> None:
-    """Refuse the columns of a CSV file that would become factors by a slip of formatting."""
-    if frame.index.name != "line":
-        return
-    for name in names:
-        if list(frame.columns).count(name) != 1 or frame[name].dtype != "category":
-            continue
-        column, fix = frame[name], f"If it is a factor, write C({name})."
-        values = column.dropna().unique().tolist()
-        if values and all(map(_LOOKS_LIKE_DATE.fullmatch, values)):
-            raise ValueError(f"Column {name!r} holds dates. Derive a number from it. {fix}")
-        present = [value for value in values if value.lower() not in _MISSING]
-        numeric = column.isin(list(filter(_LOOKS_NUMERIC.fullmatch, values))).sum()
-        if numeric and 2 * numeric >= column.isin(present).sum():
-            odd = [value for value in present if not _is_number(value)] or present
-            problem = f"Column {name!r} looks numeric, but has no plain number"
-            remedy = "Use one decimal mark (see --decimal), and no units or thousands separators."
-            refuse_rows(column.isin(odd), problem, f"{remedy} {fix}", column, frame.index)
-
-
-def _typed(column: Any, decimal: str) -> Any:
-    """A column of numbers if all its values are numbers or missing, else of categories."""
-    pandas, codes = extras.load("pandas"), column.cat.codes.to_numpy()
-    values = column.cat.categories.astype(str).str.strip().str.normalize("NFC")
-    missing = values.str.lower().isin(_MISSING)
-    plain = values.where(~missing, "nan").tolist()
+def _numbers(values: Any, decimal: str) -> np.ndarray | None:
+    """Booleans, integers or floats, if every value is one or is missing."""
+    if (lower := values.str.lower()).isin(["true", "false"]).all():
+        return np.asarray(lower == "true")
+    plain = values.where(~(missing := lower.isin(_MISSING)), "nan").tolist()
     if decimal == ",":  # then a point separates thousands, or the file contradicts itself
         plain = [value.translate(str.maketrans(",.", ".,")) for value in plain]
-    if not missing.all() and all(map(_is_number, plain)):
-        return pandas.Series(np.array(plain, float)[codes], column.index)
-    recoded, levels = pandas.factorize(values.where(values != ""), sort=True)
-    return pandas.Series(pandas.Categorical.from_codes(recoded[codes], levels), column.index)
+    if missing.all() or not all(map(_is_number, plain)):
+        return None
+    try:
+        return np.array(plain, np.int64)
+    except (ValueError, OverflowError):
+        return np.array(plain, float)
 
 
 def _is_number(text: str) -> bool:
@@ -96,3 +76,30 @@ def _is_number(text: str) -> bool:
     except ValueError:
         return False
     return "_" not in text  # Python reads the age band 18_25 as 1825
+
+
+def refuse_doubtful(column: Any) -> None:
+    """Refuse text that would become a factor, though half its values may be numbers or dates."""
+    values = [
+        own for own in column.unique() if isinstance(own, str) and own.lower() not in _MISSING
+    ]
+    if values and 2 * sum(not _LEVEL.fullmatch(value.strip()) for value in values) >= len(values):
+        odd = [value for value in values if not _is_number(value)] or values
+        problem = f"Column {column.name!r} looks numeric, but has no plain number"
+        remedy = (
+            "Store a number as a number, with one decimal mark (see --decimal), and no unit, "
+            "leading zero or thousands separator. From a date, derive a number. "
+            f"If it is a factor, write C({column.name})."
+        )
+        refuse_rows(column.isin(odd), problem, remedy, column, column.index)
+
+
+def refuse_alike(name: str, levels: Collection[Any]) -> None:
+    """Refuse levels that may be one level, written in two ways."""
+    first: dict[str, str] = {}
+    for level in (level for level in levels if isinstance(level, str)):
+        if (other := first.setdefault(folded(level), level)) != level:
+            raise ValueError(
+                f"{name} has the levels {other!r} and {level!r}. If they are one, write them "
+                "alike; if two, let them differ in more than case, spaces or zeros."
+            )

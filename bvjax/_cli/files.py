@@ -2,25 +2,27 @@
 
 import csv
 import dataclasses
+import io
 import itertools
-import re
 import unicodedata
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bvjax._cli import fields
+from bvjax._cli.totals import refuse_totals
 from bvjax._cli.where import chosen
 from bvjax._host import extras
 from bvjax._host.messages import listing, suggestion
 
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 30
-_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-_TOTAL = r"(?i)\s*(grand )?(totals?|sum|summe|gesamt|totaal|totale)\b.*"
+_KINDS = dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], "a workbook")
+_KINDS |= dict.fromkeys([".parquet", ".pq"], "Parquet")
+_OPTIONS = {"encoding": ["CSV"], "sheet": ["a workbook"], "decimal": ["CSV", "a workbook"]}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,25 +35,34 @@ class File:
     sheet: str | None = None
     decimal: str | None = None
 
-    def read(self, where: str | None = None, labels: Iterable[str] = ()) -> Any:
-        """The rows for which `where` holds, indexed by their place. `labels` are never numbers."""
+    def read(
+        self,
+        where: str | None = None,
+        labels: Collection[str] = (),
+        bare: Collection[str] = (),
+        summed: Collection[str] = (),
+    ) -> Any:
+        """The rows for which `where` holds, indexed by their place."""
         if not self.path.is_file():
             raise ValueError(f"There is no file {str(self.path)!r}. Check the path.")
-        if self.path.suffix.lower() in (".parquet", ".pq"):
-            frame = self._explaining("Parquet", self._parquet)
-            return frame if where is None else frame[chosen(frame, where)]
-        is_workbook = self.path.suffix.lower() in _WORKBOOKS
-        text, separator = self._explaining(
-            *("a workbook", self._sheet) if is_workbook else ("CSV", self._csv)
-        )
-        decimal = self.decimal or fields.decimal_mark(text, self.wanted, separator)
-        # Typed again after the choice, which may have left out the text among a column's numbers.
-        text = text if where is None else text[chosen(fields.typed(text, decimal), where)]
-        _refuse_total(text)
-        frame = fields.typed(text, decimal)
-        for name in labels:
-            if list(frame.columns).count(name) == 1 and frame[name].dtype == float:
-                frame[name] = fields.as_labels(name, text[name], frame[name])
+        kind = _KINDS.get(self.path.suffix.lower(), "CSV")
+        for option, kinds in _OPTIONS.items():
+            if getattr(self, option) is not None and kind not in kinds:
+                raise ValueError(f"{self.path.name} is read as {kind}, which takes no --{option}.")
+        if kind == "Parquet":
+            frame = self._explaining(kind, self._parquet)
+        else:
+            text, separator = self._explaining(kind, self._csv if kind == "CSV" else self._sheet)
+            decimal = self.decimal or fields.decimal_mark(text, self.wanted, separator)
+            frame = fields.typed(text, decimal, *(() if where else (labels, bare)))
+        if where is not None:
+            refuse_totals(frame, summed, is_kept := chosen(frame, where).to_numpy())
+            # Typed again, since the choice may have left out the text among a column's numbers.
+            is_typed = kind == "Parquet"
+            frame = (
+                frame[is_kept] if is_typed else fields.typed(text[is_kept], decimal, labels, bare)
+            )
+        refuse_totals(frame, summed)
         return frame
 
     def _explaining(self, kind: str, reader: Any) -> Any:
@@ -77,7 +88,8 @@ class File:
     def _csv(self) -> Any:
         pandas = extras.load("pandas")
         with (
-            self.path.open(encoding=self.encoding or "utf-8-sig") as file,
+            pandas.io.common.get_handle(self.path, "rb", compression="infer", is_text=False) as raw,
+            io.TextIOWrapper(raw.handle, self.encoding or "utf-8-sig") as file,
             warnings.catch_warnings(),
         ):
             lines = list(itertools.islice(file, _MOST_TITLE_LINES + 1))
@@ -166,14 +178,4 @@ def _refuse_swallowed(text: Any, separator: str) -> None:
             line = column.isin(rows).idxmax()
             raise ValueError(
                 f"a quote in line {line} runs on over later rows. Close it, or remove it."
-            )
-
-
-def _refuse_total(text: Any) -> None:
-    """A spreadsheet's last row of totals would count as one enormous policy."""
-    for _, column in text.items() if len(text) > 1 else ():
-        if re.fullmatch(_TOTAL, last := column.iloc[-1]) and (column == last).sum() == 1:
-            raise ValueError(
-                f"Line {text.index[-1]} says {last!r}, so it seems to hold totals. Remove it, or "
-                "leave it out with --where. If it is data, move it up."
             )

@@ -33,7 +33,7 @@ def thin_levels(learner: GLM, data: Data) -> list[str]:
     """The levels of plain factors that a resample can leave with every outcome on one edge."""
     assert isinstance(data.x, Design)
     schema, pull, found = data.x.schema, np.asarray(learner.likelihood.pull(data.y)), []
-    for run, codes in zip(schema.runs, np.asarray(data.x.codes, int).T, strict=False):
+    for run, codes in zip(schema.runs, np.asarray(data.x.codes, int).clip(0).T, strict=False):
         inside = ((pull != edge) & (np.asarray(data.weight) > 0) for edge in (-1, 1))
         counts = np.minimum(*(np.bincount(codes, own, len(run) + 1) for own in inside))
         names = [schema.bases.get(schema.terms[run[0]], "a base"), *(schema.names[i] for i in run)]
@@ -45,13 +45,7 @@ def has_factors(data: Data) -> bool:
     return isinstance(data.x, Design) and bool(data.x.schema.factors)
 
 
-def tune_k(learner: GLM, data: Data, key: Array, groups: str | None) -> Tuning:
-    for factor in data.x.schema.factors if isinstance(data.x, Design) else ():
-        if groups in factor.columns:
-            raise ValueError(
-                f"With --groups {groups}, no held-out level of {factor.term} is seen in training, "
-                "so its k cannot be tuned. Drop one of the two."
-            )
+def tune_k(learner: GLM, data: Data, key: Array) -> Tuning:
     try:
         return tune(learner, KFold(data, FOLDS), "k", key=key)
     except FitError:

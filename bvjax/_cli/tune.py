@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> Page | None:
         raise ValueError('The formula has no factor to tune. Mark one, as in "y ~ cred(Region)".')
     split_key, key = jax.random.split(jax.random.key(options.seed))
     train, test, held = loading.split(frame, data, split_key)
-    found = model.tune_k(learner, train, key, options.groups)
+    found = model.tune_k(learner, train, key)
     fitted = found.learner.fit(cells := merge_ties(train)[0])
     tuned, ratings = _held_out(fitted, test), fitted.ratings(train)
     figures = {

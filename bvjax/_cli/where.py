@@ -16,7 +16,7 @@ def chosen(frame: Any, where: str) -> Any:
         raise ValueError(f"--where {where!r} must be a condition, such as 'Exposure > 0'.")
     if not kept.any():
         raise ValueError(f"--where {where!r} holds in no row. Loosen it.")
-    return kept
+    return kept.fillna(False).astype(bool)
 
 
 def _refuse_unlike(frame: Any, where: str) -> None:

@@ -26,7 +26,7 @@ from bvjax._core.design import Design, Points, as_design_or_points, stored_value
 from bvjax._core.family import Family
 from bvjax._core.pytree import Pytree, evolve, static
 from bvjax._host import extras
-from bvjax._host.labels import encode_labels
+from bvjax._host.labels import column_names, encode_labels
 
 T = TypeVar("T")
 
@@ -52,6 +52,8 @@ class Data(Pytree):
     groups: Array | None
     count: Array | None
     most_rows: int | None = static()  # room for the rows that `count` draws
+    column_names: tuple[Any, ...] | None = static()  # of an `x` that was a frame
+    offset_name: str | None = static()
 
     def __init__(
         self,
@@ -61,6 +63,7 @@ class Data(Pytree):
         offset: Numbers = None,
         groups: Any = None,
     ) -> None:
+        self._set(column_names=column_names(x), offset_name=None)
         x, y = as_design_or_points(x, "x"), as_resolved(y, "y")
         if y.shape != (len(x),):
             raise ValueError(
@@ -88,14 +91,15 @@ class Data(Pytree):
         offset: str | None = None,
         groups: str | None = None,
     ) -> "Data":
-        """Build data from a pandas or polars frame, a formulaic formula and column names.
+        """Build data from a pandas, polars or Arrow table, a formulaic formula and column names.
 
         With `exposure`, the response is a total: it becomes `y / exposure`, of weight `exposure`.
         """
         roles = weight, exposure, offset, groups
         table = extras.load(".frames").read_table(frame, formula, *roles, float_type())
         design = Design.of(table.x, table.codes, table.schema)
-        return cls(design, table.y, table.weight, table.offset, table.groups)
+        data = cls(design, table.y, table.weight, table.offset, table.groups)
+        return evolve(data, offset_name=offset)
 
     @property
     def weight(self) -> Array:

@@ -19,7 +19,8 @@ class Design(Pytree):
 
     Numbers are stored less `schema.origin`, so that narrowing to float32 keeps their spread. A
     factor is one column of `codes`, which are floats so that `jax.grad` accepts a `Data`. The
-    `cred` factors come last there, and are not among the columns.
+    `cred` factors come last there, and are not among the columns. A row of weight 0 that cannot be
+    encoded holds NaN, and the code −1.
     """
 
     shifted: Array
@@ -54,6 +55,10 @@ class Design(Pytree):
         if code[picked].all():
             return dummies.astype(self.shifted.dtype)
         return xp.where(code[picked] > 0, dummies, self.shifted[:, place[picked]])
+
+    @property
+    def is_known(self) -> Array:
+        return jnp.isfinite(self.shifted).all(axis=1) & (self.codes >= 0).all(axis=1)
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import REAL, Numbers, as_column, require
+from bvjax._core.arrays import REAL, Numbers, as_column, is_traced, require
 from bvjax._core.blocks import map_blocks
 from bvjax._core.data import Data, as_data
 from bvjax._core.design import (
@@ -18,29 +18,63 @@ from bvjax._core.design import (
     matrix_of,
     refuse_factors,
     schema_of,
-    stored_values,
 )
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family
-from bvjax._core.pytree import Pytree, static
-from bvjax._core.status import Status
+from bvjax._core.pytree import Pytree, evolve, static
+from bvjax._core.status import UNDETERMINED, Status
+from bvjax._host import extras
+from bvjax._host.labels import column_names
+from bvjax._host.messages import listing, refuse_rows
 from bvjax._host.schema import Schema
+
+Names = tuple[Any, ...] | None
 
 
 class Layout(Pytree):
-    """What a model's predictors look like: a row's shape, and their formula if they have one."""
+    """What a model's predictors look like: a row's shape, and any formula, names and offset."""
 
     row_shape: tuple[int, ...] = static()
     schema: Schema | None = static()
+    column_names: tuple[Any, ...] | None = static(default=None)
+    has_offset: bool = static(default=False)
+    offset_name: str | None = static(default=None)
 
     @classmethod
     def of(cls, x: Points) -> "Layout":
         return cls(x.shape[1:], schema_of(x))
 
+    @classmethod
+    def of_data(cls, data: Data) -> "Layout":
+        described = data.column_names, data.offset is not None, data.offset_name
+        return cls(data.x.shape[1:], schema_of(data.x), *described)
+
+    def accept_data(self, data: Data, name: str) -> None:
+        """Check that `data` is described as the training data was."""
+        self.accept(as_data(data, name).x, f"{name}.x")
+        require_same_columns(self.column_names, data.column_names, name)
+        if self.has_offset and data.offset is None:
+            raise ValueError(
+                f"The training data has an offset, but `{name}` has none. Give it one, or offset=0."
+            )
+
+    def accept_offset(self, x: Numbers, offset: Numbers) -> Numbers:
+        """The offset that goes with `x`, which is read from a frame as it was in training."""
+        if offset is not None or not self.has_offset:
+            return offset
+        if self.offset_name in (column_names(x) or ()):
+            return extras.load(".frames").read_offset(x, self.offset_name)
+        column = f"a frame with the column {self.offset_name!r}, or " * bool(self.offset_name)
+        raise ValueError(
+            f"The model was trained with an offset. Pass {column}`offset`; offset=0 leaves it out."
+        )
+
     def accept(self, x: Numbers, name: str) -> Points:
         """Convert `x`, and check that its columns mean what the training columns meant."""
-        if self.schema is not None and hasattr(x, "columns"):
-            return Design.from_frame(x, self.schema)
+        if (names := column_names(x)) is not None:
+            if self.schema is not None:
+                return Design.from_frame(x, self.schema)
+            x = _by_name(x, names, self.column_names, name)
         x = as_design_or_points(x, name)
         if self.schema is not None and isinstance(x, Design):
             self.schema.require_same_coding(x.schema, name)
@@ -73,6 +107,23 @@ class Layout(Pytree):
         return matrix[:, 0]
 
 
+def require_same_columns(known: Names, given: Names, name: str) -> None:
+    if None not in (known, given) and known != given:
+        raise ValueError(
+            f"`{name}` has the columns {listing(given or ())}, but the training data has "
+            f"{listing(known or ())}. Pass the same ones in the same order."
+        )
+
+
+def _by_name(frame: Any, given: tuple[Any, ...], known: Names, name: str) -> Any:
+    """The columns of `frame` that the training data had, in its order."""
+    if known is None or known == given:
+        return frame
+    if len(set(known)) < len(known) or any(given.count(own) != 1 for own in known):
+        require_same_columns(known, given, name)
+    return frame[list(known)] if hasattr(frame, "loc") else frame.select(list(known))
+
+
 class Model(Pytree):
     """A fitted model, or a stack of them along leading axes."""
 
@@ -86,14 +137,29 @@ class Model(Pytree):
     def predict(self, x: Numbers, offset: Numbers = None) -> Array:
         """The mean at each row of `x`, which may be a frame if the training data was one.
 
+        A model that was trained with an offset needs one: `offset`, or else the frame's column.
         A stack of models gives `(replicates, points)`. A model that failed predicts NaN.
         """
-        x = self.accept(x, "x")
-        require(stored_values(x), "x", REAL)
+        offset, x = self._layout.accept_offset(x, offset), self.accept(x, "x")
+        is_known = x.is_known if isinstance(x, Design) else None
+        if is_known is None:
+            require(x, "x", REAL)
         if offset is not None:
             offset = as_column(offset, "offset", len(x))
-            require(offset, "offset", REAL)
-        return _predict(self, x, offset)
+            require(offset, "offset", REAL, weight=is_known)
+        means = _predict(self, x, offset)
+        if not is_traced(means) and self.status.ndim == 0 and int(self.status) == Status.OK:
+            is_nan = np.isnan(np.asarray(means)) & (is_known is None or np.asarray(is_known))
+            refuse_rows(is_nan, "The model has no estimate", UNDETERMINED)
+        return means
+
+    def trained_on(self, data: Data) -> "Model":
+        """The model, knowing the names and the offset that its data had."""
+        return evolve(self, _layout=Layout.of_data(data))
+
+    def accept_data(self, data: Data, name: str) -> None:
+        self._layout.accept_data(data, name)
+        self.accept(data.x, f"{name}.x")
 
     def accept(self, x: Numbers, name: str) -> Points:
         return self._layout.accept(x, name)
@@ -104,7 +170,7 @@ class Model(Pytree):
 
     def summary(self, data: Data) -> Any:
         """Coefficients with standard errors, and the deviance and dispersion on `data`."""
-        self.accept(as_data(data, "data").x, "data.x")
+        self.accept_data(data, "data")
         self.family.require_outcomes(data.y, "y", data.prior_weight)
         return _summarize(self, data)
 
@@ -139,7 +205,8 @@ class Model(Pytree):
 @jax.jit
 def _predict(model: Model, x: Points, offset: Array | None) -> Array:
     if model.status.ndim == 0:
-        return model.unless_failed(model.mean(x, offset))
+        means = model.unless_failed(model.mean(x, offset))
+        return jnp.where(x.is_known, means, jnp.nan) if isinstance(x, Design) else means
     predict_each = jax.vmap(lambda one: _predict(one, x, offset))
     return map_blocks(predict_each, model, 2**22 // max(math.prod(x.shape), len(x), 1))
 

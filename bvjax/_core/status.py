@@ -24,6 +24,11 @@ class FitError(RuntimeError):
 # Why a replicate counts as failed: a status, or this.
 OUT_OF_RANGE = len(Status)
 
+UNDETERMINED = (
+    "A row cannot be estimated if the training rows lack its level, or its combination of aliased "
+    "columns: mark the factor with cred(), add a penalty, or merge levels."
+)
+
 # Each cause of failure, and its remedy.
 CAUSES: dict[int, tuple[str, str]] = {
     Status.NOT_CONVERGED: (
@@ -46,6 +51,7 @@ CAUSES: dict[int, tuple[str, str]] = {
     ),
     OUT_OF_RANGE: (
         "a prediction is NaN or lies outside the range of the loss",
-        "Use a link that keeps predictions in range, or score with loss=bv.Gaussian().",
+        f"{UNDETERMINED} Otherwise use a link that keeps predictions in range, or score with "
+        "loss=bv.Gaussian().",
     ),
 }

@@ -1,12 +1,14 @@
-"""A frame's columns in the two types that formulas need: float64 and categorical."""
+"""A frame's columns, in one type for each kind of value."""
 
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import infer_dtype, is_numeric_dtype
+from pandas.api.types import infer_dtype
 
+from bvjax._host import extras
+from bvjax._host.labels import column_names
 from bvjax._host.messages import refuse_rows, suggestion
 
 _NUMERIC = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
@@ -14,75 +16,144 @@ _DATES = {"date", "datetime", "datetime64", "time", "timedelta", "timedelta64", 
 
 
 def select(frame: Any, names: Iterable[str]) -> pd.DataFrame:
-    """The named columns of a pandas or polars frame, as a pandas one."""
-    if not hasattr(frame, "__len__") or not hasattr(frame, "columns"):
-        raise ValueError(f"`frame` must be a pandas or polars frame, not {type(frame).__name__}.")
-    names, known = list(names), list(frame.columns)
-    for name in names:
+    """The named columns of a pandas, polars or Arrow table, as a pandas one."""
+    if (known := column_names(frame)) is None or not hasattr(frame, "__len__"):
+        raise ValueError(
+            f"`frame` must be a pandas, polars or Arrow table, not {type(frame).__name__}."
+        )
+    for name in (names := list(names)):
         if not isinstance(name, str):
             raise ValueError(f"Columns are given by name, not as {type(name).__name__}.")
         if name not in known:
             raise ValueError(f"There is no column {name!r}. {suggestion(name, known)}")
         if known.count(name) > 1:
             raise ValueError(f"Several columns are called {name!r}. Rename all but one.")
-    names = list(dict.fromkeys(names))
     if len(frame) == 0:
         raise ValueError("The data has no rows. Pass at least one.")
-    if isinstance(frame, pd.DataFrame):
-        return frame[names]
-    return pd.DataFrame({name: _from_polars(frame[name]) for name in names}, range(len(frame)))
+    index = frame.index if isinstance(frame, pd.DataFrame) else pd.RangeIndex(len(frame))
+    found = {name: _as_pandas(frame[name], name).reset_index(drop=True) for name in names}
+    return pd.DataFrame(found, pd.RangeIndex(len(index)), copy=False).set_axis(index)
+
+
+def _as_pandas(column: Any, name: str) -> pd.Series:
+    if isinstance(column, pd.Series) and not isinstance(column.dtype, pd.ArrowDtype):
+        return column
+    arrow, polars_type = extras.load("pyarrow"), type(getattr(column, "dtype", None)).__name__
+    if polars_type.endswith("Int128"):  # which Arrow lacks
+        return pd.Series(column.to_list(), dtype=object)
+    if isinstance(column, pd.Series):
+        column = arrow.array(column)
+    elif hasattr(column, "to_arrow"):
+        column = column.to_arrow()
+    if arrow.types.is_nested(column.type):
+        raise ValueError(f"Column {name!r} holds a {column.type}. Make plain columns of it.")
+    found = column.to_pandas(integer_object_nulls=True)
+    # Of polars' two categorical types, only Enum declares an order.
+    if polars_type == "Categorical":
+        return found.cat.reorder_categories(sorted(found.cat.categories))
+    return found
 
 
 def normalize(column: pd.Series) -> pd.Series:
-    """Numbers become float64, so that products cannot overflow, and text becomes categorical."""
+    """Numbers become bool, int64 or float64. Text, dates and categories stay as they are."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         return column.cat.remove_unused_categories()
-    if is_date(column):
+    kind = infer_dtype(column)
+    if kind not in _NUMERIC:
+        if column.dtype == object and kind.startswith("mixed"):
+            is_text = column.map(lambda value: isinstance(value, str)).to_numpy(bool)
+            problem = f"Column {column.name!r} mixes other values with text, which stands"
+            refuse_rows(is_text, problem, "Make it all numbers or all text.", column, column.index)
         return column
-    if is_numeric_dtype(column) or infer_dtype(column) in _NUMERIC:
-        return pd.Series(
-            column.to_numpy(np.float64, na_value=np.nan), column.index, name=column.name
+    if column.hasnans or kind in ("floating", "mixed-integer-float"):
+        return pd.Series(column.to_numpy(float, na_value=np.nan), column.index, name=column.name)
+    if kind == "decimal" and not all(value.is_finite() and value % 1 == 0 for value in column):
+        return column.astype(float)
+    if kind == "boolean":
+        return column.astype(bool)
+    # Identifiers beyond int64 keep their digits as Python integers.
+    is_small = -(2**63) <= int(column.min()) and int(column.max()) < 2**63
+    return column.astype(np.int64) if is_small else column.astype(object).map(int).astype(object)
+
+
+def complete(column: pd.Series) -> pd.Series:
+    """`normalize`, for a column that must have a value in every row."""
+    refuse_missing(column)
+    return normalize(column)
+
+
+def conform(column: pd.Series, like: pd.Series) -> pd.Series:
+    """A complete column of a new frame, in the type that it had in the training data."""
+    column, plain = _plain(complete(column)), _plain(like)
+    if kind_of(column) != kind_of(plain):
+        raise ValueError(
+            f"Column {column.name!r} held {kind_of(plain)} in the training data. Convert it."
         )
-    if column.dtype == object and infer_dtype(column) != "string":
-        is_text = column.map(lambda value: isinstance(value, str)).to_numpy(bool)
-        problem = f"Column {column.name!r} mixes other values with text, which stands"
-        refuse_rows(is_text, problem, "Make it all numbers or all text.", column, column.index)
-    codes, levels = pd.factorize(column, sort=True)
-    categories = pd.Categorical.from_codes(codes, list(levels))
-    return pd.Series(categories, column.index, name=column.name)
+    if plain.dtype.kind in "bif":
+        with np.errstate(invalid="ignore"):
+            converted = column.to_numpy().astype(plain.dtype)
+        if plain.dtype.kind == "f" or (converted == column.to_numpy()).all():
+            column = pd.Series(converted, column.index, name=column.name)
+    if isinstance(like.dtype, pd.CategoricalDtype):
+        known = like.cat.categories
+        new = pd.Index(column.unique()).difference(known, sort=False)
+        return column.astype(pd.CategoricalDtype(known.append(new), like.cat.ordered))
+    return column
 
 
-def is_date(column: pd.Series) -> bool:
-    return column.dtype.kind in "mM" or infer_dtype(column) in _DATES
+def _plain(column: pd.Series) -> pd.Series:
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return normalize(pd.Series(np.asarray(column), column.index, name=column.name))
+    return column
+
+
+def kind_of(column: pd.Series) -> str:
+    """What a column holds, as a message would say it."""
+    if column.dtype.kind in "mM" or (kind := infer_dtype(column)) in _DATES:
+        return "dates"
+    return "numbers" if kind in _NUMERIC else "text"
 
 
 def refuse_dates(column: pd.Series) -> None:
-    if is_date(column):
+    if kind_of(column) == "dates":
         raise ValueError(
             f"Column {column.name!r} holds dates or times. Derive a number or a factor from it."
         )
 
 
-def refuse_missing(column: pd.Series, used: np.ndarray) -> None:
+def refuse_missing(column: pd.Series, used: np.ndarray | bool = True) -> None:
     problem = f"Column {column.name!r} has no value"
-    refuse_rows(column.isna() & used, problem, "Fill in or remove those rows.", None, column.index)
+    bad = column.isna().to_numpy() & used
+    refuse_rows(bad, problem, "Fill in or remove those rows.", None, column.index)
 
 
 def numbers(column: pd.Series, role: str) -> np.ndarray:
     """A column that must be numeric, to serve as `role`."""
-    column = normalize(column)
-    if column.dtype != np.float64:
+    if kind_of(column := normalize(column)) != "numbers":
         raise ValueError(f"The {role} column {column.name!r} must hold numbers. Convert it.")
-    return column.to_numpy()
+    return column.to_numpy(float)
 
 
-def _from_polars(column: Any) -> pd.Series:
-    if column.dtype.is_nested():
+def as_factor(column: pd.Series) -> pd.Categorical:
+    """The levels that occur, in declared or else sorted order. Whole numbers are integers."""
+    if column.hasnans:  # which would turn integers into floats
+        present, codes = as_factor(column.dropna()), np.full(len(column), -1)
+        codes[column.notna()] = present.codes
+        return pd.Categorical.from_codes(codes, present.categories)
+    refuse_dates(column := normalize(column))
+    found = pd.Categorical(column)
+    if (levels := found.categories).dtype.kind != "f":
+        return found
+    if np.abs(levels[np.isfinite(levels)].to_numpy()).max(initial=0) >= 2**53:
         raise ValueError(
-            f"Column {column.name!r} holds a {column.dtype}. Make plain columns of it."
+            f"The codes of {column.name!r} are floats too long to have kept their last digits. "
+            "Read them as text or integers."
         )
-    converted = (column.cast(float) if str(column.dtype).endswith("128") else column).to_pandas()
-    # Of polars' two categorical types, only Enum declares an order.
-    if type(column.dtype).__name__ == "Categorical":
-        return converted.cat.reorder_categories(sorted(converted.cat.categories))
-    return converted
+    whole = [int(level) if level.is_integer() else level for level in levels]
+    return found.rename_categories(pd.Index(whole, object))
+
+
+def codes_among(levels: pd.Index, factor: pd.Categorical) -> np.ndarray:
+    """Each row's position among `levels`, or −1."""
+    places = levels.astype(object).get_indexer(factor.categories.astype(object))
+    return np.append(places, -1)[factor.codes]

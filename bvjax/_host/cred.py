@@ -1,62 +1,84 @@
 """Credibility factors as integer codes, so that no column is made for any level."""
 
-import functools
+import dataclasses
+import itertools
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
 from bvjax._host import columns
+from bvjax._host.labels import folded, nests
+from bvjax._host.messages import refuse_rows
 from bvjax._host.schema import CredTerm
 
 
-def learn(frame: pd.DataFrame, names: Sequence[str], used: np.ndarray) -> CredTerm:
-    """The factor whose levels are the combinations of these columns in the `used` rows."""
-    parts = [_factor(frame[name], used) for name in names]
-    shape = [len(part.categories) for part in parts]
-    cells = np.unique(np.ravel_multi_index([part.codes[used] for part in parts], shape))
-    places = np.unravel_index(cells, shape)
-    levels = [part.categories[place] for part, place in zip(parts, places, strict=True)]
-    labels = [list(map(_plain, own.tolist())) for own in levels]
-    return CredTerm(
-        tuple(names),
-        tuple(labels[0] if len(names) == 1 else zip(*labels, strict=True)),
-        functools.partial(_encode, names, [part.categories for part in parts], cells),
-    )
+@dataclasses.dataclass(frozen=True, eq=False)
+class Crossing:
+    """The combinations of some columns' values that the training rows have."""
+
+    values: dict[str, pd.Index]  # of each column
+    cells: pd.MultiIndex  # of positions among those
+
+    @classmethod
+    def learn(cls, frame: pd.DataFrame, names: Sequence[str]) -> "Crossing":
+        parts = [columns.as_factor(columns.complete(frame[name])) for name in names]
+        cells = pd.MultiIndex.from_arrays([part.codes.astype(int) for part in parts])
+        values = {name: part.categories for name, part in zip(names, parts, strict=True)}
+        return cls(values, cells.unique().sort_values())
+
+    @property
+    def term(self) -> CredTerm:
+        places = map(self.cells.get_level_values, range(len(self.values)))
+        labels = [own[at].tolist() for own, at in zip(self.values.values(), places, strict=True)]
+        levels = labels[0] if len(labels) == 1 else zip(*labels, strict=True)
+        return CredTerm(tuple(self.values), tuple(levels))
+
+    def codes(self, frame: pd.DataFrame) -> np.ndarray:
+        """Each row's level, or the number of levels where it has none of them."""
+        places = [
+            columns.codes_among(known, columns.as_factor(frame[name]))
+            for name, known in self.values.items()
+        ]
+        found = self.cells.get_indexer(pd.MultiIndex.from_arrays(places))
+        return np.where(found < 0, len(self.cells), found)
+
+    def check(self, frame: pd.DataFrame) -> None:
+        """Refuse a new frame's values that would pass for new levels by a slip."""
+        for name, known in self.values.items():
+            column = columns.conform(frame[name], pd.Series(known[:1].tolist()))
+            factor = columns.as_factor(column)
+            if new := set(factor.categories) - set(known):
+                spellings = {folded(level): level for level in known}
+                if slips := {
+                    own: spellings[folded(own)] for own in new if folded(own) in spellings
+                }:
+                    bad = column.isin(list(slips)).to_numpy()
+                    problem = f"Column {name!r} spells the level {slips[column[bad].iloc[0]]!r}"
+                    remedy = "Write it as the training data does."
+                    refuse_rows(bad, f"{problem} another way", remedy, column, frame.index)
 
 
-def _factor(column: pd.Series, used: np.ndarray) -> pd.Categorical:
-    columns.refuse_dates(column)
-    columns.refuse_missing(column, used)
-    if pd.api.types.is_integer_dtype(column):  # long identifiers do not survive float64
-        return pd.Categorical(column)
-    return pd.Categorical(columns.normalize(column))
-
-
-def _encode(
-    names: Sequence[str],
-    known: list[pd.Index],
-    cells: np.ndarray,
-    frame: pd.DataFrame,
-    used: np.ndarray,
-) -> np.ndarray:
-    """Each row's level, or the number of levels where it is unseen."""
-    codes = []
-    for name, levels in zip(names, known, strict=True):
-        part = _factor(frame[name], used)
-        if _kind(part.categories) != _kind(levels):  # every level would pass for a new one
-            raise ValueError(
-                f"Column {name!r} held {_kind(levels)} in the training data. Convert it."
+def new_codes(crossings: Sequence[Crossing], frame: pd.DataFrame) -> list[np.ndarray]:
+    """The codes of a frame to predict, with one warning if any of its levels are new."""
+    codes, notes = [], []
+    for crossing in crossings:
+        crossing.check(frame)
+        codes.append(crossing.codes(frame))
+        if rows := (is_new := codes[-1] == len(crossing.cells)).sum():
+            levels = len(frame.loc[is_new, list(crossing.values)].drop_duplicates())
+            notes.append(
+                f"cred({', '.join(crossing.values)}) has {levels:,} new "
+                f"level{'s' * (levels > 1)}, in {rows:,} of {len(frame):,} rows."
             )
-        codes.append(np.append(levels.get_indexer(part.categories), -1)[part.codes])
-    cell = np.ravel_multi_index(codes, list(map(len, known)), mode="clip")
-    found = pd.Index(cells).get_indexer(cell)
-    return np.where((found < 0) | (np.min(codes, axis=0) < 0), len(cells), found).astype(np.int32)
+    if notes:
+        message = " ".join([*notes, "A level that the training data lacked gets the complement."])
+        warnings.warn(message, UserWarning, stacklevel=2)
+    return codes
 
 
-def _kind(levels: pd.Index) -> str:
-    return "text" if pd.api.types.is_string_dtype(levels) else "numbers"
-
-
-def _plain(label: object) -> object:
-    return int(label) if isinstance(label, float) and label.is_integer() else label
+def nesting(codes: dict[str, np.ndarray]) -> frozenset[tuple[str, str]]:
+    """The pairs (parent, child) in which each level of the child has one level of the parent."""
+    pairs = itertools.combinations(sorted(codes, key=lambda name: codes[name].max()), 2)
+    return frozenset((a, b) for a, b in pairs if nests(codes[a], codes[b]))

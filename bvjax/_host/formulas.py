@@ -1,22 +1,21 @@
 """Parsing formulas, and refusing those that would not mean what they seem to."""
 
-import ast
 import contextlib
-import itertools
+import functools
 import re
-import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from formulaic import Formula
-from formulaic.errors import DataMismatchWarning, FormulaicError
-from formulaic.materializers import PandasMaterializer
+from formulaic.errors import FormulaicError
+from formulaic.parser import DefaultFormulaParser
 from formulaic.parser.algos.tokenize import tokenize
 
-# Names in a formula's Python code that are not columns.
-_NAMESPACES = {"np", "contr", "int", "float", "str", "Treatment", "Sum", "Helmert", "Poly", "Diff"}
+from bvjax._host.programs import Program
+from bvjax._host.transforms import MOST_COLUMNS
 
+_MOST_PRODUCTS = 20 * MOST_COLUMNS  # that one operator may form before it drops the repeats
 _FROM_R = {
     "offset": "Pass the offset, or the exposure, as a column outside the formula.",
     "factor": "Write C(column).",
@@ -24,77 +23,119 @@ _FROM_R = {
 }
 
 
-class Materializer(PandasMaterializer):
-    """formulaic's own, but a dummy stays one byte a row: times 1 it would take eight."""
+class Parsed(NamedTuple):
+    response: Formula
+    terms: Formula  # all but the `cred` ones
+    crossed: list[list[str]]  # the columns of each `cred` term
+    squared: set[str]  # what is multiplied by itself, and so silently stays as it is
 
-    REGISTER_NAME = "bvjax"
-    REGISTER_INPUTS = ()
-    INTERFACE_EXPLICIT_OVERRIDES = False
+    @property
+    def predictors(self) -> list[str]:
+        """The columns that the terms read."""
+        crossed = (name for names in self.crossed for name in names)
+        return list(dict.fromkeys([*variables(self.terms), *crossed]))
 
-    def _get_columns_for_term(self, factors: Any, spec: Any, scale: float = 1) -> Any:
-        return super()._get_columns_for_term(factors, spec, scale == 1 or scale)
+
+def programs(side: Formula) -> dict[str, Program]:
+    """What the terms multiply together, by how it is written."""
+    makers = {"lookup": Program.of_column, "python": Program.of_code}
+    factors = (factor for term in side for factor in term.factors)
+    return {
+        factor.expr: makers[factor.eval_method.value](factor.expr)
+        for factor in factors
+        if factor.eval_method.value in makers
+    }
 
 
-def variables(side: Formula, *, skip_factors: bool = False) -> list[str]:
-    """The columns that one side of a formula reads, but not those in C() and cred() if asked."""
-    # formulaic's own `required_variables` misses columns that share a name with a transform.
-    names: list[str] = []
-    for factor in (factor for term in side for factor in term.factors):
-        if factor.eval_method.value == "lookup":
-            names.append(factor.expr)
-        elif factor.eval_method.value == "python" and not (
-            skip_factors and factor.expr.startswith(("C(", "cred("))
-        ):
-            names += _names_read(factor.expr)
+def variables(side: Formula) -> list[str]:
+    """The columns that one side of a formula reads."""
+    names = (name for program in programs(side).values() for name in program.columns.values())
     return list(dict.fromkeys(names))
 
 
-def _names_read(code: str) -> list[str]:
-    """The columns in a Python expression: bare or quoted names that are not functions."""
-    quoted = re.findall(r"`([^`]*)`", code)
-    quoted += [match[1] for match in re.findall(r"\bQ\((['\"])(.*?)\1\)", code)]
-    nodes = list(ast.walk(ast.parse(re.sub(r"`[^`]*`", "(0)", code).strip())))
-    called = [node.func for node in nodes if isinstance(node, ast.Call)]
-    bare = [node.id for node in nodes if isinstance(node, ast.Name) and node not in called]
-    return quoted + [name for name in bare if name not in _NAMESPACES]
-
-
-def parse(formula: str) -> tuple[Formula, Formula]:
-    """The response and the predictors."""
-    if not isinstance(formula, str) or formula.count("~") != 1 or formula.strip()[0] == "~":
+def parse(formula: str) -> Parsed:
+    if not isinstance(formula, str):
         raise ValueError(f"The formula must read like 'y ~ a + b', not {formula!r}.")
     with explained(formula):
-        tokens = [token.token for token in tokenize(formula)]
-        if "." in tokens:
-            raise ValueError("A formula cannot use '.' for all other columns. Name each term.")
+        tokens = _tokens(formula)
+        squared: set[str] = set()
+        tree: Any = DefaultFormulaParser().get_ast(formula)
+        written = _expand(tree.args[1], squared)
         parsed = Formula(formula)
-    for base, operator in itertools.pairwise(tokens):
-        if operator.startswith(("^", "**")) and base != ")":
-            raise ValueError(
-                f"A formula reads {base}{operator}2 as {base}. Write I({base}**2) for its square."
-            )
-    if isinstance(parsed.rhs, tuple) or isinstance(parsed.lhs, tuple) or tokens.index("~") != 1:
+        read = [*variables(parsed.lhs), *variables(Formula(list(written)))]
+    if "1" not in map(str, parsed.rhs):
+        raise ValueError(
+            "The learner owns the intercept. Remove '- 1' or '0 +' from the formula: a factor's "
+            "levels are all fitted beside it, and for numbers alone, pass intercept=False."
+        )
+    for name in re.findall(r"`([^`]*)`", " ".join(tokens)):
+        if name not in read and "-" not in tokens:
+            raise ValueError(f"formulaic takes `{name}` for a name much like it. Rename one.")
+    return Parsed(parsed.lhs, *_part_credibility(parsed.rhs), squared)
+
+
+def _tokens(formula: str) -> list[str]:
+    found = list(tokenize(formula))
+    tokens = [token.token for token in found]
+    tildes = [i for i, own in enumerate(found) if own.kind.value == "operator" and "~" in own.token]
+    if len(tildes) != 1 or tildes == [0]:
+        raise ValueError(f"The formula must read like 'y ~ a + b', not {formula!r}.")
+    if "." in tokens:
+        raise ValueError("A formula cannot use '.' for all other columns. Name each term.")
+    if tildes != [1] or "|" in tokens:
         raise ValueError(
             f"The formula {formula!r} must have one response and one set of terms. "
             "Put any arithmetic on the response inside I()."
         )
-    terms = parsed.rhs
-    if "1" not in map(str, terms):
-        raise ValueError(
-            "The learner owns the intercept. Remove '- 1' or '0 +' from the formula, "
-            "and pass intercept=False to the learner."
-        )
-    for factor in (factor for term in terms for factor in term.factors):
-        if factor.eval_method.value == "python" and re.search(
-            r"\^\s*\d", factor.expr.split("`")[-1]
-        ):
-            raise ValueError(f"In {factor.expr}, Python does not read ^ as a power. Write **.")
-        if (function := factor.expr.partition("(")[0]) in _FROM_R and "(" in factor.expr:
+    for token in tokens:
+        if (function := token.partition("(")[0]) in _FROM_R and "(" in token:
             raise ValueError(f"A formula has no {function}(). {_FROM_R[function]}")
-    return parsed.lhs, terms
+    return tokens
 
 
-def part_credibility(terms: Formula) -> tuple[Formula, list[list[str]]]:
+def _expand(node: Any, squared: set[str]) -> Any:
+    """A parsed expression's terms. It is checked on the way for what would vanish or explode."""
+    chain = []
+    while len(getattr(node, "args", ())) == 2:  # a long sum is too deep to recurse into
+        chain.append(node)
+        node = node.args[0]
+    if arguments := getattr(node, "args", ()):
+        if node.operator.symbol == "-":
+            raise ValueError("A formula reads - as 'without'. Put arithmetic inside I().")
+        terms = _expand(arguments[0], squared)
+    else:
+        terms = node.to_terms()
+    return functools.reduce(
+        lambda left, own: _combine(own.operator, left, _expand(own.args[1], squared), squared),
+        reversed(chain),
+        terms,
+    )
+
+
+def _combine(operator: Any, left: Any, right: Any, squared: set[str]) -> Any:
+    names = [{factor.expr for term in own for factor in term.factors} for own in (left, right)]
+    size = len(left) + len(right)
+    if operator.symbol == "-" and (absent := right - left) and names[1] != {"1"}:
+        raise ValueError(
+            f"A formula reads - as 'without', and has no {next(iter(absent))} to take out. "
+            "Put arithmetic inside I()."
+        )
+    if operator.symbol in ("^", "**"):
+        power = int(own) if (own := next(iter(names[1]))).isdigit() else 1
+        size = max(len(left) ** min(power, 64), power)
+        squared |= names[0] if len(left) == 1 and power > 1 else set()
+    elif operator.symbol not in "+-":
+        size = len(left) * len(right)
+        squared |= names[0] & names[1]
+    if size > _MOST_PRODUCTS or len(terms := operator.to_terms(left, right)) > MOST_COLUMNS:
+        raise ValueError(
+            f"The formula has too many terms: the limit is {MOST_COLUMNS:,} columns. "
+            "Ask for fewer interactions."
+        )
+    return terms
+
+
+def _part_credibility(terms: Formula) -> tuple[Formula, list[list[str]]]:
     """The ordinary terms, and the columns of each `cred` term."""
     marked = [term for term in terms if re.search(r"(?<![\w.])cred\(", str(term))]
     name = r"(?:`[^`]*`|[^\W\d]\w*)"
@@ -114,17 +155,10 @@ def part_credibility(terms: Formula) -> tuple[Formula, list[list[str]]]:
 
 @contextlib.contextmanager
 def explained(formula: Any) -> Iterator[None]:
-    """Turn formulaic's errors, and its warning of unseen levels, into a `ValueError`."""
+    """Turn formulaic's errors into a `ValueError`."""
     try:
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("error", DataMismatchWarning)
+        with np.errstate(all="ignore"):
             yield
-    except DataMismatchWarning as warning:
-        levels = str(warning).partition(". They are")[0].partition(": ")[2]
-        raise ValueError(
-            f"A factor in {str(formula)!r} has levels that it was not given: {levels}. "
-            "Map them to known levels, or refit with them."
-        ) from None
     except (FormulaicError, SyntaxError) as error:
         reason = str(error).splitlines()[0]
         if "Missing operator" in reason:

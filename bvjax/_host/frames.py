@@ -8,10 +8,10 @@ from formulaic import Formula
 
 from bvjax._host import columns
 from bvjax._host.encoding import learn_design
-from bvjax._host.evaluation import evaluate, levels_of
-from bvjax._host.formulas import parse, part_credibility, variables
+from bvjax._host.formulas import parse, variables
 from bvjax._host.messages import refuse_rows
 from bvjax._host.schema import Schema
+from bvjax._host.sides import Side
 
 
 class Table(NamedTuple):
@@ -33,28 +33,31 @@ def read_table(
     groups: str | None,
     dtype: np.dtype,
 ) -> Table:
-    response, predictors = parse(formula)
-    ordinary, crossed = part_credibility(predictors)
+    parsed = parse(formula)
     roles = [name for name in (weight, exposure, offset, groups) if name is not None]
-    frame = columns.select(frame, [*variables(response), *variables(predictors), *roles])
+    frame = columns.select(frame, [*variables(parsed.response), *parsed.predictors, *roles])
     weights, exposures = _weights(frame, weight, "weight"), _weights(frame, exposure, "exposure")
-    used = weights * exposures > 0
+    used = (weights > 0) & (exposures > 0)
     if not used.any():
         raise ValueError("Every row has weight or exposure 0. Give some row a positive one.")
 
-    y = _response(response, frame, used)
+    response, y = _response(parsed.response, frame, used)
     problem = f"The response is not 0, though the exposure {exposure!r} is,"
     lost = (exposures == 0) & (weights > 0) & (np.nan_to_num(y) != 0)
     refuse_rows(lost, problem, "Correct the exposure or remove those rows.", y, frame.index)
     for name in filter(None, (offset, groups)):
         columns.refuse_missing(frame[name], used)
     return Table(
-        *learn_design(ordinary, crossed, frame, used, dtype),
-        y / np.where(used, exposures, 1),
+        *learn_design(parsed, frame, used, dtype, response),
+        y / np.where(exposures > 0, exposures, 1),
         weights * exposures,
         None if offset is None else columns.numbers(frame[offset], "offset"),
         None if groups is None else pd.factorize(frame[groups], sort=True)[0],
     )
+
+
+def read_offset(frame: Any, name: str) -> np.ndarray:
+    return columns.numbers(columns.complete(columns.select(frame, [name])[name]), "offset")
 
 
 def _weights(frame: pd.DataFrame, name: str | None, role: str) -> np.ndarray:
@@ -67,12 +70,11 @@ def _weights(frame: pd.DataFrame, name: str | None, role: str) -> np.ndarray:
     return values
 
 
-def _response(response: Formula, frame: pd.DataFrame, used: np.ndarray) -> np.ndarray:
-    y, spec = evaluate(response, frame, used)
-    if len(y) != 1 or levels_of(spec):
+def _response(formula: Formula, frame: pd.DataFrame, used: np.ndarray) -> tuple[Side, np.ndarray]:
+    side, matrix = Side.learn(formula, frame, used)
+    if len(matrix.columns) != 1 or side.levels:
         raise ValueError(
-            f"The response {str(response)!r} must be one column of numbers. "
+            f"The response {str(formula)!r} must be one column of numbers. "
             "Code a yes or no as 1 or 0."
         )
-    # A placeholder must not pass for a claim on zero exposure.
-    return np.where(frame[variables(response)].isna().any(axis=1), np.nan, y[0])
+    return side, np.where(matrix.is_known, matrix.columns[0], np.nan)

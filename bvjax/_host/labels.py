@@ -1,5 +1,7 @@
 """Labels of any type as integer codes."""
 
+import contextlib
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,30 @@ def in_declared_order(distinct: list[Any], labels: Any) -> list[Any]:
         return distinct
     places = {label: place for place, label in enumerate(getattr(dtype, "categories", ()))}
     return sorted(distinct, key=lambda label: places.get(label, 0))
+
+
+def nests(parent: np.ndarray, child: np.ndarray) -> bool:
+    """Whether the rows of each code in `child` share one code in `parent`."""
+    parent_of = np.zeros(child.max() + 1, parent.dtype)
+    parent_of[child] = parent
+    return np.array_equal(parent_of[child], parent)
+
+
+def folded(label: Any) -> str:
+    """Equal for labels that differ only in case, spacing or how a number is written."""
+    text = "".join(unicodedata.normalize("NFKC", str(label)).casefold().split())
+    for kind, form in ((int, "d"), (float, ".7g")):  # float32 keeps seven digits
+        with contextlib.suppress(ValueError):
+            return format(kind(text), form) if "_" not in text else text
+    return text
+
+
+def column_names(table: Any) -> tuple[Any, ...] | None:
+    """Those of a pandas, polars or Arrow table, or `None` for anything else."""
+    names = getattr(
+        table, "column_names" if hasattr(type(table), "column_names") else "columns", None
+    )
+    return None if names is None else tuple(names)
 
 
 def _is_missing(label: Any) -> bool:

@@ -15,8 +15,6 @@ class CredTerm:
 
     columns: tuple[str, ...]
     levels: tuple[Any, ...] = dataclasses.field(hash=False, repr=False)
-    # From a frame, and which of its rows are used, to codes.
-    encode: Callable[[Any, np.ndarray], np.ndarray] = dataclasses.field(compare=False, repr=False)
 
     @property
     def name(self) -> str:
@@ -38,12 +36,26 @@ class Schema:
     terms: tuple[str, ...]  # the term that each column belongs to
     origin: np.ndarray  # subtracted from the columns before they are narrowed
     span: np.ndarray  # about how widely each varies
-    runs: tuple[range, ...]  # the dummy columns of each factor, which are stored as one code
-    bases: dict[str, str]  # the base level of each term that is a plain factor
     factors: tuple[CredTerm, ...]
-    state: bytes  # levels, and what transforms such as splines learned from the frame
-    # From a frame and a float type to the other columns, shifted, and the codes.
+    # From a frame and a float type to the columns that are in no run, shifted, and the codes.
     encode: Callable[[Any, np.dtype], tuple[np.ndarray, np.ndarray]]
+    runs: tuple[range, ...] = ()  # exclusive dummy columns, which are stored as one code
+    levels: dict[str, tuple[Any, ...]] = dataclasses.field(default_factory=dict)  # by plain factor
+    # For each term, those without which it would lack columns. "1" is the intercept.
+    coded_against: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    nesting: frozenset[tuple[str, str]] = frozenset()  # (parent, child) among the `factors`
+    state: bytes = b""  # a digest of the levels, and of what expressions learned from the frame
+    types: tuple[Any, ...] = ()  # of the frame's columns
+
+    @property
+    def bases(self) -> dict[str, str]:
+        """The base level of each term that is a plain factor in treatment coding."""
+        names, bases = set(self.names), {}
+        for term, levels in self.levels.items():
+            absent = [level for level in levels if f"{term}[T.{level}]" not in names]
+            if len(absent) == 1 and term in self.terms:
+                bases[term] = f"{term}[{absent[0]}]"
+        return bases
 
     @property
     def loose(self) -> np.ndarray:
@@ -60,7 +72,8 @@ class Schema:
             )
 
     def _identity(self) -> tuple[Any, ...]:
-        return self.names, self.terms, self.state, self.factors, self.runs, self.origin.tobytes()
+        coding = self.names, self.terms, self.state, self.factors, self.runs
+        return *coding, self.nesting, repr(self.types), self.origin.tobytes()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Schema) and self._identity() == other._identity()

@@ -153,4 +153,5 @@ def _boost(arguments: tuple[Boosting, Data, Array | None]) -> BoostingModel:
 
 
 def _limited(likelihood: Likelihood, step: Array) -> Array:
+    step = finite_or_zero(step)  # a member takes no step in a row that it cannot estimate
     return jnp.clip(step, -_LONGEST_STEP, _LONGEST_STEP) if likelihood.is_unitless else step

@@ -123,6 +123,8 @@ class Credibility(Learner):
             raise ValueError("Pass `z` or `k`, not both: k decides Z. Set the other to None.")
         if method not in _METHODS:
             raise ValueError(f"There is no `method` {method!r}. {suggestion(method, _METHODS)}")
+        if method != "unbiased" and (z is not None or k is not None):
+            raise ValueError("`method` is a way to estimate k. Leave it out beside `z` or `k`.")
         if (levels := as_count(levels, "levels", least=1)) > _MOST_LEVELS:
             raise ValueError(
                 f"`levels` can be at most {_MOST_LEVELS:,}. Renumber those that occur."

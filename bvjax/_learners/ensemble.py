@@ -107,6 +107,9 @@ class Ensemble(Learner):
             else super().dial(name, data)
         )
 
+    def check_settings(self, x: Points) -> None:
+        self.learner.check_settings(x)
+
     def _inner(self, name: str) -> str | None:
         is_inner = name in self.setting_names() and name not in self.parameter_names()
         return name.removeprefix("learner.") if is_inner else None

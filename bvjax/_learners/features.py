@@ -51,6 +51,8 @@ class Features(Pytree):
         self = cls(basis, schema := schema_of(x))
         if schema is not None:
             self = self._picking(schema, terms, is_shifted=intercept and basis is None)
+            if basis is None:
+                _require_margins(schema, self.terms, intercept)
         elif terms is not None:
             raise ValueError("`terms` picks terms of a formula. Use Data.from_frame.")
         if schema is None or basis is not None:
@@ -84,7 +86,7 @@ class Features(Pytree):
         if not isinstance(x, Design):
             return Inputs(self._matrix(x))
         codes, levels = tuple(map(x.codes_of, self.coded)), tuple(map(len, self.coded))
-        return Inputs(self._dense(x), codes, levels, self._cells(x))
+        return Inputs(self._dense(x), codes, levels, self._cells(x), bool(x.schema.levels))
 
     def _dense(self, x: Design) -> Array:
         dummies = [x.codes_of(f)[:, None] == jnp.arange(len(f)) for f in self.expanded]
@@ -174,6 +176,23 @@ class Features(Pytree):
                 'tune it: bv.tune(learner, bv.KFold(data), over="k", key=key).'
             )
         return [jnp.full(len(factor), as_floats(k[factor.name], "k")) for factor in self.factors]
+
+
+def _require_margins(schema: Schema, terms: Sequence[str], intercept: bool) -> None:
+    """Without the terms that it is coded against, a factor's base level would be held at 0."""
+    present = {*terms, *(set(schema.coded_against) - set(schema.terms) - {"1"})}
+    for term in dict.fromkeys(terms):
+        for needed in schema.coded_against.get(term, ()):
+            if needed == "1" and not intercept:
+                raise ValueError(
+                    f"{term!r} has no column for its base level, which the intercept stands for. "
+                    "Keep the intercept: the predictions are those of a column for every level."
+                )
+            if needed != "1" and needed not in present:
+                raise ValueError(
+                    f"`terms` has {term!r} without {needed!r}, which holds some of its columns. "
+                    "Add that term, or write a formula without it."
+                )
 
 
 def _require_known(wanted: Sequence[str], known: Sequence[str], name: str, kind: str) -> None:

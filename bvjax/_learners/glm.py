@@ -18,7 +18,7 @@ from bvjax._core.arrays import (
     is_traced,
 )
 from bvjax._core.data import Data
-from bvjax._core.design import Points
+from bvjax._core.design import Points, schema_of
 from bvjax._core.family import Family, as_family
 from bvjax._core.links import LINKS, Likelihood
 from bvjax._core.pytree import as_pytree, evolve, stack, static
@@ -100,6 +100,20 @@ class GLM(Learner):
 
     def check(self, data: Data) -> None:
         self.family.require_outcomes(data.y, "y", data.prior_weight)
+
+    def check_settings(self, x: Points) -> None:
+        if (schema := schema_of(x)) is None or not schema.factors:
+            if self.k is not None and not isinstance(self.k, Mapping):
+                raise ValueError(
+                    "`k` belongs to cred() terms, and the data has none. Mark a factor with cred(), "
+                    "or leave `k` out."
+                )
+        elif not schema.names and not is_traced(plain := jax.tree.leaves((self.penalty, self.l1))):
+            if any(map(np.any, map(np.asarray, plain))):
+                raise ValueError(
+                    "`penalty` and `l1` touch only plain columns, and the formula has none. "
+                    "A cred() term is shrunk by `k`."
+                )
 
     def solve(self, data: Data, key: Array | None, head_start: Any = None) -> LinearModel:
         features, problem = self.pose(data)

@@ -29,6 +29,7 @@ class Learner(Configurable):
         A failure raises `FitError`. Under `jit` or `vmap` it sets the model's `status` instead.
         """
         self.check(as_data(data, "data"))
+        self.check_settings(data.x)
         model = _solve(self, data, None if key is None else as_key(key))
         if not is_traced(model.status) and (status := Status(int(model.status))) != Status.OK:
             cause, remedy = CAUSES[status]
@@ -61,15 +62,19 @@ class Learner(Configurable):
     def dial(self, name: str, data: Data) -> Dial:
         """How `tune` may turn a setting, for training sets like `data`."""
         leaves = jax.tree.leaves(value := self.setting(name))
-        if not leaves or not all(
-            isinstance(leaf, Array) and leaf.dtype.kind == "f" for leaf in leaves
-        ):
+        numbers = [
+            leaf for leaf in leaves if isinstance(leaf, float | np.number | np.ndarray | Array)
+        ]
+        if not leaves or [np.asarray(leaf).dtype.kind for leaf in numbers] != ["f"] * len(leaves):
             raise no_gradient(name)
         is_positive = all(np.all(np.asarray(leaf) > 0) for leaf in leaves)
         return Dial(value, POSITIVE, breadth=9) if is_positive else Dial(value, REAL)
 
     def check(self, data: Data) -> None:
         """Raise if concrete `data` does not suit this learner."""
+
+    def check_settings(self, x: Points) -> None:
+        """Raise if a setting would have no effect on predictors like `x`."""
 
     @property
     def loss(self) -> Family | None:
@@ -159,4 +164,4 @@ def as_learner(value: Any, name: str) -> Learner:
 
 @wide_jit
 def _solve(learner: Learner, data: Data, key: Array | None) -> Model:
-    return learner.solve(data, key)
+    return learner.solve(data, key).trained_on(data)

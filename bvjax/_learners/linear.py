@@ -5,9 +5,9 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from bvjax._core.blocks import dot, inner, sum_by_level
+from bvjax._core.blocks import dot, in_any_replicate, inner, sum_by_level
 from bvjax._core.data import Data
 from bvjax._core.design import Points
 from bvjax._core.family import Family
@@ -121,7 +121,20 @@ class LinearModel(Model):
         eta = level[..., None] + inner(self._slopes, matrix)
         eta += sum_of_effects(self._coded, inputs.codes, inputs.levels)
         eta += 0 if offset is None else offset
-        return self._likelihood.link.inverse(jnp.where(self.status[..., None] == Status.OK, eta, 1))
+        mu = self._likelihood.link.inverse(jnp.where(self.status[..., None] == Status.OK, eta, 1))
+        return jnp.where(self._is_undetermined(inputs.dense, mu.shape), jnp.nan, mu)
+
+    def _is_undetermined(self, matrix: Array, shape: tuple[int, ...]) -> Array:
+        """Which rows the training rows leave without an estimate."""
+        matrix, scaling, null = lax.stop_gradient(
+            (matrix, self._solution.scaling, self._solution.null)
+        )
+
+        def test() -> Array:
+            scaled = (matrix - scaling.centre[None]) / scaling.spread[None]
+            return jnp.abs(null[..., :1] + inner(null[..., 1:], scaled)) > 1
+
+        return lax.cond(in_any_replicate(null != 0), test, lambda: jnp.zeros(shape, bool))
 
     def explanation(self) -> str:
         if (names := self._culprits()) == ["Intercept"] and self.status == Status.SEPARATED:

@@ -27,6 +27,7 @@ class Inputs(Pytree):
     codes: tuple[Int[Array, " n"], ...] = ()
     levels: tuple[int, ...] = static(default=())
     cells: Any = None  # another view of `dense`; where it is the only one used, XLA drops `dense`
+    has_dummies: bool = static(default=False)
 
     @property
     def rows_per_block(self) -> int:

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from bvjax._core.pytree import select
 from bvjax._core.status import Status
-from bvjax._solvers import diagnosis
+from bvjax._solvers import diagnosis, estimable
 from bvjax._solvers.columns import Scaling, Standardized
 from bvjax._solvers.hessian import Hessian
 from bvjax._solvers.objective import Objective
@@ -27,6 +27,7 @@ class _State(NamedTuple):
     kept: Array
     blamed: Array
     matrix: Array  # the last Hessian of the dense columns
+    null: Array  # a vector of the design's null space, or 0
     streak: Array  # how many steps in a row have looked separating
     iterations: Array
     status: Array
@@ -36,7 +37,7 @@ class _State(NamedTuple):
         eta, size = objective.move(coef) + objective.offset, objective.columns.width
         kept, blank, zero = jnp.ones(size, bool), jnp.zeros((size, size)), jnp.int32(0)
         value, fisher = objective.value(coef, eta), jnp.array(True)
-        return cls(coef, eta, value, fisher, kept, ~kept, blank, zero, zero, status)
+        return cls(coef, eta, value, fisher, kept, ~kept, blank, blank[0], zero, zero, status)
 
 
 @jax.jit
@@ -55,8 +56,12 @@ def newton(
             _State.at(objective, coef, status),
         )
         coef = jnp.where(end.status == Status.OK, end.coef, 0)
-        found = Solution(coef, design.scaling, ~end.kept, end.blamed, end.iterations, end.status)
-        return found, end.matrix
+        null = jnp.where(end.status == Status.OK, end.null, 0)
+        null = estimable.in_tolerances(
+            null, objective.move(jnp.zeros_like(coef).at[:size].set(null))
+        )
+        diagnosed = ~end.kept, end.blamed, end.iterations, end.status
+        return Solution(coef, design.scaling, *diagnosed, null), end.matrix
 
     if guess is None:
         return outcome(cold)
@@ -95,6 +100,9 @@ def _iterate(objective: Objective, scaling: Scaling, state: _State) -> _State:
     # Aliasing is settled at the start, where the curvature is even. A later loss of rank is not it.
     aliased = is_first & step.dependent & ~step.inverse.kept
     kept = state.kept & ~aliased.at[0].min(not scaling.intercept)
+    is_free = aliased.at[0].set(False)
+    null = estimable.null_vector(step.hessian, step.matrix, step.inverse, is_free)
+    null = jnp.where(is_first & is_free.any(), null, state.null)
     lost = kept & step.dependent & (step.is_settled | is_first)
     lost |= is_first & diagnosis.grainy(step.inverse.whitening, step.hessian.weight, scaling)
     is_stuck = lost.any() | ~jnp.isfinite(step.change).all()
@@ -125,7 +133,9 @@ def _iterate(objective: Objective, scaling: Scaling, state: _State) -> _State:
         (converged, Status.OK),
         (stalled, Status.NOT_CONVERGED),
     )
-    return _State(coef, eta, value, retry, kept, blamed, step.matrix, streak, iterations, status)
+    return _State(
+        coef, eta, value, retry, kept, blamed, step.matrix, null, streak, iterations, status
+    )
 
 
 def _first_that_holds(*ends: tuple[Array, int]) -> Array:

@@ -45,6 +45,7 @@ class Solution(Pytree):
     blamed: Bool[Array, " k"]
     iterations: Int[Array, ""]
     status: Int[Array, ""]
+    null: Float[Array, " k"]  # a row whose product with it exceeds 1 cannot be estimated
 
 
 class Problem(Pytree):

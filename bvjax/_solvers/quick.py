@@ -89,7 +89,6 @@ def attempt(problem: Problem) -> tuple[Solution, Array]:
 
     curvature = objective.weight * likelihood.expected_curvature(end.eta)
     is_grainy = diagnosis.grainy(end.factor.whitening, curvature, scaling).any()
-    fit = Solution(
-        end.coef, scaling, ~kept, jnp.zeros_like(kept), end.iterations, jnp.int32(Status.OK)
-    )
+    diagnosed = ~kept, jnp.zeros_like(kept), end.iterations, jnp.int32(Status.OK)
+    fit = Solution(end.coef, scaling, *diagnosed, jnp.zeros_like(end.coef))
     return fit, (end.error <= 1) & ~is_grainy

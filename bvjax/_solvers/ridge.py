@@ -17,6 +17,7 @@ from bvjax._core.backend import is_cpu
 from bvjax._core.blocks import dot
 from bvjax._core.pytree import Pytree, evolve
 from bvjax._core.status import Status
+from bvjax._solvers import estimable
 from bvjax._solvers.columns import Scaling
 from bvjax._solvers.hessian import Hessian
 from bvjax._solvers.implicit import with_implicit_gradient
@@ -150,7 +151,19 @@ def _solver(problem: Problem, spectrum: _Spectrum) -> Solution:
     status = jnp.where(blamed.any(), Status.ILL_CONDITIONED, Status.OK)
     status = jnp.where(problem.is_valid(), status, Status.INVALID).astype(jnp.int32)
     coef = jnp.where(status == Status.OK, coef, 0)
-    return Solution(coef, scaling, jnp.zeros_like(blamed), blamed, jnp.int32(1), status)
+    null = _null(lax.stop_gradient(problem), spectrum) if problem.x.has_dummies else zeros
+    return Solution(coef, scaling, jnp.zeros_like(blamed), blamed, jnp.int32(1), status, null)
+
+
+def _null(problem: Problem, spectrum: _Spectrum) -> Array:
+    """Among dummies, the solution of least norm would depend on which level is the base."""
+    mix, penalty = estimable.generic_vector(spectrum.mean), _penalty(problem)
+    is_spanned = spectrum.values > 0
+    slopes = mix - dot(is_spanned * dot(spectrum.vt, mix), spectrum.vt)
+    is_free = (penalty == 0) & (is_spanned.sum() < len(mix))
+    null = jnp.where(is_free, spectrum.with_level(jnp.zeros(()), slopes), 0)
+    products = spectrum.scaling.columns(problem.x).times(null)
+    return estimable.in_tolerances(null, jnp.where(problem.data.weight > 0, products, 0))
 
 
 def _untrusted(

@@ -88,6 +88,8 @@ def _by_gram(problem: Problem, penalties: Array) -> tuple[Path, Array]:
     is_sound &= ~trust.is_grainy(scaling.grain**2 * variances, total).any()
     none, ones = jnp.zeros_like(coef, bool), jnp.ones(len(coef), jnp.int32)
     return (
-        Solution(coef, scaling, none, none, ones, ones * jnp.int32(Status.OK)),
+        Solution(
+            coef, scaling, none, none, ones, ones * jnp.int32(Status.OK), jnp.zeros_like(coef)
+        ),
         squares / total,
     ), is_sound

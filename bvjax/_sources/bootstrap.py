@@ -20,7 +20,7 @@ class Bootstrap(Source):
     test: Data
 
     def __init__(self, data: Data, test: Data) -> None:
-        Layout.of(as_data(data, "data").x).accept(as_data(test, "test").x, "test.x")
+        Layout.of_data(as_data(data, "data")).accept_data(test, "test")
         self._set(data=data, test=test)
 
     def study(self, key: Array) -> Study:

@@ -11,7 +11,7 @@ from bvjax._core.arrays import (
     is_traced,
     require,
 )
-from bvjax._core.data import Data, as_data
+from bvjax._core.data import Data
 from bvjax._core.design import Points, as_design_or_points
 from bvjax._core.families import Gamma, InverseGaussian
 from bvjax._core.family import Family
@@ -50,9 +50,9 @@ class FittedSimulation(Source):
             raise ValueError("`model` must be one fitted model. Pass learner.fit(data).")
         if not is_traced(model.status) and model.status != Status.OK:
             raise ValueError("`model` failed to fit, so it cannot be the truth. See its `status`.")
-        model.accept(as_data(data, "data").x, "data.x")
+        model.accept_data(data, "data")
         if test is not None:
-            model.accept(as_data(test, "test").x, "test.x")
+            model.accept_data(test, "test")
         if x is not None and (test is not None or len(x) != len(data)):
             raise ValueError("`x` must have the rows of `data`, and cannot go with a `test`.")
         self._set(
@@ -78,7 +78,7 @@ class FittedSimulation(Source):
             self.loss.require_means(rows.y, "model.predict(x)", rows.weight)
             self.loss.require_scale(outcomes.dispersion, rows.weight)
         if self.x is not None:
-            design = test = evolve(design, x=self.x)
+            design = test = evolve(design, x=self.x, column_names=None)
         return SimulatedStudy(test.scrubbed(), design, outcomes, None, None, True, test is design)
 
     def _outcomes(self) -> Outcomes:

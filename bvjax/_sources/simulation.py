@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -22,8 +23,9 @@ from bvjax._core.data import Data
 from bvjax._core.design import Points, as_design_or_points, values_of
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family, as_family
-from bvjax._core.model import Model
+from bvjax._core.model import Layout, Model, require_same_columns
 from bvjax._core.pytree import as_pytree, evolve, static
+from bvjax._host.labels import column_names
 from bvjax._sources.fitted import FittedSimulation
 from bvjax._sources.outcomes import Outcomes
 from bvjax._sources.simulated import SimulatedStudy
@@ -71,6 +73,8 @@ class Simulation(Source):
     ) -> None:
         if callable(x) and n is None:
             raise ValueError("`x` is a function, so pass `n`, the number of rows to draw.")
+        names = test.column_names if isinstance(test, Data) else column_names(test)
+        require_same_columns(column_names(x), names, "test")
         x = as_pytree(x, "x") if callable(x) else as_design_or_points(x, "x")
         rows = len(x) if n is None else as_count(n, "n", least=1)
         if not callable(x) and rows != len(x):
@@ -111,7 +115,7 @@ class Simulation(Source):
         outcomes = Outcomes(self.family, self.dispersion)
         if not callable(self.x):
             design = self._rows(self.x, self.weight, self.offset, "x")
-            test = design if self.test is None else self._given_test(design.x.shape)
+            test = design if self.test is None else self._given_test(design.x)
             return SimulatedStudy(
                 test.scrubbed(), design, outcomes, None, None, False, test is design
             )
@@ -125,7 +129,7 @@ class Simulation(Source):
             x = self._draw_x(key, _DRAWN_TEST_POINTS)
             test = self._rows(x, turn.weight, turn.offset, "x")
         else:
-            test = self._given_test(shape)
+            test = self._given_test(jax.ShapeDtypeStruct(shape, float))
         return SimulatedStudy(
             test.scrubbed(), None, outcomes, redraw, blank, self.test is None, False
         )
@@ -157,14 +161,21 @@ class Simulation(Source):
         self.family.require_means(means, f"truth({name})", rows.weight)
         return evolve(rows, y=means)
 
-    def _given_test(self, shape: tuple[int, ...]) -> Data:
+    def _given_test(self, design: Any) -> Data:
         test: Any = self.test
         x, weight, offset = (
             (test.x, test.weight, test.offset) if isinstance(test, Data) else (test, None, None)
         )
-        if x.shape[1:] != shape[1:]:
+        if x.shape[1:] != design.shape[1:]:
             raise ValueError(
-                f"`test` has shape {x.shape}, but `x` has shape {shape}. Pass the same columns."
+                f"`test` has shape {x.shape}, but `x` has shape {design.shape}. "
+                "Pass the same columns."
+            )
+        Layout.of(design).accept(x, "test")
+        if offset is None and (offset := self.offset) is not None and offset.ndim:
+            raise ValueError(
+                "The training rows have offsets, but `test` has none. Pass it as "
+                "bv.Data(x, y, offset=...), whose `y` is not read."
             )
         self.family.require_scale(self.dispersion, 1.0 if weight is None else weight)
         return self._rows(x, weight, offset, "test")

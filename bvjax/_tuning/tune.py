@@ -11,9 +11,12 @@ from jax import Array
 
 from bvjax._core.arrays import as_count, as_floats, as_key
 from bvjax._core.compiling import is_transformed
+from bvjax._core.data import Data
+from bvjax._core.design import Design
 from bvjax._core.family import Family
 from bvjax._core.pytree import evolve
 from bvjax._core.status import FitError
+from bvjax._host.labels import nests
 from bvjax._learners.learner import Dial, Learner
 from bvjax._results import describe
 from bvjax._results.tuning import Tuning
@@ -89,11 +92,25 @@ def _dialled(job: Risk, names: list[str]) -> tuple[Risk, dict[str, Dial]]:
     data = job.streams.draw(study, jnp.int32(0))[0] if study.knows_truth else study.pooled
     assert data is not None
     dials = {name: learner.dial(name, data) for name in names}
+    if study.partitions is not None and any(name.rpartition(".")[2] == "k" for name in names):
+        _refuse_unseen_factors(data)
     for name, dial in dials.items():
         learner = learner.with_setting(
             name, jax.tree.map(functools.partial(as_floats, name=name), dial.value)
         )
     return evolve(job, learner=learner), dials
+
+
+def _refuse_unseen_factors(data: Data) -> None:
+    """Folds say nothing of a factor each of whose levels lies in one group, and so in one fold."""
+    if isinstance(data.x, Design) and data.groups is not None:
+        live = np.asarray(data.weight) > 0
+        for factor in data.x.schema.factors:
+            if nests(np.asarray(data.groups)[live], np.asarray(data.x.codes_of(factor))[live]):
+                raise ValueError(
+                    f"With these groups, no held-out level of {factor.term} is seen in training, "
+                    "so its k cannot be tuned. Drop the groups, or that term."
+                )
 
 
 def _landscape(job: Risk, dials: dict[str, Dial], request: Request) -> tuple[Landscape, float]:

@@ -151,7 +151,7 @@ def _study(
         cohorts.setdefault((id(source), learner.cohort_key()), []).append(place)
     runs = [(studies[tag], [pairs[i][0] for i in places]) for (tag, _), places in cohorts.items()]
     for study, learners in runs:
-        check_run(learners[0], study, loss)
+        check_run(learners, study, loss)
 
     parts = [
         gather_evidence(learners[0].cohort(learners), study, loss, streams, request, seeds)

@@ -120,11 +120,13 @@ def loss_of(pairs: Sequence[tuple[Learner, Source]], loss: Family | None) -> Fam
     return Gaussian()
 
 
-def check_run(learner: Learner, study: Study, loss: Family | None) -> None:
+def check_run(learners: Sequence[Learner], study: Study, loss: Family | None) -> None:
     if loss is not None:
         study.check(loss)
     if not study.knows_truth and study.pooled is not None:
-        learner.check(study.pooled)
+        learners[0].check(study.pooled)
+    for learner in learners:
+        learner.check_settings(study.test.x)
 
 
 @wide_jit

@@ -36,7 +36,7 @@ def replicate(
     """
     learner, source = as_learner(learner, "learner"), as_source(source, "source")
     study = source.study((streams := Streams.of(key)).test_key)
-    check_run(learner, study, None)
+    check_run([learner], study, None)
     request = Request(replicates, chunk, devices)
     kept, count = as_pytree(_model if keep is None else keep, "keep"), request.count(study)
     job = _Collector(learner, None, study, streams, kept)
@@ -76,7 +76,7 @@ class _Collector(Job):
 
     def _replicate(self, index: Array) -> Any:
         data, key = self.streams.draw(self.study, index)
-        return self.keep(self.learner.solve(data, key, self.head_start), data)
+        return self.keep(self.learner.solve(data, key, self.head_start).trained_on(data), data)
 
 
 @jax.jit

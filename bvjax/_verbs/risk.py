@@ -76,7 +76,7 @@ class Risk(Sum):
     def of(cls, learner: Learner, source: Source, key: Array, loss: Family | None) -> "Risk":
         learner, source = as_learner(learner, "learner"), as_source(source, "source")
         streams, loss = Streams.of(key), loss_of([(learner, source)], loss)
-        check_run(learner, study := source.study(streams.test_key), loss)
+        check_run([learner], study := source.study(streams.test_key), loss)
         return cls(learner, None, study, streams, loss)
 
     def reference(self) -> "Risk":
