@@ -8,6 +8,8 @@ import hypothesis
 import jax
 import pytest
 
+from bvjax._host import machine
+
 # Most of a test's time is compilation, and this halves it. Set XLA_FLAGS to run optimized code.
 _QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 _QUICK += " --xla_disable_hlo_passes=while-loop-invariant-code-motion"
@@ -17,6 +19,7 @@ os.environ.setdefault("XLA_FLAGS", _QUICK)
 os.environ["MPLBACKEND"] = "agg"
 gc.set_threshold(200_000, 50, 100)  # tracing makes objects faster than the default expects
 jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None
 )
@@ -102,8 +105,7 @@ def data_folder():
 
 @pytest.fixture(autouse=True)
 def _spare_memory_maps():
-    """Each compiled kernel holds memory maps, and XLA aborts when Linux's 65,530 run out."""
-    maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+    """Before bvjax would drop its programs, which could happen between a test's two calls."""
+    if machine.memory_maps() > 18_000:
         jax.clear_caches()
         gc.collect()

@@ -13,15 +13,15 @@ import bvjax as bv
 
 
 def cubic(x):
-    return (x[:, None] / 2 - 1) ** jnp.arange(1, 4)
+    return (x[:, None] / 2 - 1) ** jnp.arange(1, 4)[None]
 
 
 def weighted_cubic(data, key, penalty):
     columns = jnp.c_[jnp.ones(len(data)), cubic(data.x)]
-    matrix = jnp.matmul(columns.T * data.weight, columns, precision="highest") + penalty * jnp.eye(
-        4
-    )
-    return jnp.linalg.solve(matrix, jnp.sum(columns.T * data.weight * data.y, axis=1))
+    matrix = jnp.matmul(
+        columns.T * data.weight[None], columns, precision="highest"
+    ) + penalty * jnp.eye(4)
+    return jnp.linalg.solve(matrix, jnp.sum(columns.T * (data.weight * data.y)[None], axis=1))
 
 
 LEARNERS = {
@@ -68,15 +68,15 @@ def arrays(learner, seed=0):
         "y": y * (1 + x),
         "weight": weight,
     }
-    return (
-        found
-        if isinstance(learner, bv.Custom | bv.Sklearn)
-        else found | {"offset": 0.1 * np.cos(9 * x)}
-    )
+    return found if offset_of(learner) is None else found | {"offset": 0.1 * np.cos(9 * x)}
+
+
+def offset_of(learner):
+    return None if isinstance(learner, bv.Custom | bv.Sklearn) else 0
 
 
 def predict(learner, arrays):
-    return learner.fit(bv.Data(**arrays), KEY).predict(POINTS)
+    return learner.fit(bv.Data(**arrays), KEY).predict(POINTS, offset_of(learner))
 
 
 def narrowed(learner):
@@ -97,7 +97,7 @@ def test_vmap_equals_a_loop(learner, varied):
     sets = [{n: v for n, v in arrays(learner, seed).items() if n in varied} for seed in range(6)]
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *sets)
     models = jax.vmap(lambda own: learner.fit(bv.Data(**arrays(learner) | own), KEY))(stacked)
-    close(models.predict(POINTS), [predict(learner, arrays(learner) | own) for own in sets], 1e-7)
+    close(models.predict(POINTS, offset_of(learner)), [predict(learner, arrays(learner) | own) for own in sets], 1e-7)
 
 
 def test_gradients_equal_finite_differences(differentiable):
@@ -153,7 +153,7 @@ def test_a_resample_is_fitted_as_its_repeated_rows(learner, key):
     )
     resample = jax.tree.map(lambda leaf: leaf[0], drawn)
     repeated = data.take(np.repeat(np.arange(len(data)), resample.copies))
-    close(*(learner.fit(rows, KEY).predict(POINTS) for rows in (resample, repeated)), 1e-8)
+    close(*(learner.fit(rows, KEY).predict(POINTS, offset_of(learner)) for rows in (resample, repeated)), 1e-8)
 
 
 def test_a_bad_replicate_leaves_its_neighbours_alone(differentiable):
@@ -164,11 +164,11 @@ def test_a_bad_replicate_leaves_its_neighbours_alone(differentiable):
         models = jax.vmap(lambda y: learner.fit(bv.Data(arrays(learner)["x"], y, weight), KEY))(
             batch
         )
-        return models.predict(POINTS)[0].sum(), models
+        return models.predict(POINTS, offset_of(learner))[0].sum(), models
 
     gradient, models = jax.jit(jax.grad(good, has_aux=True))(arrays(learner)["weight"], y)
     assert models.status.tolist() == [bv.Status.OK, bv.Status.INVALID]
-    assert np.isnan(models.predict(POINTS)[1]).all()
+    assert np.isnan(models.predict(POINTS, offset_of(learner))[1]).all()
     alone = jax.grad(
         lambda w: predict(learner, arrays(learner) | {"weight": w, "offset": None}).sum()
     )

@@ -111,7 +111,7 @@ def test_draws_have_the_stated_mean_variance_and_noise(family, key, precision):
     mu, weight = np.array([0.02, 0.4, 0.9]), np.array([2, 6, 1000])
     y = family.sample(key, np.tile(mu, (100_000, 1)), 2, weight)
     mean_agrees(y, mu)
-    mean_agrees((y - mu) ** 2, 2 * family.variance(mu) / weight)
+    mean_agrees((np.asarray(y) - np.asarray(mu)) ** 2, 2 * family.variance(mu) / weight)
     mean_agrees(family.deviance(y, mu), family.noise(mu, 2, weight))
 
 

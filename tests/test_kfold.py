@@ -29,7 +29,8 @@ def test_figures_equal_a_loop_of_scikit_learn_fits(key):
     close(result.pointwise.total, pointwise, 1e-6)
     close([result.total, result.train_error], [pointwise @ share, np.mean(training)], 1e-8)
     sampling = np.sum((share * (pointwise - pointwise @ share)) ** 2) * 120 / 119
-    close(result.se.total**2, sampling + np.var(by_repeat @ share, ddof=1) / 3, 1e-6)
+    independent = sampling + np.var(by_repeat @ share, ddof=1) / 3
+    close(result.se.total**2, independent * result.total / result.train_error, 1e-6)
     close(bv.risk(learner, source, key=key), result.total)
     close(
         result.by(x[:, 0] > 0)[True].total,

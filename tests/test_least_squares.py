@@ -68,7 +68,10 @@ def test_polynomial_summary_equals_statsmodels():
     x, y, weight = rng(0).uniform(1, 3, 40), rng(1).normal(size=40), rng(2).uniform(1, 2, 40)
     data = bv.Data(x, y, weight)
     peer = sm.WLS(y, np.vander(x, 4, increasing=True), weight).fit()
-    for learner in [bv.Polynomial(3), bv.Ridge(0, basis=lambda x: x[:, None] ** jnp.arange(1, 4))]:
+    for learner in [
+        bv.Polynomial(3),
+        bv.Ridge(0, basis=lambda x: x[:, None] ** jnp.arange(1, 4)[None]),
+    ]:
         summary = learner.fit(data).summary(data)
         close(summary.coef, peer.params, 1e-8)
         close(summary.std_error, peer.bse, 1e-8)

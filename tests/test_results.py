@@ -51,14 +51,20 @@ def test_comparisons_are_paired(key):
     result = bv.compare(learners, WORLD, key=key, replicates=30)
     losses = [
         jnp.mean(
-            (bv.replicate(one, WORLD, key=key, replicates=30).predict(GRID) - np.sin(3 * GRID))
+            (
+                bv.replicate(one, WORLD, key=key, replicates=30).predict(GRID)
+                - np.sin(3 * GRID)[None]
+            )
             ** 2,
             1,
         )
         for one in learners.values()
     ]
     close(result.explainable, np.mean(losses, axis=1))
-    close(result.se_vs_best, np.std(np.array(losses) - losses[0], axis=1, ddof=1) / np.sqrt(30))
+    close(
+        result.se_vs_best,
+        np.std(np.array(losses) - np.array(losses[0]), axis=1, ddof=1) / np.sqrt(30),
+    )
     assert result.best_learner is learners["<b>cubic</b>"]
     assert "&lt;b&gt;cubic" in result._repr_html_()
     assert "\x1b" not in repr(result)

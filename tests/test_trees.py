@@ -86,7 +86,7 @@ def test_boosting_a_linear_learner_reaches_the_glm(family):
     x, _, y, weight = regression(family)
     data = bv.Data(x, y, weight, 0.3 * np.sin(9 * x[:, 0]))
     boosted = bv.Boosting(bv.Ridge(5), 60, family=family, rate=0.8).fit(data)
-    close(boosted.predict(x), bv.GLM(family).fit(data).predict(x), 1e-8)
+    close(boosted.predict(x, 0), bv.GLM(family).fit(data).predict(x, 0), 1e-8)
 
 
 def test_a_forest_is_scikit_learns_on_average(key):
@@ -102,7 +102,7 @@ def test_a_forest_is_scikit_learns_on_average(key):
 def test_members_get_their_share_of_whole_groups_and_of_columns(key):
     def train(data, key):
         assert data.x.shape[1] == 2
-        rows = (data.weight * (data.y[:, None] == np.arange(12)).T).sum(axis=1)
+        rows = (data.weight[None] * (data.y[None] == np.arange(12)[:, None])).sum(axis=1)
         return rows.sum() + 1000 * (rows[::2] != rows[1::2]).any()
 
     data = bv.Data(X[:12], np.arange(12), groups=np.arange(12) // 2)

@@ -54,7 +54,7 @@ def run(options: argparse.Namespace) -> Page | None:
         heading += f" By cross-validation, k = {brief(learner.k)}."
     with warnings.catch_warnings():
         if not options.json:  # the table says it all
-            warnings.filterwarnings("ignore", ".*replicates failed")
+            warnings.filterwarnings("ignore", ".*(replicates failed|Resamples overstate)")
         warnings.showwarning = lambda text, *_: print(f"bvjax: warning: {text}", file=sys.stderr)
         keywords = {"key": key, "replicates": options.replicates}
         result = (
@@ -129,7 +129,7 @@ def _figures(result: Any) -> dict[str, Any]:
     figures |= {name: getattr(result, name) for name in names}
     if isinstance(result, Sweep):
         figures |= {"settings": result.settings, "best": result.best}
-        figures["se_vs_best"] = result.se_vs_best
+        figures |= {"vs_best": result.vs_best, "se_vs_best": result.se_vs_best}
     if np.any(result.failed):
         figures["drop_failed"] = _terms(result.drop_failed())
     return figures

@@ -26,7 +26,7 @@ def refuse_totals(frame: Any, summed: Iterable[str], is_kept: Any = True) -> Non
 
 def _totals(values: np.ndarray) -> np.ndarray:
     """Totals stand below or above their rows, with perhaps a grand total at the other end."""
-    rows, unit = np.arange(len(values)), np.diff(np.unique(values)).min(initial=np.inf)
+    rows, unit = np.arange(len(values)), np.diff(np.unique(values)).min(initial=np.ptp(values))
     orders = rows, rows[::-1], rows[1:], rows[-2::-1]
     return np.concatenate([order[_subtotals(values[order], unit)] for order in orders])
 

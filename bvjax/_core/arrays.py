@@ -1,6 +1,7 @@
 """Turning what users pass into arrays, and checking it where it is concrete."""
 
 import dataclasses
+import functools
 import math
 import operator
 from typing import Any
@@ -28,6 +29,12 @@ class Interval:
         above = values >= self.low if self.closed else values > self.low
         closed_above = self.closed and self.high < math.inf
         return above & (values <= self.high if closed_above else values < self.high)
+
+    def holds_mildly(self, values: Array) -> Array:
+        """`holds`, and so far from overflow that a weight of 0 is sure to cancel their deviance."""
+        largest = float(jnp.finfo(values.dtype).max) ** 0.25
+        is_clear_of_zero = values > 1 / largest if self.low == 0 and not self.closed else True
+        return self.holds(values) & (jnp.abs(values) < largest) & is_clear_of_zero
 
     def covers(self, other: "Interval") -> bool:
         ends_fit = self.closed or not other.closed or self.low < other.low
@@ -62,6 +69,12 @@ def float_type() -> np.dtype:
 
 def finite_or_zero(values: Array) -> Array:
     return jnp.where(jnp.isfinite(values), values, 0)
+
+
+def aligned(*arrays: Array) -> list[Array]:
+    """With leading axes of length 1 added to make their ranks equal, as strict promotion asks."""
+    rank = max(map(jnp.ndim, arrays))
+    return [jax.lax.expand_dims(own, range(rank - jnp.ndim(own))) for own in arrays]
 
 
 def as_floats(values: Numbers, name: str) -> Array:
@@ -115,22 +128,32 @@ def as_scalar(value: Numbers, name: str, allowed: Interval) -> Array:
     return setting
 
 
-def as_count(value: Any, name: str, least: int) -> int:
+def as_count(value: Any, name: str, least: int, most: float = math.inf) -> int:
     if isinstance(value, bool) or is_traced(value) or not hasattr(value, "__index__"):
         raise ValueError(f"`{name}` must be a Python integer, not {value!r}.")
     if (count := operator.index(value)) < least:
         raise ValueError(f"`{name}` must be at least {least}, not {count}.")
+    if count > most:
+        raise ValueError(f"`{name}` can be at most {most:,}, not {count:,}.")
     return count
 
 
 def as_key(key: Any) -> Array:
-    """A typed random key, from a typed or a raw one."""
+    """A typed Threefry key, from a typed or a raw key of any kind.
+
+    Under `vmap`, the draws of an `rbg` key would depend on its neighbours, and so on the chunks.
+    """
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
     if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
-        return key
-    if dtype == np.uint32 and shape == (2,):
-        return jax.random.wrap_key_data(key)
-    raise ValueError(f"`key` must be one JAX random key, such as jax.random.key(0), not {key!r}.")
+        if str(dtype) == "key<fry>":
+            return key
+        key = jax.random.key_data(key)
+    elif dtype != np.uint32 or shape not in [(2,), (4,)]:
+        raise ValueError(
+            f"`key` must be one JAX random key, such as jax.random.key(0), not {key!r}."
+        )
+    first = jax.random.wrap_key_data(jnp.resize(key, 2), impl="threefry2x32")
+    return functools.reduce(jax.random.fold_in, key[2:], first)
 
 
 def require(

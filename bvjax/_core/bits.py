@@ -28,7 +28,7 @@ class Stream:
 
     @classmethod
     def of(cls, key: Array) -> "Stream":
-        return cls(jax.random.key_data(key)[-2:])
+        return cls(jax.random.key_data(key))
 
     def fork(self, branch: Any) -> "Stream":
         """For a `branch` below 128, and at most four deep. It costs no hash, unlike a split."""
@@ -48,14 +48,8 @@ class Stream:
         return once((high + (low + 0.5) * 2.0**-32) * 2.0**-32)
 
 
-def is_threefry(key: Any) -> bool:
-    return str(key.dtype) == "key<fry>"
-
-
 def fold_in(key: Array, number: Any) -> Array:
-    """`jax.random.fold_in`, as one kernel."""
-    if not is_threefry(key):
-        return jax.random.fold_in(key, number)
+    """`jax.random.fold_in` for a Threefry key, as one kernel."""
     words = jnp.stack(_threefry(jax.random.key_data(key), jnp.uint32(0), jnp.uint32(number)))
     return jax.random.wrap_key_data(once(words), impl="threefry2x32")
 

@@ -32,6 +32,18 @@ def total(values: Array) -> Array:
     return jnp.tensordot(jnp.ones(len(values), values.dtype), values, 1, precision="highest")
 
 
+def weighted_mean(values: Array, share: Array) -> Array:
+    """Along the first axis. A second pass mends what the first loses on values far from 0."""
+    rough = lax.stop_gradient(total(share * values))
+    return rough + total(share * (values - rough[None]))
+
+
+def norm(values: Array) -> Array:
+    """The length of a vector whose squares may overflow or underflow."""
+    size = lax.stop_gradient(jnp.abs(values).max(initial=0))
+    return size * jnp.sqrt(jnp.sum((values / jnp.where(size > 0, size, 1)) ** 2))
+
+
 def sum_of_few(values: Array) -> Array:
     """The sum along a short first axis, which fuses with what makes the values."""
     if len(values) > 8:
@@ -117,7 +129,7 @@ def sum_by_level(values: Array, codes: Array, levels: int) -> Array:
 
     def summand(block: tuple[Array, Array], fresh: Array) -> Array:
         own = jnp.where(fresh, block[0], 0)
-        return dot(own, (block[1][:, None] == jnp.arange(levels)).astype(own.dtype))
+        return dot(own, (block[1][:, None] == jnp.arange(levels)[None]).astype(own.dtype))
 
     if levels <= 16:  # a product serves a whole batch of values at once
         return sum_blocks(summand, (values, codes), block_size(1024))

@@ -15,10 +15,10 @@ from bvjax._core.arrays import is_traced
 
 def is_transformed(arguments: Any) -> bool:
     """Whether a call is under `jit`, `vmap` or `grad`."""
-    return is_traced(arguments) or _is_under_jit()
+    return is_traced(arguments) or is_under_jit()
 
 
-def _is_under_jit() -> bool:
+def is_under_jit() -> bool:
     return is_traced(lax.neg(0))  # there, even this is traced
 
 
@@ -40,7 +40,7 @@ def wide_jit(function: Callable[..., Any], *, serial: bool = False, **jit_option
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        if _is_under_jit():
+        if is_under_jit():
             return nested(*jax.tree.map(_hidden_if_large, arguments))
         return (nested if is_traced(arguments) else bare())(*arguments)
 

@@ -13,6 +13,7 @@ from bvjax._core.arrays import (
     POSITIVE,
     REAL,
     Numbers,
+    aligned,
     as_column,
     as_key,
     as_resolved,
@@ -23,6 +24,7 @@ from bvjax._core.arrays import (
 )
 from bvjax._core.blocks import dot, sum_blocks
 from bvjax._core.design import Design, Points, as_design_or_points, stored_values
+from bvjax._core.entry import entry_point
 from bvjax._core.family import Family
 from bvjax._core.pytree import Pytree, evolve, static
 from bvjax._host import extras
@@ -55,6 +57,7 @@ class Data(Pytree):
     column_names: tuple[Any, ...] | None = static()  # of an `x` that was a frame
     offset_name: str | None = static()
 
+    @entry_point
     def __init__(
         self,
         x: Numbers,
@@ -81,6 +84,7 @@ class Data(Pytree):
         self._check()
 
     @classmethod
+    @entry_point
     def from_frame(
         cls,
         frame: Any,
@@ -103,7 +107,9 @@ class Data(Pytree):
 
     @property
     def weight(self) -> Array:
-        return self.prior_weight if self.count is None else self.prior_weight * self.count
+        if self.count is None:
+            return self.prior_weight
+        return jnp.multiply(*aligned(self.prior_weight, self.count))
 
     @property
     def copies(self) -> Array:
@@ -123,6 +129,7 @@ class Data(Pytree):
     def __len__(self) -> int:
         return len(self.y)
 
+    @entry_point
     def split(self, key: Array, test: float = 0.2) -> tuple["Data", "Data"]:
         """Hold out a random share of the rows, or of the groups, giving `(train, test)`."""
         kept, held = self.split_rows(key, test)
@@ -151,6 +158,7 @@ class Data(Pytree):
             order, held = np.argsort(~is_held), int(is_held.sum())
         return xp.sort(order[held:]), xp.sort(order[:held])
 
+    @entry_point
     def take(self, rows: Any) -> "Data":
         """The rows at these positions."""
         if is_traced((self, rows)):
@@ -198,6 +206,13 @@ class Data(Pytree):
             return summand(evolve(block, prior_weight=weight))
 
         return sum_blocks(masked, self, most, axis)
+
+    def is_mildly_absent(self, family: Family) -> Array:
+        """The rows of weight 0 that can stay in a sum, so that their weights have a derivative."""
+        is_mild = (self.prior_weight == 0) & family.outcomes.holds_mildly(self.y)
+        if self.offset is None or family.means == REAL:
+            return is_mild & (self.offset is None or REAL.holds_mildly(self.offset))
+        return is_mild & POSITIVE.holds_mildly(jnp.exp(jax.lax.stop_gradient(self.offset)))
 
     def is_valid(self, family: Family, *, with_x: bool = True) -> Array:
         """The traced counterpart of the checks on entry. Resampling does not change it."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import Numbers, as_points, float_type
+from bvjax._core.arrays import Numbers, aligned, as_points, float_type
 from bvjax._core.pytree import Pytree, static
 from bvjax._host.schema import CredTerm, Schema
 
@@ -51,7 +51,7 @@ class Design(Pytree):
         if not code[picked].any():
             is_whole = np.array_equal(picked, schema.loose)
             return self.shifted if is_whole else self.shifted[:, place[picked]]
-        dummies = self.codes[:, run[picked]] == code[picked].astype(np.float32)
+        dummies = self.codes[:, run[picked]] == code[None, picked].astype(np.float32)
         if code[picked].all():
             return dummies.astype(self.shifted.dtype)
         return xp.where(code[picked] > 0, dummies, self.shifted[:, place[picked]])
@@ -98,7 +98,9 @@ def values_of(
     """The `picked` columns of `x` less `origin`. Two origins cancel in float64, on the host."""
     columns = np.arange(x.shape[-1]) if picked is None else np.array(picked, int)
     if not isinstance(x, Design):
-        values = x - np.asarray(origin, float_type()) if np.any(origin) else x
+        values = (
+            jnp.subtract(*aligned(x, np.asarray(origin, float_type()))) if np.any(origin) else x
+        )
         return values if picked is None else values[:, columns]
     shift = (x.schema.origin - origin)[columns]
     lost = columns[np.abs(shift) * 1e-7 > 1e-3 * x.schema.span[columns]]

@@ -22,8 +22,10 @@ from bvjax._core.backend import block_size, is_cpu
 from bvjax._core.bits import Stream
 from bvjax._core.blocks import even_size, map_blocks, once
 from bvjax._core.compiling import wide_jit
+from bvjax._core.entry import entry_point
 from bvjax._core.pytree import Pytree
 
+MOST_ROUNDING = 0.05  # of means, as a share of a variance that is to be measured
 _DRAWS_PER_BLOCK = 2**16
 _INTEGRALS_PER_BLOCK = 2**10
 
@@ -47,6 +49,7 @@ class Family(Pytree):
         """Whether a fit's dispersion is 1 by definition, rather than estimated."""
         return False
 
+    @entry_point
     def deviance(self, y: Numbers, mu: Numbers) -> Array:
         """The unit deviance of outcomes `y` from means `mu`, elementwise."""
         y, mu = _broadcastable(y=y, mu=mu)
@@ -60,16 +63,19 @@ class Family(Pytree):
         self.require_means(mu, "mu")
         return self.variance_function(mu)
 
+    @entry_point
     def centroid(self, predictions: Numbers, axis: int = 0) -> Array:
         """The c that minimizes the mean of `deviance(c, predictions)` along `axis`."""
         predictions = as_floats(predictions, "predictions")
         self.require_means(predictions, "predictions")
         return _centroid(self, jnp.moveaxis(predictions, axis, 0))
 
+    @entry_point
     def noise(self, mu: Numbers, dispersion: Numbers = 1, weight: Numbers = 1) -> Array:
         """The expected unit deviance of an outcome from its own mean `mu`."""
         return _noise(self, *self._parameters(mu, dispersion, weight))
 
+    @entry_point
     def sample(
         self, key: Array, mu: Numbers, dispersion: Numbers = 1, weight: Numbers = 1
     ) -> Array:
@@ -96,6 +102,10 @@ class Family(Pytree):
         self.require_means(mu, "mu")
         self.require_scale(dispersion, weight)
         return [mu, dispersion, weight]
+
+    def rounding(self, mu: Array) -> Array:
+        """The expected deviance of `mu` from itself as rounded, at most."""
+        return (jnp.finfo(mu.dtype).eps * mu / jnp.sqrt(self.variance_function(mu))) ** 2 / 12
 
     def allows_scale(self, scale: Array) -> Array:
         return POSITIVE.holds(scale)
@@ -142,7 +152,8 @@ def _unit_deviance(family: Family, y: Array, mu: Array) -> Array:
 @jax.jit
 def _centroid(family: Family, predictions: Array) -> Array:
     anchor = jax.lax.stop_gradient(predictions.mean(axis=0))
-    return family.from_natural_gap(family.natural_gap(predictions, anchor).mean(axis=0), anchor)
+    gaps = family.natural_gap(predictions, anchor[None])
+    return family.from_natural_gap(gaps.mean(axis=0), anchor)
 
 
 @wide_jit

@@ -19,8 +19,10 @@ from bvjax._core.design import (
     refuse_factors,
     schema_of,
 )
+from bvjax._core.entry import entry_point
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family
+from bvjax._core.functions import current
 from bvjax._core.pytree import Pytree, evolve, static
 from bvjax._core.status import UNDETERMINED, Status
 from bvjax._host import extras
@@ -134,6 +136,7 @@ class Model(Pytree):
     def family(self) -> Family:
         return Gaussian()
 
+    @entry_point
     def predict(self, x: Numbers, offset: Numbers = None) -> Array:
         """The mean at each row of `x`, which may be a frame if the training data was one.
 
@@ -147,7 +150,7 @@ class Model(Pytree):
         if offset is not None:
             offset = as_column(offset, "offset", len(x))
             require(offset, "offset", REAL, weight=is_known)
-        means = _predict(self, x, offset)
+        means = _predict(current(self), x, offset)
         if not is_traced(means) and self.status.ndim == 0 and int(self.status) == Status.OK:
             is_nan = np.isnan(np.asarray(means)) & (is_known is None or np.asarray(is_known))
             refuse_rows(is_nan, "The model has no estimate", UNDETERMINED)
@@ -168,11 +171,12 @@ class Model(Pytree):
         """`predict` for one model, unchecked. Its gradient is finite even if the fit failed."""
         raise NotImplementedError
 
+    @entry_point
     def summary(self, data: Data) -> Any:
         """Coefficients with standard errors, and the deviance and dispersion on `data`."""
         self.accept_data(data, "data")
         self.family.require_outcomes(data.y, "y", data.prior_weight)
-        return _summarize(self, data)
+        return _summarize(current(self), data)
 
     def summarize(self, data: Data) -> Any:
         """`summary` for one model, unchecked."""
@@ -180,6 +184,10 @@ class Model(Pytree):
             f"A {type(self).__name__} has no coefficients, and so no summary. "
             "To simulate from it, pass `dispersion`."
         )
+
+    def effective_parameters(self, data: Data) -> Array:
+        """The trace of the hat matrix on the training `data`."""
+        return data.copies.sum() - self.summarize(data).df_residual
 
     def ratings(self, data: Data) -> dict[str, Any]:
         """For each factor under credibility, a table of its levels in the training `data`."""

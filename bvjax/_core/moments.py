@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from bvjax._core.arrays import SAFE
+from bvjax._core.arrays import SAFE, aligned
 from bvjax._core.backend import block_size
 from bvjax._core.blocks import Block, dot, fold_blocks, sum_blocks, sum_of_few, total
 from bvjax._core.families import Gaussian
@@ -72,7 +72,7 @@ class Replicate(Pytree):
         """One that stands for those along the first axis, at their centroid."""
         in_range = loss.means.holds(self.predictions)
         centroid = loss.centroid(predictions := jnp.where(in_range, self.predictions, SAFE))
-        scatter = loss.unit_deviance(centroid, predictions).mean(axis=0)
+        scatter = loss.unit_deviance(centroid[None], predictions).mean(axis=0)
         centroid = jnp.where(in_range.all(axis=0), centroid, jnp.nan)
         return Replicate(self.status.max(axis=0), centroid, self.train_error.mean(axis=0), scatter)
 
@@ -126,7 +126,7 @@ class Tally(Pytree):
 
         # A replicate that carries the variance lies in the group that has gained the most.
         gains = _weighted_sum(deviance - self.deviance, share)
-        members = (gains.argmax(axis=0) - first) % len(gains)
+        members = (gains.argmax(axis=0)[None] - first) % len(gains)
         members = jnp.minimum(members + jnp.arange(0, len(ok), len(gains))[:, None], len(ok) - 1)
         suspects = jnp.where(
             _pick(ok, members)[..., None], _pick(predictions, members), self.anchor
@@ -162,7 +162,7 @@ class Tally(Pytree):
         variance = mean_of_groups(self._moved_to(loss, centroid).deviance, self.count[:, None])
 
         suspects = jnp.stack([self.anchor, self.farthest])
-        largest = _weighted_sum(loss.unit_deviance(centroid, suspects), share).max()
+        largest = _weighted_sum(loss.unit_deviance(centroid[None], suspects), share).max()
         heavy_tailed = largest > 1.5 * jnp.sqrt(self.count.sum()) * dot(variance.value, share)
         train_error = mean_of_groups(self.train_error, self.count)
         by_seed = jax.tree.map(
@@ -178,8 +178,8 @@ class Tally(Pytree):
 
         def search() -> tuple[Array, Array]:
             usable = fitted & _in_range(loss, share, predictions)
-            is_new = (usable.any(axis=0) & ~anchored)[:, None] & (share > 0)
             found = _pick(predictions, usable.argmax(axis=0))
+            is_new = (usable.any(axis=0) & ~anchored)[:, None] & _is_scored(loss, share, found)
             return select(is_new, (found, found), (self.anchor, self.farthest))
 
         anchored = self.count.any(axis=0)
@@ -198,8 +198,10 @@ class Tally(Pytree):
         def added(ok: Array | None) -> list[Array]:
             def add_block(sums: list[Array], block: Block) -> list[Array]:
                 values, anchor, weight = block.of((predictions, self.anchor, share))
+                anchor = anchor[None]
                 if ok is not None:  # a failure adds 0
-                    values = jnp.where(ok[..., None] & (weight > 0), values, anchor)
+                    is_added = ok[..., None] & _is_scored(loss, weight, values)
+                    values = jnp.where(is_added, values, anchor)
                 parts = loss.natural_gap(values, anchor), loss.unit_deviance(anchor, values)
                 grouped = (self._by_group(first, part, fuse=is_light) for part in parts)
                 return list(map(block.add, sums, grouped))
@@ -219,7 +221,7 @@ class Tally(Pytree):
 
     def _with_farthest(self, loss: Family, share: Array, suspects: Array) -> "Tally":
         suspects = jnp.concatenate([self.farthest[None], jax.lax.stop_gradient(suspects)])
-        distances = _weighted_sum(loss.unit_deviance(self.anchor, suspects), share)
+        distances = _weighted_sum(loss.unit_deviance(self.anchor[None], suspects), share)
         return evolve(self, farthest=_pick(suspects, distances.argmax(axis=0)))
 
     def _by_group(self, first: Array, values: Array, *, fuse: bool = False) -> Array:
@@ -228,18 +230,18 @@ class Tally(Pytree):
         if size % groups == 0 and size <= (32 if fuse else 2) * groups:
             # Sums of slices fuse with what makes the values, which pays only if that is light.
             return functools.reduce(jnp.add, jnp.split(values, size // groups))
-        members = (first + jnp.arange(size)) % groups == jnp.arange(groups)[:, None]
+        members = (first + jnp.arange(size)[None]) % groups == jnp.arange(groups)[:, None]
         return jnp.tensordot(members.astype(values.dtype), values, 1, precision="highest")
 
     def _moved_to(self, loss: Family, anchor: Array) -> "Tally":
         """d(b, g) = d(b, a) + d(a, g) + 2(a − b)(θ(g) − θ(a)) moves the anchor from a to b."""
         count = self.count[..., None]
-        cross = 2 * (self.anchor - anchor) * self.natural
+        cross = 2 * (self.anchor - anchor)[None] * self.natural
         return evolve(
             self,
             anchor=anchor,
-            natural=self.natural + count * loss.natural_gap(self.anchor, anchor),
-            deviance=self.deviance + cross + count * loss.unit_deviance(anchor, self.anchor),
+            natural=self.natural + count * loss.natural_gap(self.anchor, anchor)[None],
+            deviance=self.deviance + cross + count * loss.unit_deviance(anchor, self.anchor)[None],
         )
 
 
@@ -248,10 +250,10 @@ _LEARNERS = Tally(0, 0, 1, 1, 1, 1, 0, 1)  # type: ignore[arg-type]
 
 def mean_of_groups(sums: Array, count: Array) -> Estimate:
     """The mean, with the errors of a jackknife over groups of unequal size, which come first."""
-    size, groups = count.sum(axis=0), (count > 0).sum(axis=0)
-    mean = sums.sum(axis=0) / size
+    size, groups = count.sum(axis=0, keepdims=True), (count > 0).sum(axis=0, keepdims=True)
+    mean = sums.sum(axis=0, keepdims=True) / size
     pairs = jnp.where((count > 0) & (count < size), count * (size - count) * groups, jnp.inf)
-    return Estimate(mean, jax.lax.stop_gradient((sums - count * mean) / jnp.sqrt(pairs)))
+    return Estimate(mean[0], jax.lax.stop_gradient((sums - count * mean) / jnp.sqrt(pairs)))
 
 
 def cause_of(status: Array, in_range: Array) -> Array:
@@ -261,7 +263,7 @@ def cause_of(status: Array, in_range: Array) -> Array:
 
 def count_causes(cause: Int[Array, "chunk ..."]) -> Int[Array, "... causes"]:
     """How many replicates end in each way. A cause of −1 is not counted."""
-    return total((cause[..., None] == jnp.arange(OUT_OF_RANGE + 1)).astype(float)).astype(int)
+    return total(jax.nn.one_hot(cause, OUT_OF_RANGE + 1)).astype(int)
 
 
 def _in_range(loss: Family, share: Array, predictions: Array) -> Array:
@@ -274,7 +276,14 @@ def _in_range(loss: Family, share: Array, predictions: Array) -> Array:
     return sum_blocks(count_outside, (share, predictions), _points_per_block(predictions), -1) == 0
 
 
+def _is_scored(loss: Family, share: Array, predictions: Array) -> Array:
+    """A point of weight 0 is scored where it can be, for the derivative in that weight."""
+    share, predictions = aligned(share, predictions)
+    return (share > 0) | loss.means.holds_mildly(predictions)
+
+
 def _weighted_sum(values: Array, share: Array) -> Array:
+    values, share = aligned(values, share)
     return jnp.where(share > 0, values * share, 0).sum(axis=-1)
 
 

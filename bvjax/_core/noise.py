@@ -100,4 +100,4 @@ def _exp(x: Array) -> Array:
 
 def _integrate(integrand: Callable[[Array], Array], like: Array) -> Array:
     nodes, weights = (jnp.asarray(values, like.dtype) for values in (_NODES, _WEIGHTS))
-    return 2 * dot(weights, integrand(nodes[:, None]))
+    return 2 * dot(weights, jax.vmap(integrand)(nodes))

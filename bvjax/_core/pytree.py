@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import jax
@@ -130,14 +130,6 @@ def identity(tree: Any) -> Hashable:
     return signature(tree), *marks
 
 
-def as_pytree(function: Callable[..., Any], name: str) -> jax.tree_util.Partial:
-    """Wrap a user's function so that it can be a field and cross `jax.jit`."""
-    if not callable(function):
-        raise ValueError(f"`{name}` must be a function, not {type(function).__name__}.")
-    is_wrapped = isinstance(function, jax.tree_util.Partial)
-    return function if is_wrapped else jax.tree_util.Partial(function)  # type: ignore[return-value]
-
-
 def brief(value: Any) -> str:
     """A value in a few characters."""
     if isinstance(value, float | np.number):
@@ -145,7 +137,7 @@ def brief(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!r}: {brief(item)}" for key, item in value.items()) + "}"
     if isinstance(value, jax.tree_util.Partial):
-        value = value.func
+        value = inspect.unwrap(value.func)
     if inspect.isroutine(value):
         return value.__name__
     if isinstance(value, jax.Array | np.ndarray):

@@ -70,6 +70,28 @@ def map_intact(
     return intact(loop, (shared, batch))
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=[0])
+def with_absent_rows(
+    function: Callable[[Any, Array], T], value: T, others: Any, weight: Array
+) -> T:
+    """`value`, plus the derivative of `function(others, weight)` in the weights that are 0.
+
+    Code that leaves such rows out calls this, and pays for it only when the weights move.
+    """
+    return value
+
+
+@functools.partial(with_absent_rows.defjvp, symbolic_zeros=True)
+def _with_absent_rows_jvp(function: Any, primals: Any, changes: Any) -> tuple[Any, Any]:
+    value, others, weight = primals
+    change = with_leaves(jax.tree.map(zero_tangent, value), moving(changes[0]))
+    if moving(changes[2]):
+        absent = jnp.where(weight == 0, changes[2], 0)
+        more = jax.jvp(functools.partial(function, others), (weight,), (absent,))[1]
+        change = jax.tree.map(jnp.add, change, more)
+    return value, change
+
+
 def zero_tangent(leaf: Array) -> Any:
     if jnp.issubdtype(leaf.dtype, jnp.floating):
         return jnp.zeros_like(leaf)

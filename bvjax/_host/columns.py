@@ -72,7 +72,7 @@ def normalize(column: pd.Series) -> pd.Series:
     if kind == "boolean":
         return column.astype(bool)
     # Identifiers beyond int64 keep their digits as Python integers.
-    is_small = -(2**63) <= int(column.min()) and int(column.max()) < 2**63
+    is_small = int(column.min()) >= -(2**63) and int(column.max()) < 2**63
     return column.astype(np.int64) if is_small else column.astype(object).map(int).astype(object)
 
 

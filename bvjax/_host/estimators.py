@@ -8,13 +8,16 @@ import collections
 import dataclasses
 import hashlib
 import inspect
+import io
 import pickle
+import re
 import threading
 import warnings
 from typing import Any, NamedTuple
 
 import joblib
 import numpy as np
+import sklearn
 from sklearn.base import clone, is_classifier
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
@@ -53,10 +56,8 @@ class Workshop:
         self.batch_size = _FITS_PER_WORKER * joblib.effective_n_jobs(self.n_jobs)
         self._fits: collections.OrderedDict[bytes, Any] = collections.OrderedDict()
         self._lock = threading.Lock()
-        try:
-            self._fingerprint: Any = joblib.hash((self.estimator, self.n_jobs))
-        except pickle.PicklingError:  # it holds a lambda, so it equals only itself
-            self._fingerprint = object()
+        self._routes_metadata = sklearn.get_config()["enable_metadata_routing"]
+        self._fingerprint = _fingerprint((self.estimator, self.n_jobs, self._routes_metadata))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Workshop) and self._fingerprint == other._fingerprint
@@ -67,14 +68,18 @@ class Workshop:
     def __reduce__(self) -> tuple[Any, ...]:
         return Workshop, (self.estimator, self.n_jobs)
 
-    def fits(self, digests: list[bytes], batch: list[Rows]) -> list[Any]:
+    def fits(self, digests: list[bytes], batch: list[Rows], anew: bool = False) -> list[Any]:
+        """Training fits `anew`, since a function in the estimator may read what has changed."""
         with self._lock:
-            found = {digest: self._fits[digest] for digest in digests if digest in self._fits}
+            found = {own: self._fits[own] for own in digests if own in self._fits and not anew}
         missing = {
             digest: rows for digest, rows in zip(digests, batch, strict=True) if digest not in found
         }
         if missing:
-            work = (joblib.delayed(_fit)(self.estimator, rows) for rows in missing.values())
+            work = (
+                joblib.delayed(_fit)(self.estimator, rows, self._routes_metadata)
+                for rows in missing.values()
+            )
             parallel = joblib.Parallel(self.n_jobs if len(missing) > 1 else 1)
             found |= zip(missing, parallel(work), strict=True)
         with self._lock:
@@ -84,6 +89,20 @@ class Workshop:
             while len(self._fits) > max(_BATCHES_KEPT * self.batch_size, len(found)):
                 self._fits.popitem(last=False)
         return [found[digest] for digest in digests]
+
+
+def _fingerprint(value: Any) -> Any:
+    """Its contents, in which a function or class counts by identity: a name can be redefined."""
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, part: Any) -> int | None:
+            return id(part) if inspect.isfunction(part) or inspect.isclass(part) else None
+
+    try:
+        Pickler(contents := io.BytesIO()).dump(value)
+    except (pickle.PicklingError, TypeError):  # then it equals only itself
+        return object()
+    return hashlib.sha256(contents.getvalue()).digest()
 
 
 def digest(rows: Rows) -> bytes:
@@ -109,25 +128,36 @@ def predict(fit: Any, x: np.ndarray) -> np.ndarray:
 
 
 def complaint(error: Exception) -> str:
-    return f"The estimator raised {type(error).__name__}: {str(error).rstrip('.')}."
+    """On one line. A search's error holds a traceback, which ends with the cause."""
+    text = str(error).strip()
+    cause = re.findall(r"(?m)^[\w.]*(?:Error|Exception): .*", text) if "Traceback" in text else []
+    said = cause[-1] if cause else f"{type(error).__name__}: {' '.join(text.split())}"
+    return f"The estimator raised {said.rstrip('.')}."
 
 
-def _fit(estimator: Any, rows: Rows) -> Any:
+def _fit(estimator: Any, rows: Rows, routes_metadata: bool) -> Any:
     estimator, drawn = clone(estimator), np.repeat(np.arange(len(rows.y)), rows.copies)
     estimator.set_params(**dict.fromkeys(unseeded(estimator), int(rows.seed)))
     try:
-        return estimator.fit(
-            rows.x[drawn], rows.y[drawn], **_weighting(estimator, rows.weight[drawn])
-        )
+        # The setting is the caller's, which does not reach this thread or process by itself.
+        with sklearn.config_context(enable_metadata_routing=routes_metadata):
+            weighting = _weighting(estimator, rows.weight[drawn], routes_metadata)
+            return estimator.fit(rows.x[drawn], rows.y[drawn], **weighting)
     except Exception as error:  # any error is one failed replicate, as for the other learners
         return error
 
 
-def _weighting(estimator: Any, weight: np.ndarray) -> dict[str, np.ndarray]:
-    prefix = ""
-    while isinstance(estimator, Pipeline):
-        name, estimator = estimator.steps[-1]
-        prefix += f"{name}__"
+def _weighting(estimator: Any, weight: np.ndarray, is_routed: bool) -> dict[str, np.ndarray]:
+    """Without routing, a search or a target's transformer passes on what a pipeline must prefix."""
+    prefix, inner = "", estimator
+    while inner is not None and not is_routed:
+        if isinstance(inner, Pipeline):
+            name, estimator = inner.steps[-1]
+            prefix, inner = f"{prefix}{name}__", estimator
+        elif has_fit_parameter(inner, "sample_weight"):
+            break
+        else:
+            inner = getattr(inner, "estimator", getattr(inner, "regressor", None))
     passes_on = inspect.getfullargspec(inspect.unwrap(estimator.fit)).varkw is not None
     if (weight != 1).any() and (passes_on or has_fit_parameter(estimator, "sample_weight")):
         return {f"{prefix}sample_weight": weight}

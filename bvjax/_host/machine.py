@@ -38,6 +38,12 @@ def memory() -> int:
     return min(limits)
 
 
+def memory_maps() -> int:
+    """How many this process has, on a system that limits them."""
+    maps = Path("/proc/self/maps")
+    return maps.read_bytes().count(b"\n") if maps.exists() else 0
+
+
 def release_freed_memory() -> None:
     """Hand freed pages back to the system, where the allocator is glibc's.
 

@@ -15,7 +15,14 @@ from bvjax._core.family import Family
 from bvjax._core.model import Layout
 from bvjax._core.pytree import static
 from bvjax._core.tangents import map_intact
-from bvjax._learners.ensemble import Ensemble, EnsembleModel, Member, as_share, first_failure
+from bvjax._learners.ensemble import (
+    MOST_MEMBERS,
+    Ensemble,
+    EnsembleModel,
+    Member,
+    as_share,
+    first_failure,
+)
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._learners.urn import Urn
 
@@ -52,7 +59,7 @@ class Bagging(Ensemble):
     ) -> None:
         self._set(
             learner=as_learner(learner, "learner"),
-            size=as_count(size, "size", least=1),
+            size=as_count(size, "size", least=1, most=MOST_MEMBERS),
             rows=as_share(rows, "rows"),
             features=as_share(features, "features"),
         )

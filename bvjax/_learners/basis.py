@@ -18,7 +18,7 @@ def legendre(degree: int, domain: Numbers = (-1.0, 1.0)) -> Callable[[Numbers], 
     ends = as_setting(domain, "domain", REAL)
     if ends.shape != (2,) or not (is_traced(ends) or ends.tolist()[0] < ends.tolist()[1]):
         raise ValueError(f"`domain` must be a pair (low, high) with low < high, not {domain!r}.")
-    return jax.tree_util.Partial(_of_degree(as_count(degree, "degree", least=0)), ends)
+    return jax.tree_util.Partial(_of_degree(as_count(degree, "degree", least=0, most=20_000)), ends)
 
 
 @functools.cache  # one function for each degree, so that equal bases compile once

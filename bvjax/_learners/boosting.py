@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from bvjax._core.arrays import POSITIVE, SAFE, Numbers, as_count, as_scalar, finite_or_zero
+from bvjax._core.blocks import weighted_mean
 from bvjax._core.data import Data
 from bvjax._core.design import Points
 from bvjax._core.families import Gaussian
@@ -18,7 +19,14 @@ from bvjax._core.pytree import evolve, static
 from bvjax._core.status import Status
 from bvjax._core.tangents import intact
 from bvjax._learners.dial import Dial
-from bvjax._learners.ensemble import Ensemble, EnsembleModel, Member, as_share, first_failure
+from bvjax._learners.ensemble import (
+    MOST_MEMBERS,
+    Ensemble,
+    EnsembleModel,
+    Member,
+    as_share,
+    first_failure,
+)
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._learners.urn import Urn
 
@@ -39,7 +47,7 @@ class BoostingModel(EnsembleModel):
 
     def means(self, x: Points, offset: Array | None, sizes: Sequence[int]) -> Array:
         steps = self._sums(lambda m: _limited(self._likelihood, m.mean(x, None)), len(x), sizes)
-        eta = self._start + self._rate * steps + (0 if offset is None else offset)
+        eta = self._start + self._rate * steps + (0 if offset is None else offset[None])
         return self._likelihood.link.inverse(eta)
 
 
@@ -77,7 +85,7 @@ class Boosting(Ensemble):
             )
         self._set(
             learner=learner,
-            rounds=as_count(rounds, "rounds", least=1),
+            rounds=as_count(rounds, "rounds", least=1, most=MOST_MEMBERS),
             family=as_family(family, "family"),
             rate=as_scalar(rate, "rate", POSITIVE),
             rows=as_share(rows, "rows"),
@@ -109,14 +117,16 @@ def _boost(arguments: tuple[Boosting, Data, Array | None]) -> BoostingModel:
     boosting, data, key = arguments
     likelihood = Likelihood(boosting.family, boosting.family.default_link)
     valid = data.is_valid(boosting.family) & POSITIVE.holds(boosting.rate)
-    live, x = valid & (data.prior_weight > 0), jax.tree.map(finite_or_zero, data.x)
+    is_absent = data.is_mildly_absent(boosting.family)
+    live, x = valid & ((data.prior_weight > 0) | is_absent), jax.tree.map(finite_or_zero, data.x)
     offset = 0 if data.offset is None else jnp.where(live, data.offset, 0)
     y, weight = jnp.where(live, data.y, SAFE), jnp.where(live, data.prior_weight, ~valid)
     rows = evolve(data, x=x, y=y, prior_weight=weight, offset=None)
 
     def working(eta: Array) -> Data:
         """Rows that were held out may have run far, and must not make the rest invalid."""
-        eta = jnp.where(rows.weight > 0, eta, 0)
+        is_mild = boosting.family.means.holds_mildly(likelihood.mean(lax.stop_gradient(eta)))
+        eta = jnp.where((rows.weight > 0) | is_absent & is_mild, eta, 0)
         if likelihood.is_least_squares:
             return evolve(rows, y=y - eta)
         curvature = likelihood.expected_curvature(eta) + jnp.finfo(eta.dtype).tiny ** 0.5
@@ -128,7 +138,7 @@ def _boost(arguments: tuple[Boosting, Data, Array | None]) -> BoostingModel:
         residuals = working(start + offset)
         return start + jnp.clip(jnp.sum(residuals.share * residuals.y), -1, 1)
 
-    mean = jnp.sum(rows.share * y)
+    mean = weighted_mean(y, rows.share)
     start = likelihood.start(mean) - jnp.sum(rows.share * offset)
     if data.offset is not None and not likelihood.is_least_squares:
         start = lax.fori_loop(0, _STEPS_TO_START, toward_mean, start)

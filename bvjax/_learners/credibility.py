@@ -18,6 +18,7 @@ from bvjax._core.arrays import (
 )
 from bvjax._core.data import Data
 from bvjax._core.design import Design, Points
+from bvjax._core.entry import entry_point
 from bvjax._core.families import Gaussian
 from bvjax._core.model import Layout, Model
 from bvjax._core.pytree import evolve, static
@@ -25,7 +26,7 @@ from bvjax._core.status import Status
 from bvjax._host.messages import refuse_rows, suggestion
 from bvjax._learners.dial import Dial, breadth, typical
 from bvjax._learners.learner import Learner
-from bvjax._learners.rating import Rating
+from bvjax._learners.rating import Rating, between_variance, overshrinking
 from bvjax._learners.summary import Summary, goodness_of_fit
 from bvjax._solvers.credibility import Experience
 
@@ -89,11 +90,21 @@ class CredibilityModel(Model):
         error = jnp.where(z > 0, jnp.sqrt(fit[1] * z / weight), jnp.nan)
         return Summary(tuple(map(str, labels)), self.premiums, error, *fit, self.family, "identity")
 
+    @entry_point
     def ratings(self, data: Data) -> dict[str, Rating]:
         summary, experience = self.summary(data), _experience(data, len(self._z))
         name = self._layout.schema.factors[0].name if self._layout.schema else "level"
-        figures = {"z": self.z, "estimate": self.premiums, "error": summary.std_error}
-        figures |= {"weight": experience.weight, "own": experience.origin + experience.mean}
+        z, weight, mean = (
+            np.asarray(v, float) for v in (self.z, experience.weight, experience.mean)
+        )
+        with np.errstate(divide="ignore"):
+            variance = float(summary.dispersion * summary.overdispersion) / weight
+        between = between_variance(mean, variance)
+        # The premium's own error, were Z right, and that of the collective mean.
+        square = z * np.where(z > 0, variance, 0) + (1 - z) / np.sum(1 / (between + variance))
+        error = np.sqrt(square + overshrinking(z, variance, between))
+        figures = {"z": z, "estimate": self.premiums, "error": error, "weight": weight}
+        figures["own"] = experience.origin + experience.mean
         return {
             name: Rating.of(
                 name, summary.names, "premium", complement=self.collective_mean, **figures
@@ -143,6 +154,9 @@ class Credibility(Learner):
     def merges_ties(self) -> bool:
         return self.is_linear
 
+    def most_parameters(self, data: Data) -> float:
+        return self.levels
+
     def check(self, data: Data) -> None:
         _require_codes(data.x, self.levels, "x", data.weight)
         if not self.is_linear and not is_traced((data.x, data.weight)):
@@ -161,14 +175,15 @@ class Credibility(Learner):
         if self.z is not None:
             valid &= PROPORTION.holds(self.z).all()
             z, collective = jnp.where(experience.weight > 0, self.z, 0), experience.overall()
+            own = z * experience.mean
         elif self.k is not None:
             valid &= NON_NEGATIVE.holds(self.k)
-            z, collective = experience.shrunk(self.k, jnp.ones(()))
+            z, own, collective = experience.shrunk(self.k, jnp.ones(()))
         else:
             valid &= experience.freedom > 0
             within, between = experience.variances(iterate=self.method == "iterative")
-            z, collective = experience.shrunk(within, jnp.where(between > 0, between, 0))
-        premiums = jnp.append(collective + z * (experience.mean - collective), collective)
+            z, own, collective = experience.shrunk(within, jnp.where(between > 0, between, 0))
+        premiums = jnp.append(own + (1 - z) * collective, collective)
         status = jnp.where(valid, Status.OK, Status.INVALID).astype(jnp.int32)
         return CredibilityModel(
             status, Layout.of(data.x), z, premiums + experience.origin, within, between

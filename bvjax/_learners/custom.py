@@ -13,9 +13,11 @@ from bvjax._core.arrays import as_floats, finite_or_zero, float_type, is_traced
 from bvjax._core.data import Data, as_data, refuse_offset
 from bvjax._core.design import Points, refuse_factors, values_of
 from bvjax._core.families import Gaussian
+from bvjax._core.functions import watched
 from bvjax._core.model import Layout, Model
-from bvjax._core.pytree import Pytree, as_pytree, brief, evolve, static
+from bvjax._core.pytree import Pytree, brief, evolve, static, with_leaves
 from bvjax._core.status import Status
+from bvjax._core.tangents import with_absent_rows
 from bvjax._learners.dial import Dial
 from bvjax._learners.learner import Learner
 
@@ -95,8 +97,8 @@ class Custom(Learner):
         self, train: Callable[..., Any], apply: Callable[[Any, Array], Array], **settings: Any
     ) -> None:
         self._set(
-            train=as_pytree(train, "train"),
-            apply=as_pytree(apply, "apply"),
+            train=watched(train, "train"),
+            apply=watched(apply, "apply"),
             _settings={name: _as_setting(value, name) for name, value in settings.items()},
         )
 
@@ -149,6 +151,8 @@ class Custom(Learner):
             if key is None:
                 error.add_note("`fit` was given no key. If `train` uses one, call fit(data, key).")
             raise
+        if data.count is None and data.most_rows is None:
+            trained = _with_absent_rows(trained, self, data, key)
         model = CustomModel(jnp.int32(Status.OK), Layout.of(data.x), trained, self.apply)
         status = jnp.where(
             jnp.isfinite(model.mean(rows.x, None)).all(), Status.OK, Status.NOT_CONVERGED
@@ -170,6 +174,25 @@ def _as_setting(value: Any, name: str) -> _Parted:
         return as_floats(leaf, name) if is_float else leaf
 
     return _Parted.of(jax.tree.map(convert, value))
+
+
+def _with_absent_rows(trained: _Parted, learner: Custom, data: Data, key: Array | None) -> _Parted:
+    """`train` never sees the rows of weight 0, except to find the derivative in their weights."""
+
+    def floats_of(tree: _Parted) -> dict[int, Array]:
+        leaves = enumerate(jax.tree.leaves(tree))
+        return {i: leaf for i, leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)}
+
+    def on_all_rows(given: tuple[Custom, Data, Array | None], weight: Array) -> dict[int, Array]:
+        learner, data, key = given
+        rows = evolve(data, x=values_of(data.x), prior_weight=weight)
+        rows = jax.tree.map(finite_or_zero, rows)
+        return floats_of(_Parted.of(learner.train(rows, key, **learner.settings)))
+
+    given = learner, data, key
+    return with_leaves(
+        trained, with_absent_rows(on_all_rows, floats_of(trained), given, data.weight)
+    )
 
 
 def _drawn_rows(data: Data) -> Data:

@@ -19,6 +19,8 @@ from bvjax._core.status import Status
 from bvjax._learners.dial import Dial
 from bvjax._learners.learner import Cohort, Fits, Learner, columns_drawn
 
+MOST_MEMBERS = 100_000
+
 
 class Member(Pytree):
     model: Model

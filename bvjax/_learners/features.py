@@ -56,7 +56,9 @@ class Features(Pytree):
         elif terms is not None:
             raise ValueError("`terms` picks terms of a formula. Use Data.from_frame.")
         if schema is None or basis is not None:
-            names = tuple(f"x{i}" for i in range(jax.eval_shape(self._matrix, x).shape[1]))
+            names = tuple(
+                f"x{i}" for i in range(jax.eval_shape(Features._matrix, self, x).shape[1])
+            )
             return evolve(self, names=names, terms=names)
         return self
 
@@ -82,6 +84,11 @@ class Features(Pytree):
     def factors(self) -> tuple[CredTerm, ...]:
         return self.expanded + self.coded
 
+    @property
+    def size(self) -> int:
+        """The number of columns and levels."""
+        return len(self.names) + sum(map(len, self.factors))
+
     def inputs(self, x: Points) -> Inputs:
         if not isinstance(x, Design):
             return Inputs(self._matrix(x))
@@ -89,7 +96,7 @@ class Features(Pytree):
         return Inputs(self._dense(x), codes, levels, self._cells(x), bool(x.schema.levels))
 
     def _dense(self, x: Design) -> Array:
-        dummies = [x.codes_of(f)[:, None] == jnp.arange(len(f)) for f in self.expanded]
+        dummies = [x.codes_of(f)[:, None] == jnp.arange(len(f))[None] for f in self.expanded]
         return jnp.concatenate([self._matrix(x), *dummies], axis=1)
 
     def _cells(self, x: Design) -> Cells | None:

@@ -20,8 +20,9 @@ from bvjax._core.arrays import (
 from bvjax._core.data import Data
 from bvjax._core.design import Points, schema_of
 from bvjax._core.family import Family, as_family
+from bvjax._core.functions import watched
 from bvjax._core.links import LINKS, Likelihood
-from bvjax._core.pytree import as_pytree, evolve, stack, static
+from bvjax._core.pytree import evolve, stack, static
 from bvjax._core.tangents import map_intact
 from bvjax._host.messages import suggestion
 from bvjax._learners.dial import Dial
@@ -31,6 +32,8 @@ from bvjax._learners.linear import LinearModel, all_but_penalty, penalty_of, pos
 from bvjax._learners.penalties import null_sizes, penalty_dial
 from bvjax._solvers import glm
 from bvjax._solvers.problem import Penalty, Problem, Solution
+
+_MOST_COLUMNS = 20_000
 
 
 class GLM(Learner):
@@ -80,7 +83,7 @@ class GLM(Learner):
             l1=_by_name(l1, "l1", NON_NEGATIVE, as_setting),
             k=None if k is None else _by_name(k, "k", POSITIVE, as_scalar),
             intercept=bool(intercept),
-            basis=None if basis is None else as_pytree(basis, "basis"),
+            basis=None if basis is None else watched(basis, "basis"),
             terms=None if terms is None else (terms,) if isinstance(terms, str) else tuple(terms),
         )
 
@@ -142,8 +145,16 @@ class GLM(Learner):
     def merges_ties(self) -> bool:
         return True
 
+    def most_parameters(self, data: Data) -> float:
+        return Features.of(data.x, self.basis, self.terms, self.intercept).size + self.intercept
+
     def pose(self, data: Data) -> tuple[Features, Problem]:
         features = Features.of(data.x, self.basis, self.terms, self.intercept)
+        if len(features.names) > _MOST_COLUMNS:
+            raise ValueError(
+                f"GLM takes at most {_MOST_COLUMNS:,} columns, not {len(features.names):,}. "
+                "Use Ridge, or cred() for a factor of many levels."
+            )
         penalty = penalty_of(features, self.penalty, self.l1, self.k)
         return features, pose(data, features, penalty, self.likelihood, self.intercept)
 

@@ -13,7 +13,9 @@ from bvjax._core.arrays import POSITIVE, REAL, as_key, is_traced
 from bvjax._core.compiling import wide_jit
 from bvjax._core.data import Data, as_data
 from bvjax._core.design import Points
+from bvjax._core.entry import entry_point
 from bvjax._core.family import Family
+from bvjax._core.functions import current
 from bvjax._core.model import Model
 from bvjax._core.pytree import Configurable, Pytree, evolve, static
 from bvjax._core.status import CAUSES, FitError, Status
@@ -23,6 +25,7 @@ from bvjax._learners.dial import Dial, no_gradient
 class Learner(Configurable):
     """Turns data into a model. A new learner needs only `solve`."""
 
+    @entry_point
     def fit(self, data: Data, key: Array | None = None) -> Model:
         """Fit a model.
 
@@ -30,7 +33,7 @@ class Learner(Configurable):
         """
         self.check(as_data(data, "data"))
         self.check_settings(data.x)
-        model = _solve(self, data, None if key is None else as_key(key))
+        model = _solve(current(self), data, None if key is None else as_key(key))
         if not is_traced(model.status) and (status := Status(int(model.status))) != Status.OK:
             cause, remedy = CAUSES[status]
             raise FitError(f"The fit is {cause}.{model.explanation()} {remedy}", status)
@@ -99,6 +102,10 @@ class Learner(Configurable):
     @property
     def batch_size(self) -> int | None:
         """How many fits should run at once, if not as many as possible."""
+        return None
+
+    def most_parameters(self, data: Data) -> float | None:
+        """A bound on its models' `effective_parameters`, if they can count them."""
         return None
 
     def drawing_columns(self, share: float) -> "Learner | None":

@@ -3,13 +3,16 @@
 from collections.abc import Hashable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bvjax._core.blocks import dot, in_any_replicate, inner, sum_by_level
+from bvjax._core.arrays import aligned
+from bvjax._core.blocks import dot, in_any_replicate, inner
 from bvjax._core.data import Data
 from bvjax._core.design import Points
+from bvjax._core.entry import entry_point
 from bvjax._core.family import Family
 from bvjax._core.links import Likelihood
 from bvjax._core.model import Layout, Model
@@ -17,12 +20,13 @@ from bvjax._core.pytree import evolve, identity, signature, static
 from bvjax._core.status import Status
 from bvjax._host.messages import listing
 from bvjax._host.schema import CredTerm
+from bvjax._learners.effects import credibilities, effect_variances
 from bvjax._learners.features import Features, Setting
-from bvjax._learners.rating import Rating
+from bvjax._learners.rating import Rating, between_variance, overshrinking
 from bvjax._learners.summary import Summary, goodness_of_fit
 from bvjax._solvers import inference
 from bvjax._solvers.columns import Standardized, sum_of_effects
-from bvjax._solvers.hessian import Inverse
+from bvjax._solvers.hessian import Hessian, Inverse
 from bvjax._solvers.problem import Penalty, Problem, Solution
 
 
@@ -90,7 +94,7 @@ class LinearModel(Model):
     @property
     def _slopes(self) -> Array:
         spread = self._solution.scaling.spread
-        return self._solution.coef[..., 1 : 1 + spread.shape[-1]] / spread
+        return jnp.divide(*aligned(self._solution.coef[..., 1 : 1 + spread.shape[-1]], spread))
 
     @property
     def _coded(self) -> Array:
@@ -98,7 +102,7 @@ class LinearModel(Model):
 
     @property
     def _centre(self) -> Array:
-        return self._solution.scaling.centre + self._features.dense_origin()
+        return jnp.add(*aligned(self._solution.scaling.centre, self._features.dense_origin()))
 
     @property
     def _names(self) -> tuple[str, ...]:
@@ -117,10 +121,10 @@ class LinearModel(Model):
         if matrix.dtype == jnp.float64:  # precise enough to spare a centred copy of the matrix
             level -= dot(self._slopes, centre)
         else:
-            matrix -= centre
+            matrix -= centre[None]
         eta = level[..., None] + inner(self._slopes, matrix)
         eta += sum_of_effects(self._coded, inputs.codes, inputs.levels)
-        eta += 0 if offset is None else offset
+        eta = eta if offset is None else jnp.add(*aligned(eta, offset))
         mu = self._likelihood.link.inverse(jnp.where(self.status[..., None] == Status.OK, eta, 1))
         return jnp.where(self._is_undetermined(inputs.dense, mu.shape), jnp.nan, mu)
 
@@ -175,9 +179,10 @@ class LinearModel(Model):
             *fit,
             self.family,
             self._likelihood.link_name,
-            *self._credibilities(data.x, hessian.weight, inverse, fit[1]),
+            *self._credibilities(data.x, hessian, inverse, fit[1]),
         )
 
+    @entry_point
     def ratings(self, data: Any) -> dict[str, Rating]:
         if not self._features.factors:
             return {}
@@ -185,37 +190,44 @@ class LinearModel(Model):
         data = data.take(np.flatnonzero(live))
         weight, mu = np.asarray(data.weight, float), np.asarray(self.predict(data.x, data.offset))
         unit = "relativity" if self._likelihood.link_name == "log" else "effect"
+        curvature = weight * np.asarray(self._likelihood.expected_curvature(link.forward(mu)))
+        k, dispersion = (
+            self._features.by_factor(self._penalty.l2),
+            float(summary.dispersion * summary.overdispersion),
+        )
 
         def rating(factor: CredTerm) -> Rating:
             codes, size, name = np.asarray(data.x.codes_of(factor)), len(factor), factor.name
             sums = [np.bincount(codes, weight * v, size + 1)[:size] for v in (1, data.y, mu)]
             actual, expected = (link.forward(jnp.divide(own, sums[0])) for own in sums[1:])
-            effect, error = self.effects[name], summary.effect_error[name]
-            figures = {"z": summary.z[name], "own": effect + actual - expected, "error": error}
-            return Rating.of(
-                name, factor.levels, unit, complement=0, weight=sums[0], estimate=effect, **figures
+            effect, z = np.asarray(self.effects[name], float), np.asarray(summary.z[name], float)
+            fisher = np.bincount(codes, curvature, size + 1)[:size]
+            with np.errstate(all="ignore"):
+                effective = np.asarray(k[name], float) * z / (1 - z)
+                blur = np.where(z < 0.999, fisher / effective, 1)  # beyond 1 only in a parent
+                own = effect + np.asarray(actual - expected) * blur
+                variance = dispersion / np.where(z < 0.999, effective, fisher)
+                between = between_variance(effect / z, variance)
+            error = (
+                np.asarray(summary.effect_error[name], float) * float(summary.overdispersion) ** 0.5
             )
+            error = np.sqrt(error**2 + overshrinking(z, variance, between) + between / size)
+            figures = {"z": z, "own": own, "estimate": effect, "error": error}
+            return Rating.of(name, factor.levels, unit, complement=0, weight=sums[0], **figures)
 
         found = {factor.name: rating(factor) for factor in self._features.factors}
         return {name: found[name] for name in self.effects}
 
     def _credibilities(
-        self, x: Any, fisher_weight: Array, inverse: Inverse, dispersion: Array
+        self, x: Any, hessian: Hessian, inverse: Inverse, dispersion: Array
     ) -> tuple[dict[str, Array], dict[str, Array]]:
-        """Each factor's Z, and the errors of its effects against their weighted mean."""
-        l2, z, errors = self._penalty.l2, {}, {}
-        places = self._features.by_factor(jnp.arange(len(l2)))
-        scale = jnp.pad(self._solution.scaling.per_unit(jnp.ones_like(l2)), (1, 0))
-        for factor in self._features.factors:
-            weight, own = (
-                sum_by_level(fisher_weight, x.codes_of(factor), len(factor)),
-                places[factor.name],
-            )
-            share = jnp.zeros_like(scale).at[own + 1].set(weight / weight.sum())
-            variance = dispersion * inference.variances_around(inverse, scale, share)[own + 1]
-            z[factor.name] = self.unless_failed(weight / (weight + l2[own]))
-            errors[factor.name] = self.unless_failed(jnp.sqrt(variance))
-        return z, errors
+        """Each factor's Z, and the errors of its effects against their mean."""
+        if not (features := self._features).factors:
+            return {}, {}
+        z = credibilities(features, x, hessian.weight, features.by_factor(self._penalty.l2))
+        variances = effect_variances(features, self._solution.scaling, hessian, inverse)
+        errors = {name: jnp.sqrt(dispersion * own) for name, own in variances.items()}
+        return jax.tree.map(self.unless_failed, (z, errors))
 
 
 def all_but_penalty(learner: Any) -> Hashable:

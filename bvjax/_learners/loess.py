@@ -1,5 +1,7 @@
 """Loess in one variable."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -19,6 +21,11 @@ _REWEIGHTINGS = 3
 _MOST_ROWS = 200_000  # each prediction reads every row
 
 
+def _parameters(degree: int, span: Any) -> Any:
+    """About the trace of the smoother: a local polynomial for each span, and the ends."""
+    return 1.2 * (degree + 1) / span
+
+
 class LoessModel(Model):
     """It keeps its training rows, and fits around each point that it is asked for."""
 
@@ -26,6 +33,7 @@ class LoessModel(Model):
     _y: Array
     _weight: Array
     _windows: loess.Windows
+    _span: Array
     _degree: int = static()
 
     @property
@@ -37,6 +45,9 @@ class LoessModel(Model):
 
     def mean(self, x: Points, offset: Array | None) -> Array:
         return self.at(self._layout.variable(x, "Loess")) + (0 if offset is None else offset)
+
+    def effective_parameters(self, data: Data) -> Array:
+        return _parameters(self._degree, self._span)
 
     def at(self, points: Array) -> Array:
         rows = self._x, self._y, self._weight
@@ -66,6 +77,9 @@ class Loess(Learner):
     def is_linear(self) -> bool:
         return not self.robust
 
+    def most_parameters(self, data: Data) -> float:
+        return len(data) if is_traced(self.span) else _parameters(self.degree, float(self.span))
+
     def check(self, data: Data) -> None:
         if not is_traced((self.span, copies := data.copies)):
             rows = int(np.sum(np.asarray(copies)))
@@ -87,7 +101,9 @@ class Loess(Learner):
         weight, copies = jnp.where(has_window, weight, 1), jnp.where(has_window, copies, 1)
         windows = loess.Windows.of(x, copies, jnp.where(has_window, self.span, 1))
         status = jnp.where(data.is_valid(Gaussian()) & has_window, Status.OK, Status.INVALID)
-        model = LoessModel(status.astype(jnp.int32), layout, x, y, weight, windows, self.degree)
+        model = LoessModel(
+            status.astype(jnp.int32), layout, x, y, weight, windows, self.span, self.degree
+        )
         for _ in range(_REWEIGHTINGS * self.robust):
             model = evolve(model, _weight=weight * loess.robustness(y - model.at(x), copies))
         return model

@@ -20,6 +20,8 @@ from bvjax._learners.learner import Cohort, Fits, Learner
 from bvjax._learners.summary import Summary, goodness_of_fit
 from bvjax._solvers import polynomial
 
+_MOST_DEGREE = 500
+
 
 class PolynomialModel(Model):
     """intercept + coef₀·x + coef₁·x² + … + offset.
@@ -80,7 +82,7 @@ class Polynomial(Learner):
     degree: int = static()
 
     def __init__(self, degree: int = 1) -> None:
-        self._set(degree=as_count(degree, "degree", least=0))
+        self._set(degree=as_count(degree, "degree", least=0, most=_MOST_DEGREE))
 
     @property
     def is_linear(self) -> bool:
@@ -91,9 +93,12 @@ class Polynomial(Learner):
         # Each array is made safe on its own, so that those which replicates share stay shared.
         y = data.y_less_offset
         x, weight = map(finite_or_zero, (layout.variable(data.x, "Polynomial"), data.weight))
-        weight = jnp.where((weight > 0).any(), jnp.maximum(weight, 0), 1)
+        weight = jnp.where((weight > 0).any(), jnp.where(weight < 0, 0, weight), 1)
         fit = polynomial.solve(self.degree, x, y, weight)
         return PolynomialModel(_status(valid, fit.resolved.all()), layout, fit)
+
+    def most_parameters(self, data: Data) -> float:
+        return self.degree + 1
 
     def cohort_key(self) -> Hashable:
         return Polynomial

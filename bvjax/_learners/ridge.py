@@ -10,8 +10,9 @@ from bvjax._core.arrays import NON_NEGATIVE, Numbers, as_scalar
 from bvjax._core.data import Data
 from bvjax._core.design import refuse_factors
 from bvjax._core.families import Gaussian
+from bvjax._core.functions import watched
 from bvjax._core.links import Likelihood
-from bvjax._core.pytree import as_pytree, stack, static
+from bvjax._core.pytree import stack, static
 from bvjax._learners.dial import Dial
 from bvjax._learners.features import Features
 from bvjax._learners.learner import Cohort, Fits, Learner
@@ -43,7 +44,7 @@ class Ridge(Learner):
         self._set(
             penalty=as_scalar(penalty, "penalty", NON_NEGATIVE),
             intercept=bool(intercept),
-            basis=None if basis is None else as_pytree(basis, "basis"),
+            basis=None if basis is None else watched(basis, "basis"),
         )
 
     @property
@@ -63,6 +64,9 @@ class Ridge(Learner):
     @property
     def merges_ties(self) -> bool:
         return True
+
+    def most_parameters(self, data: Data) -> float:
+        return Features.of(data.x, self.basis, None, self.intercept).size + self.intercept
 
     def pose(self, data: Data) -> tuple[Features, Problem]:
         refuse_factors(data.x, "Ridge")

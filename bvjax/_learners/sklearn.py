@@ -107,7 +107,7 @@ class Sklearn(Learner):
 
         def fit(batch: list[list[np.ndarray]]) -> list[np.ndarray]:
             sets = [_host().Rows(*each) for each in batch]
-            fits = self._workshop.fits(digests := list(map(_host().digest, sets)), sets)
+            fits = self._workshop.fits(digests := list(map(_host().digest, sets)), sets, anew=True)
             errors = [isinstance(each, Exception) for each in fits]
             if any(errors) and sets[errors.index(True)].copies.any():
                 warnings.warn(

@@ -7,10 +7,12 @@ import numpy as np
 from jax import Array
 
 from bvjax._core.arrays import SAFE, is_traced
-from bvjax._core.data import Data
+from bvjax._core.data import Data, renumbered
 from bvjax._core.family import Family
 from bvjax._core.pytree import Pytree, static
 from bvjax._host.tables import Table, Tabular, number
+
+_PLAIN_OVERDISPERSION = 1.1
 
 
 class Summary(Tabular, Pytree):
@@ -19,6 +21,7 @@ class Summary(Tabular, Pytree):
     An aliased column has coefficient 0 and standard error NaN, as has one that `l1` holds at 0.
     `z` gives each `cred` factor the credibility of its levels, in the order of `model.levels`,
     and `effect_error` the standard errors of their `model.effects`, against the mean effect.
+    `overdispersion`, at least 1, is how far the rows or groups scatter beyond the `dispersion`.
     """
 
     names: tuple[str, ...] = static()
@@ -27,6 +30,7 @@ class Summary(Tabular, Pytree):
     deviance: Array
     dispersion: Array
     df_residual: Array
+    overdispersion: Array
     _family: Family = static()
     _link: str = static()
     z: dict[str, Array] = dataclasses.field(default_factory=dict)
@@ -37,6 +41,10 @@ class Summary(Tabular, Pytree):
             return None
         coef = np.asarray(self.coef, float)
         columns = {"coef": coef, "std error": np.asarray(self.std_error)}
+        if self.overdispersion > _PLAIN_OVERDISPERSION:
+            columns["with overdispersion"] = (
+                columns["std error"] * float(self.overdispersion) ** 0.5
+            )
         if self._link == "log":
             columns["relativity"] = np.exp(coef)
         rows = [
@@ -56,12 +64,21 @@ class Summary(Tabular, Pytree):
 
 def goodness_of_fit(
     family: Family, data: Data, mu: Array, rank: Array
-) -> tuple[Array, Array, Array]:
-    """The deviance, the dispersion and the residual degrees of freedom."""
+) -> tuple[Array, Array, Array, Array]:
+    """The deviance, the dispersion, the residual degrees of freedom and the overdispersion."""
     live = data.weight > 0
     y, mu = jnp.where(live, data.y, SAFE), jnp.where(live, mu, SAFE)
     freedom = data.copies.sum() - rank
     pearson = jnp.sum(data.weight * (y - mu) ** 2 / family.variance_function(mu))
     estimate = jnp.where(freedom > 0, pearson / freedom, jnp.nan)
     dispersion = jnp.ones(()) if family.has_unit_dispersion else estimate
-    return jnp.sum(data.weight * family.unit_deviance(y, mu)), dispersion, freedom
+    deviance = jnp.sum(data.weight * family.unit_deviance(y, mu))
+    if data.groups is None and not family.has_unit_dispersion:
+        return deviance, dispersion, freedom, jnp.ones(())
+    # Unlike Pearson's ratio, this one is not carried by rows of tiny exposure.
+    residual = data.weight * (y - mu) / jnp.sqrt(jnp.maximum(data.copies, 1))
+    if data.groups is not None:
+        residual = jnp.bincount(renumbered(data.groups), residual, length=len(data))
+    expected = dispersion * jnp.sum(data.weight * family.variance_function(mu))
+    ratio = jnp.sum(residual**2) / expected * data.copies.sum() / freedom
+    return deviance, dispersion, freedom, jnp.where((ratio > 1) & (freedom > 0), ratio, 1)

@@ -17,6 +17,7 @@ from bvjax._core.model import Layout, Model
 from bvjax._core.pytree import evolve, static
 from bvjax._core.sorting import argsort
 from bvjax._core.status import Status
+from bvjax._core.tangents import with_absent_rows
 from bvjax._learners.learner import Learner, columns_drawn
 from bvjax._solvers.tree import Grower, Splits
 
@@ -58,8 +59,7 @@ class Tree(Learner):
     _features: float = static()
 
     def __init__(self, depth: int = 3, *, family: Family = Gaussian(), min_leaf: int = 1) -> None:
-        if (depth := as_count(depth, "depth", least=0)) > _MOST_DEPTH:
-            raise ValueError(f"`depth` can be at most {_MOST_DEPTH}, not {depth}.")
+        depth = as_count(depth, "depth", least=0, most=_MOST_DEPTH)
         family, min_leaf = as_family(family, "family"), as_count(min_leaf, "min_leaf", least=1)
         self._set(depth=depth, family=family, min_leaf=min_leaf, _features=1.0)
 
@@ -92,8 +92,16 @@ class Tree(Learner):
         order = _order(data) if head_start is None else head_start
         splits, leaf = grower.grow(order, key if tried < x.shape[1] else None)
 
-        size, total = (sum_by_level(own, leaf, grower.nodes) for own in (weight, weight * y))
-        means = jnp.where(size > 0, total, SAFE) / jnp.where(size > 0, size, 1)
+        # Around a level, so that float32 sums keep their digits.
+        level = lax.stop_gradient(y[weight.argmax()]) * (self.family == Gaussian())
+        y -= level
+
+        def leaf_sums(rows: tuple[Splits, Array, Array], weight: Array) -> Array:
+            return _sums(rows[2], weight, rows[0].leaves(rows[1]), grower.nodes)
+
+        sums = _sums(y, jnp.where(weight > 0, weight, 0), leaf, grower.nodes)
+        size, total = with_absent_rows(leaf_sums, sums, (splits, x, y), weight)
+        means = jnp.where(size > 0, level + total / jnp.where(size > 0, size, 1), SAFE)
         is_inside = self.family.means.holds(means).all()
         status = jnp.where(valid, jnp.where(is_inside, Status.OK, Status.SEPARATED), Status.INVALID)
         means = jnp.where(is_inside, means, SAFE)
@@ -101,7 +109,7 @@ class Tree(Learner):
 
     def _without_offset(self, data: Data, valid: Array) -> tuple[Array, Array]:
         """Outcomes and weights that have the same deviance without it."""
-        live = valid & (data.weight > 0)
+        live = valid & ((data.weight > 0) | data.is_mildly_absent(self.family))
         y, weight = jnp.where(live, data.y, SAFE), jnp.where(live, data.weight, 0)
         if data.offset is None:
             return y, weight
@@ -110,6 +118,10 @@ class Tree(Learner):
         if isinstance(self.family, PowerFamily):
             return y * jnp.exp(-offset), weight * jnp.exp((2 - self.family.power) * offset)
         return y - offset, weight
+
+
+def _sums(y: Array, weight: Array, leaf: Array, nodes: int) -> Array:
+    return jnp.stack([sum_by_level(own, leaf, nodes) for own in (weight, weight * y)])
 
 
 def _require_offsets(family: Family) -> None:

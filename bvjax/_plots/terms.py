@@ -134,9 +134,11 @@ def _figures(results: list[Decomposition], terms: Sequence[str] | None) -> dict[
 def _less_best(figures: dict[str, np.ndarray], sweep: Sweep) -> dict[str, np.ndarray]:
     if sweep.best is None:
         raise ValueError("Every setting has failed replicates, so none is the best.")
-    paired = np.asarray(sweep.se_vs_best)
+    paired, best = np.asarray(sweep.se_vs_best), np.asarray(sweep.best_within)
     return {
-        name: np.array([value - value[sweep.best], paired * (name in ("total", "explainable"))])
+        name: np.array(
+            [value - np.append(value, np.nan)[best], paired * (name in ("total", "explainable"))]
+        )
         for name, (value, _) in figures.items()
     }
 

@@ -18,7 +18,7 @@ from bvjax._report.page import Page
 
 _CREDIBILITY = (
     "Z is the weight on a level's own experience, after the other terms; the rest goes to the "
-    "complement. The intervals take k and the overall level as known."
+    "complement. The intervals allow for overdispersion, and for a k that is too large."
 )
 
 
@@ -32,6 +32,7 @@ def relativities(page: Page, learner: GLM, train: Data) -> None:
         return
     summary = model.summary(train)
     coef, error_of = np.asarray(summary.coef), np.asarray(summary.std_error)
+    error_of = error_of * float(summary.overdispersion) ** 0.5
     figures = coef[:, None] + ERRORS_IN_95_PERCENT * error_of[:, None] * [0, -1, 1]
     figures[:, 0] = coef  # an aliased column has a value, but no interval
     with np.errstate(over="ignore"):
@@ -43,7 +44,9 @@ def relativities(page: Page, learner: GLM, train: Data) -> None:
     if np.any(np.asarray(learner.penalty)):
         notes += [f"All are shrunk by a penalty of {brief(learner.penalty)}."]
     notes += [f"Levels are against the base: {bases}."] if bases else []
-    notes += [f"The intervals take the dispersion to be {float(summary.dispersion):.4g}."]
+    notes += [
+        f"The intervals take the dispersion to be {float(summary.dispersion * summary.overdispersion):.4g}."
+    ]
     header = ["term", "relativity" if is_log else "coefficient", "95% from", "to"]
     title = (
         f"{learner.family} with {learner.likelihood.link_name} link, on {train.copies.sum():,} rows"

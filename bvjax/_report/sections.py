@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from bvjax._core.data import Data
-from bvjax._host.tables import Table, with_error
 from bvjax._learners.glm import GLM
 from bvjax._plots.terms import tradeoff
 from bvjax._report.factors import by_factor
@@ -39,22 +38,16 @@ def decomposition(page: Page, result: Decomposition | Sweep) -> None:
 
 
 def _against_the_best(page: Page, result: Sweep) -> None:
-    errors = np.asarray(result.explainable if result.total is None else result.total)
-    pairs = zip(errors - errors[result.best], np.asarray(result.se_vs_best), strict=True)
-    rows = [[label, *with_error(*pair)] for label, pair in zip(result.labels(), pairs, strict=True)]
-    rows = [row for row, failed in zip(rows, result.failed.tolist(), strict=True) if not failed]
-    header = [", ".join(result.settings[0]), "excess error", "std error"]
-    note = "Settings share their training sets and scored rows, so differences are the surer."
-    note += " A setting within two standard errors of the best may be as good."
+    note = "Settings share their training sets and scored rows, so “vs best” is the surer figure."
+    page.add("p", f"{note} A setting within two of its standard errors of 0 may be as good.")
     terms = [name for name in describe.main_terms(result) if name not in ("noise", "train_error")]
     draw = functools.partial(tradeoff, result, terms=terms, relative=True)
     page.picture(draw, "The terms, less those of the best setting")
-    page.table(Table("Against the best", header, rows, [note]))
 
 
 def _glossary(page: Page, result: Decomposition) -> None:
     page.add("p", " ".join(_MEANINGS.get(name, "") for name in describe.main_terms(result)).strip())
-    if result.total is not None and result.variance is not None and result.total > 0:
+    if result.total is not None and result.variance is not None and result.total > result.variance:
         share = f"{100 * result.variance / result.total:.2g}% of the total"
         caveat = f"But {result.failed:,} of the fits failed, so it is in truth higher."
         page.add("p", f"Variance makes up {share}. {caveat if result.failed else ''}")

@@ -9,12 +9,17 @@ import numpy as np
 from jax import Array
 
 from bvjax._core.arrays import is_traced
+from bvjax._core.entry import entry_point
 from bvjax._core.pytree import Pytree, evolve, static
 from bvjax._host import extras
 from bvjax._host.labels import encode_labels, in_declared_order
 from bvjax._host.tables import Table, Tabular
 from bvjax._results import describe
+from bvjax._results.errors import VARIANCES, overstates_variance, standard_errors
 from bvjax._results.terms import Evidence, Scoring
+
+_OF_RESAMPLES = (*VARIANCES, "bias2_plus_noise")
+_MOST_SEGMENT_CELLS = 500_000_000
 
 
 class Terms(Pytree):
@@ -67,6 +72,7 @@ class Result(Tabular, Terms):
     replicates: Array
     failed: Array
     heavy_tailed: Array
+    _is_overstated: Array
     _evidence: Evidence
     _conditional: bool = static()
 
@@ -75,6 +81,7 @@ class Result(Tabular, Terms):
         """The `loss`, and the `weight` of each scored point."""
         return self._evidence.scoring
 
+    @entry_point
     def drop_failed(self) -> Self:
         """The figures over the replicates that did not fail.
 
@@ -82,6 +89,7 @@ class Result(Tabular, Terms):
         """
         return evolve(self, **vars(conclude(self._evidence, conditional=True)))
 
+    @entry_point
     def by(self, labels: Any) -> dict[Any, Self]:
         """The terms of each segment of the scored points, given a label for each point.
 
@@ -89,6 +97,12 @@ class Result(Tabular, Terms):
         """
         weight = np.asarray(self.scoring.weight)
         distinct, codes = encode_labels(labels, "labels", weight.shape[-1])
+
+        if len(distinct) * weight.size > _MOST_SEGMENT_CELLS:
+            raise ValueError(
+                f"`by` takes at most {_MOST_SEGMENT_CELLS:,} segments × points × settings, and "
+                f"there are {len(distinct):,} segments. Group the labels, or read `pointwise`."
+            )
 
         def segment(code: int) -> Any:
             evidence = self._evidence.within(jnp.asarray(weight * (codes == code)))
@@ -105,6 +119,7 @@ class Result(Tabular, Terms):
 class Decomposition(Result):
     """Expected error, split into its terms."""
 
+    @entry_point
     def to_frame(self) -> Any:
         """A pandas table with a row for each known term."""
         known = describe.known_terms(self)
@@ -113,6 +128,7 @@ class Decomposition(Result):
         pandas = extras.load("pandas")
         return pandas.DataFrame(table, pandas.Index(known, name="term"))
 
+    @entry_point
     def table(self) -> Table | None:
         if not self._is_printable or self.failed.ndim:
             return None
@@ -125,17 +141,9 @@ def _conclude(evidence: Evidence, conditional: bool) -> dict[str, Any]:
         return jax.vmap(lambda one: _conclude(one, conditional))(evidence)
     scoring, spread, terms = evidence.scoring, evidence.spread, evidence.terms()
     means = {name: scoring.mean(term) for name, term in terms.items()}
-    # First-order errors vanish with the bias, where the centroid's own error takes over.
-    variance = means.get("variance", 0)
-    floor = jnp.where(evidence.survivors > 0, 2**0.5 * variance / evidence.survivors, 0)
-    floored = ["bias2", "bias2_plus_noise", "variance"]
-    errors = {
-        name: scoring.standard_error(term, floor if name in floored else 0.0)
-        for name, term in terms.items()
-    }
+    errors = standard_errors(*jax.lax.stop_gradient((evidence, terms)))
     if spread.train_error is not None:
         means["train_error"] = spread.train_error.value
-        errors["train_error"] = jnp.linalg.norm(spread.train_error.errors)
 
     centroid, truth = None if spread.centroid is None else spread.centroid.value, scoring.truth
     pointwise = {name: term.pointwise for name, term in terms.items()}
@@ -147,8 +155,13 @@ def _conclude(evidence: Evidence, conditional: bool) -> dict[str, Any]:
     failed = replicates - evidence.survivors
     # A factor, since `where` would give a gradient of 0, which looks like an optimum.
     void = (failed > 0) & ((evidence.survivors == 0) | (not conditional))
-    means, errors, pointwise = jax.tree.map(
-        lambda values: values * jnp.where(void, jnp.nan, 1), (means, errors, pointwise)
+    is_overstated = overstates_variance(evidence, terms) & ~void
+    means, errors, pointwise = (
+        {
+            name: values * jnp.where(void | is_overstated & (name in _OF_RESAMPLES), jnp.nan, 1)
+            for name, values in figures.items()
+        }
+        for figures in (means, errors, pointwise)
     )
     unknown = dict.fromkeys(describe.TERMS)
     return (
@@ -161,7 +174,8 @@ def _conclude(evidence: Evidence, conditional: bool) -> dict[str, Any]:
             ),
             "replicates": replicates,
             "failed": failed,
-            "heavy_tailed": spread.heavy_tailed,
+            "heavy_tailed": spread.heavy_tailed & ~is_overstated,
+            "_is_overstated": is_overstated,
         }
     )
 

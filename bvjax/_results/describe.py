@@ -1,7 +1,7 @@
 """Results in words and tables."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,10 @@ TERMS = {
     "total": "total",
     "train_error": "training error",
 }
+_OVERSTATED = (
+    "Resamples overstate the variance of a fit with so many parameters for its rows, so `variance` "
+    "and `bias2_plus_noise` are NaN; `total` stands. Use Simulation.from_model, or --truth."
+)
 _HEAVY_TAILS = "a few replicates carry the variance, so neither it nor its error can be trusted."
 
 
@@ -48,31 +52,49 @@ def decomposition(result: Any) -> Table:
     ]
     notes = [_failure_note(result)] if result.failed else []
     notes += [f"Heavy tails: {_HEAVY_TAILS}"] if result.heavy_tailed else []
+    notes += [_OVERSTATED] if result._is_overstated else []
     return Table(_title(result), ["", "value", "std error"], rows, notes)
 
 
-def sweep(result: Any, names: str, labels: Sequence[str], best: int | None) -> Table:
-    shown = main_terms(result)
-    pairs = [np.array([getattr(result, name), getattr(result.se, name)]).T for name in shown]
-    failed, heavy = np.asarray(result.failed), np.asarray(result.heavy_tailed)
+def sweep(result: Any, shown: Any) -> Table:
+    """`shown` is the `result` without any replicates that failed."""
+    terms, best = main_terms(shown), np.asarray(result.best_within)
+    pairs = [np.array([getattr(shown, name), getattr(shown.se, name)]).T for name in terms]
+    excess = np.array([result.vs_best, result.se_vs_best]).T
+    failed, heavy = np.asarray(shown.failed), np.asarray(shown.heavy_tailed)
+    has_rival = np.bincount(result._grid.sources)[result._grid.sources] >= min(len(result), 2)
+
+    def versus(i: int) -> str:
+        if np.isnan(excess[i, 0]) or not has_rival[i]:
+            return "–"
+        return "best" if best[i] == i else " ± ".join(with_error(*excess[i].tolist()))
 
     def remarks(i: int) -> str:
-        flags = {"best": i == best, f"{failed[i]:,} failed": failed[i], "heavy tails": heavy[i]}
+        flags = {f"{failed[i]:,} failed": failed[i], "heavy tails": heavy[i]}
         return ", ".join(flag for flag, applies in flags.items() if applies)
 
     rows = [
-        [label, *(" ± ".join(with_error(*pair[i].tolist())) for pair in pairs), remarks(i)]
-        for i, label in enumerate(labels)
+        [
+            label,
+            *(" ± ".join(with_error(*pair[i].tolist())) for pair in pairs),
+            versus(i),
+            remarks(i),
+        ]
+        for i, label in enumerate(result.labels())
     ]
-    notes = [_failure_note(result)] if failed.any() else []
+    notes = [_failure_note(shown)] if failed.any() else []
     notes += [f"Heavy tails: {_HEAVY_TAILS}"] if heavy.any() else []
-    return Table(_title(result), [names, *(TERMS[name] for name in shown), ""], rows, notes)
+    notes += [_OVERSTATED] if shown._is_overstated.any() else []
+    header = [", ".join(result.settings[0]), *(TERMS[name] for name in terms), "vs best", ""]
+    return Table(_title(shown), header, rows, notes)
 
 
 def warn_of_failures(result: Any, labels: Callable[[], list[str]] | None = None) -> None:
     """One warning for a whole run, addressed to the caller of the verb."""
     if is_traced(result.failed):
         return
+    if np.any(np.asarray(result._is_overstated)):
+        warnings.warn(_OVERSTATED, RuntimeWarning, stacklevel=4)
     if np.any(failed := np.asarray(result.failed)):
         where = ""
         if labels is not None:
@@ -82,13 +104,13 @@ def warn_of_failures(result: Any, labels: Callable[[], list[str]] | None = None)
             f"{failed.sum():,} of {np.sum(result.replicates):,} replicates failed{where}, so the "
             f"terms are NaN. {_causes(result)} drop_failed() gives the figures over the others."
         )
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
 def warn_of_void_risk(outcomes: Any) -> None:
     if not is_traced(outcomes) and (failed := np.asarray(outcomes)[1:].sum()):
         message = f"{failed:,} of the replicates failed, so the risk is NaN. {causes(outcomes)}"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
 def _shown_terms(result: Any) -> list[str]:

@@ -10,13 +10,15 @@ import numpy as np
 from jax import Array
 
 from bvjax._core.arrays import is_traced
+from bvjax._core.entry import entry_point
 from bvjax._core.pytree import brief, static
 from bvjax._core.status import FitError
 from bvjax._host import extras
 from bvjax._host.tables import Table
 from bvjax._results import describe
 from bvjax._results.decomposition import Decomposition, Result
-from bvjax._results.terms import Evidence
+from bvjax._results.errors import paired_error
+from bvjax._results.terms import Evidence, Term
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,6 +26,7 @@ class _Grid:
     """Settings can be anything, arrays too, so they are compared by identity."""
 
     settings: Sequence[dict[str, Any]]
+    sources: np.ndarray  # a number for each, shared by those on one source
 
 
 class Sweep(Result):
@@ -34,9 +37,15 @@ class Sweep(Result):
 
     @classmethod
     def of(
-        cls, stacked: Decomposition, learners: Sequence[Any], settings: Sequence[dict[str, Any]]
+        cls,
+        stacked: Decomposition,
+        pairs: Sequence[tuple[Any, Any]],
+        settings: Sequence[dict[str, Any]],
     ) -> "Sweep":
-        return cls(**vars(stacked), _learners=tuple(learners), _grid=_Grid(settings))
+        """From the (learner, source) `pairs` that the `settings` made."""
+        sources = np.unique([id(source) for _, source in pairs], return_inverse=True)[1]
+        learners = tuple(learner for learner, _ in pairs)
+        return cls(**vars(stacked), _learners=learners, _grid=_Grid(settings, sources))
 
     @property
     def settings(self) -> list[dict[str, Any]]:
@@ -55,11 +64,25 @@ class Sweep(Result):
         return self._learners[self.best]
 
     @property
+    @entry_point
+    def best_within(self) -> Array:
+        """For each setting, the best among those on the same source; −1 if all have failures."""
+        error = self.total if self.explainable is None else self.explainable
+        return _least(error, self.failed, self._grid.sources)
+
+    @property
+    def vs_best(self) -> Array:
+        """Each setting's error less that of its `best_within`."""
+        return self._against_best()[0]
+
+    @property
     def se_vs_best(self) -> Array:
-        """The standard error of each setting's error less the best's, paired by training set."""
-        best = self._best()
-        unknown = (best < 0) | jnp.isnan(self._error)
-        return jnp.where(unknown, jnp.nan, _paired_errors(self._evidence, best))
+        """The standard error of that difference, paired by training set and scored point."""
+        return self._against_best()[1]
+
+    @entry_point
+    def _against_best(self) -> tuple[Array, Array]:
+        return _paired(self._evidence, self.best_within, self._error)
 
     def __len__(self) -> int:
         return len(self._grid.settings)
@@ -67,6 +90,7 @@ class Sweep(Result):
     def __iter__(self) -> Iterator[Decomposition]:
         return (self[i] for i in range(len(self)))
 
+    @entry_point
     def __getitem__(self, index: int) -> Decomposition:
         names = [field.name for field in dataclasses.fields(Decomposition)]
         stacked = Decomposition(**{name: getattr(self, name) for name in names})
@@ -84,15 +108,16 @@ class Sweep(Result):
         table = {name: [row[name] for row in self.settings] for name in self.settings[0]}
         for name in describe.known_terms(self):
             table |= {name: getattr(self, name), f"{name}_se": getattr(self.se, name)}
-        table |= {name: getattr(self, name) for name in ["se_vs_best", "failed", "heavy_tailed"]}
+        others = ["vs_best", "se_vs_best", "failed", "heavy_tailed"]
+        table |= {name: getattr(self, name) for name in others}
         host = {name: np.asarray(v) if isinstance(v, Array) else v for name, v in table.items()}
         return extras.load("pandas").DataFrame(host)
 
+    @entry_point
     def table(self) -> Table | None:
         if not self._is_printable or self.failed.ndim != 1:
             return None
-        shown = self.drop_failed() if self.failed.any() else self
-        return describe.sweep(shown, ", ".join(self.settings[0]), self.labels(), self.best)
+        return describe.sweep(self, self.drop_failed() if self.failed.any() else self)
 
     @property
     def _error(self) -> Array:
@@ -101,13 +126,19 @@ class Sweep(Result):
         return error
 
     def _best(self) -> Array:
-        return _least(self._error, self.failed)
+        if not self._grid.sources.any():  # then the noise is the same, and float32 need not add it
+            return self.best_within[0]
+        return _least(self._error, self.failed, 0 * self._grid.sources)[0]
 
 
 @jax.jit
-def _least(error: Array, failed: Array) -> Array:
-    eligible = (failed == 0) & ~jnp.isnan(error)
-    return jnp.where(eligible.any(), jnp.where(eligible, error, jnp.inf).argmin(), -1)
+def _least(error: Array, failed: Array, sources: Array) -> Array:
+    """For each entry, the first with the least error among those of its source, or −1."""
+    size, eligible = len(error), (failed == 0) & ~jnp.isnan(error)
+    least = jax.ops.segment_min(jnp.where(eligible, error, jnp.inf), sources, size)[sources]
+    places = jnp.where(eligible & (error == least), jnp.arange(size), size)
+    best = jax.ops.segment_min(places, sources, size)[sources]
+    return jnp.where(best < size, best, -1)
 
 
 @jax.jit
@@ -116,11 +147,14 @@ def _pick(stacked: Decomposition, index: Array) -> Decomposition:
 
 
 @jax.jit
-def _paired_errors(evidence: Evidence, best: Array) -> Array:
-    def error(one: Evidence) -> Any:
+def _paired(evidence: Evidence, best: Array, errors: Array) -> tuple[Array, Array]:
+    def error(one: Evidence) -> Term:
         terms = one.terms()
-        return terms.get("total") or terms["explainable"]
+        return terms.get("explainable") or terms["total"]
 
-    errors = jax.vmap(error)(evidence)
-    least = jax.tree.map(lambda leaf: leaf[best], errors)
-    return jax.vmap(lambda one, term: one.scoring.standard_error(term - least))(evidence, errors)
+    def against(one: Evidence, difference: Term) -> tuple[Array, Array]:
+        return one.scoring.mean(difference), paired_error(one, difference)
+
+    terms = jax.vmap(error)(evidence)
+    found = jax.vmap(against)(evidence, terms - jax.tree.map(lambda leaf: leaf[best], terms))
+    return jax.tree.map(lambda own: jnp.where((best < 0) | jnp.isnan(errors), jnp.nan, own), found)

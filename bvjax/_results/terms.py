@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from bvjax._core.arrays import SAFE
-from bvjax._core.blocks import dot
+from bvjax._core.arrays import SAFE, aligned
+from bvjax._core.blocks import dot, norm
 from bvjax._core.data import renumbered
 from bvjax._core.family import Family
 from bvjax._core.moments import Estimate, Spread
@@ -45,23 +45,33 @@ class Scoring(Pytree):
         return self.weight / self.weight.sum()
 
     def safe(self, values: Array) -> Array:
-        """`values`, made harmless at the points that have no weight."""
-        return jnp.where(self.weight == 0, SAFE, values)
+        """`values`, made harmless where need be at the points that have no weight."""
+        weight, values = aligned(self.weight, values)
+        return jnp.where((weight == 0) & ~self.loss.outcomes.holds_mildly(values), SAFE, values)
 
     def mean(self, term: Term) -> Array:
         return jnp.sum(self.share * term.pointwise)
 
     def standard_error(self, term: Term, least: Array | float = 0.0) -> Array:
         """The error from the replicates, at `least` that, and from any sampling of the points."""
-        square = jnp.maximum(jnp.sum(term.errors**2), least**2)
-        if self.is_sample:
-            pull, weight = self.share * (term.pointwise - self.mean(term)), self.weight
-            if self.groups is not None:
-                groups = renumbered(self.groups)
-                pull, weight = (jnp.bincount(groups, v, length=len(v)) for v in (pull, weight))
-            units = jnp.sum(weight > 0)
-            square += jnp.sum(pull**2) * units / (units - 1)
-        return jnp.sqrt(square)
+        error = jnp.maximum(norm(term.errors), least)
+        if not self.is_sample:
+            return error
+        pull, weight = self.share * (term.pointwise - self.mean(term)), self.weight
+        if self.groups is not None:
+            groups = renumbered(self.groups)
+            pull, weight = (jnp.bincount(groups, v, length=len(v)) for v in (pull, weight))
+        units = jnp.sum(weight > 0)
+        return jnp.hypot(error, norm(pull) * jnp.sqrt(units / (units - 1)))
+
+
+class Sample(Pytree):
+    """What the fit to the real data says of how another sample would differ."""
+
+    relative_error: Array  # of the variance
+    train_error: Array
+    train_error_se: Array
+    parameter_share: Array  # effective parameters for each row, or 0 if they cannot be counted
 
 
 class Evidence(Pytree):
@@ -73,6 +83,7 @@ class Evidence(Pytree):
     scoring: Scoring
     spread: Spread
     reference: Estimate | None = None
+    sample: Sample | None = None
 
     @property
     def survivors(self) -> Array:
@@ -121,7 +132,18 @@ class Evidence(Pytree):
     def within(self, weight: Array) -> "Evidence":
         """The same evidence under other weights. The training error has no segments."""
         spread = evolve(self.spread, train_error=None)
-        return evolve(self, scoring=evolve(self.scoring, weight=weight), spread=spread)
+        if (sample := self.sample) is not None:
+            # A segment's fit may rest on its own share of the training rows alone.
+            share = weight.sum(axis=-1) / self.scoring.weight.sum(axis=-1)
+            sample = evolve(sample, relative_error=sample.relative_error / jnp.sqrt(share))
+        return evolve(
+            self, scoring=evolve(self.scoring, weight=weight), spread=spread, sample=sample
+        )
+
+    def replicates_total(self) -> Term:
+        """The replicates' own mean deviance from the outcomes."""
+        assert self.spread.variance is not None and self.scoring.y is not None
+        return self._term(self.spread.variance) + self._distance_to_centroid(self.scoring.y)
 
     def _term(self, estimate: Estimate) -> Term:
         return Term(estimate.value, dot(estimate.errors, self.scoring.share))

@@ -30,6 +30,7 @@ def batch_gradient(problem: Problem, coef: Array, dtype: DTypeLike) -> tuple[Arr
             return jnp.where(weight > 0, weight * values, 0)
 
         if not columns.levels:
+            y, weight, offset = map(jnp.atleast_2d, (y, weight, offset))
             score = weighted(likelihood.score(y, dot(slopes.T, z) + offset))
             return [sums[0] + inner(score, z), *sums[1:]]
         # With replicates last, a row reads and adds to its level's in whole vectors.

@@ -60,7 +60,7 @@ class CellColumns(Columns):
 
     def moments(self, weight: Array, score: Array) -> tuple[Array, Array]:
         def summand(block: Any, weight: Array, score: Array) -> list[Array]:
-            each = jnp.vstack([weight, score, block.z * weight])
+            each = jnp.vstack([weight, score, block.z * weight[None]])
             return [block._by_cell(each.T), inner(each, block.z)]
 
         by_cell, within = self.sum_blocks(summand, weight, score)

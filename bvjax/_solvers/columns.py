@@ -128,7 +128,7 @@ class Scaling(Pytree):
 
         (mean,) = means(lambda x: x)
         centre = mean * intercept
-        spread, fraction = means(lambda x: jnp.abs(x - centre), lambda x: x - jnp.floor(x))
+        spread, fraction = means(lambda x: jnp.abs(x - centre[None]), lambda x: x - jnp.floor(x))
         # A dummy stays 0 outside its level, so the rounding of other rows cannot drown it.
         centre = jnp.where(jnp.abs(centre) > spread, centre, 0)
         # A column that rounding alone keeps off its centre is left unscaled.
@@ -139,7 +139,9 @@ class Scaling(Pytree):
         return cls(centre, spread, jnp.where(is_exact, 0, eps * jnp.abs(mean) / spread), intercept)
 
     def columns(self, x: Inputs) -> Columns:
-        scaled = finite_or_zero((finite_or_zero(x.dense) - self.centre) * (1 / self.spread))
+        scaled = finite_or_zero(
+            (finite_or_zero(x.dense) - self.centre[None]) * (1 / self.spread[None])
+        )
         z = jnp.pad(scaled.T, ((1, 0), (0, 0)), constant_values=float(self.intercept))
         return Columns(z, x.codes, x.levels)
 
@@ -178,13 +180,13 @@ def sum_of_effects(effects: Array, codes: tuple[Array, ...], levels: tuple[int, 
 
 def gram(z: Float[Array, "k n"], weight: Float[Array, " n"]) -> Float[Array, "k k"]:
     """Z·diag(weight)·Zᵀ. Under a `vmap` of the weights it is still one matrix product."""
-    return inner(z * weight, z)
+    return inner(z * weight[None], z)
 
 
 def moments_of(z: Array, weight: Array, score: Array) -> tuple[Array, Array]:
     """`gram` and Z·score from one product: the latter takes a row that symmetry can restore."""
     is_first = jnp.arange(len(z))[:, None] == 0
-    product = inner(jnp.where(is_first, score, z * weight), z)
+    product = inner(jnp.where(is_first, score, z * weight[None]), z)
     first = jnp.where(is_first.T, jnp.sum(weight * z[0] ** 2), product[:, 0])
     return jnp.where(is_first, first, product), product[0]
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from bvjax._core.arrays import REAL
 from bvjax._core.blocks import sum_by_level
 from bvjax._core.pytree import Pytree
 
@@ -14,30 +15,37 @@ _MAX_ITERATIONS = 100
 
 
 class Experience(Pytree):
-    """What the rows say of each level. Means are less `origin`, and 0 in an empty level."""
+    """What the rows say of each level. Outcomes are less `origin`; a mean is 0 in an empty level."""
 
     origin: Float[Array, ""]
     weight: Float[Array, " levels"]
-    mean: Float[Array, " levels"]
+    total: Float[Array, " levels"]
     squares: Float[Array, ""]  # of the rows around their levels' means
     freedom: Int[Array, ""]
 
     @classmethod
     def of(cls, codes: Array, y: Array, weight: Array, rows: Array, levels: int) -> "Experience":
         origin = lax.stop_gradient(_average(y, weight))
-        y = jnp.where(weight > 0, y - origin, 0)
-        total = sum_by_level(weight, codes, levels)
-        mean = _ratio(sum_by_level(weight * y, codes, levels), total)
-        squares = jnp.sum(weight * (y - jnp.take(mean, codes, mode="clip")) ** 2)
-        return cls(origin, total, mean, squares, rows - jnp.sum(total > 0))
+        y = jnp.where((weight > 0) | REAL.holds_mildly(y - origin), y - origin, 0)
+        size, total = (sum_by_level(own, codes, levels) for own in (weight, weight * y))
+        squares = jnp.sum(weight * (y - jnp.take(_ratio(total, size), codes, mode="clip")) ** 2)
+        return cls(origin, size, total, squares, rows - jnp.sum(size > 0))
+
+    @property
+    def mean(self) -> Float[Array, " levels"]:
+        return _ratio(self.total, self.weight)
 
     def overall(self) -> Array:
-        return _average(self.mean, self.weight)
+        return _ratio(self.total.sum(), self.weight.sum())
 
-    def shrunk(self, within: Array, between: Array) -> tuple[Array, Array]:
-        """Each level's Z, and the credibility-weighted mean, which stays defined as Z goes to 0."""
-        precision = self._precision(jnp.where(within + between > 0, within, 1), between)
-        return precision * between, _average(self.mean, precision)
+    def shrunk(self, within: Array, between: Array) -> tuple[Array, Array, Array]:
+        """Each level's Z, Z times its mean, and the credibility-weighted mean.
+
+        The last stays defined as Z goes to 0, and all stay smooth as a level's weight does.
+        """
+        variance = self.weight * between + jnp.where(within + between > 0, within, 1)
+        precision, total = _ratio(self.weight, variance), _ratio(self.total, variance)
+        return precision * between, total * between, _ratio(total.sum(), precision.sum())
 
     def variances(self, *, iterate: bool) -> tuple[Array, Array]:
         """Within and between. The second is 0 where only one level has any weight."""

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
+from bvjax._core.arrays import aligned
 from bvjax._core.blocks import dot, even_size
 from bvjax._core.pytree import Pytree
 
@@ -45,19 +46,21 @@ def factorize(
     columns, usable = jnp.arange(size), jnp.pad(allowed & (noise > 0), (0, spare))
 
     def noise_in(rows: Array) -> Array:
-        return jnp.sum(rows[..., size:] ** 2 * noise, axis=-1)
+        return jnp.multiply(*aligned(rows[..., size:] ** 2, noise)).sum(axis=-1)
 
     def multiples(rows: Array, j: Array, pivot: Array) -> Array:
         """How much of row j clears its column in each later row, by symmetry."""
         gain = jnp.where(usable[j] & (pivot > noise_in(rows)), 1 / pivot, 0)
-        later = jnp.where(columns > j[..., None], rows[..., :size] * gain[..., None], 0)
+        later = jnp.where(
+            jnp.greater(*aligned(columns, j[..., None])), rows[..., :size] * gain[..., None], 0
+        )
         return jnp.pad(later, [(0, 0)] * j.ndim + [(0, spare)])
 
     def eliminate_within(panel: Array, first: Array | int) -> Array:
         def eliminate(i: Array, panel: Array) -> Array:
             row, j = panel[i], first + i
             below = multiples(row, j, row[j])
-            return panel - lax.dynamic_slice_in_dim(below, first, height)[:, None] * row
+            return panel - lax.dynamic_slice_in_dim(below, first, height)[:, None] * row[None]
 
         return lax.fori_loop(0, jnp.int32(height), eliminate, panel)
 

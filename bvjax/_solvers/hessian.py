@@ -98,7 +98,7 @@ class Hessian(Pytree):
             z = columns.z if directions is None else columns.times_exactly(directions.T)
             sums = [*moments_of(z, weight, score), *map(columns.level_sums, (score, weight))]
             if levels:
-                sums.append(jax.ops.segment_sum((z * weight).T, columns.codes[0], levels[0]))
+                sums.append(jax.ops.segment_sum((z * weight[None]).T, columns.codes[0], levels[0]))
             return sums
 
         if directions is None and not levels:

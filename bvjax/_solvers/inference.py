@@ -1,5 +1,7 @@
 """The variances of a linear model's coefficients, and the degrees of freedom that it spends."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -18,15 +20,33 @@ def variances(hessian: Hessian, inverse: Inverse, contrasts: Array) -> Array:
     return jax.lax.map(lambda c: dot(c, hessian.solve(inverse, c)), contrasts)
 
 
-def variances_around(inverse: Inverse, scale: Array, share: Array) -> Array:
-    """The variance of each of scale·β less their mean, which is weighted by `share`.
-
-    It leaves out any overlap among the levels of several coded factors.
-    """
+def variances_around(
+    hessian: Hessian, inverse: Inverse, scale: Array, shares: Sequence[Array]
+) -> list[Array]:
+    """The variance of each of scale·β less their mean, which is weighted by each of `shares`."""
     size = len(inverse.kept)
-    own = jnp.sum(inverse.whitening**2, axis=1) + jnp.pad(1 / inverse.diagonal[size:], (size, 0))
-    with_mean = scale * inverse.times(scale * share)
-    return jnp.maximum(scale**2 * own - 2 * with_mean + dot(share, with_mean), 0)
+    given_the_rest = jnp.pad(1 / inverse.diagonal[size:], (size, 0))
+    if hessian.inverts_exactly:
+        own = scale**2 * (jnp.sum(inverse.whitening**2, axis=1) + given_the_rest)
+        with_means = (scale * inverse.times(scale * share) for share in shares)
+        pairs = zip(shares, with_means, strict=True)
+        return [jnp.maximum(own - 2 * each + dot(share, each), 0) for share, each in pairs]
+
+    # Among large factors it is sampled, from fixed draws of β: all but a level's variance given
+    # the others, which is known (Sidén and others, 2018).
+    def draw(key: Array) -> tuple[Array, Array]:
+        by_row, by_prior = (
+            jnp.sqrt(own) * jax.random.rademacher(own_key, own.shape)
+            for own, own_key in zip(
+                (hessian.weight, hessian.l2), jax.random.split(key), strict=True
+            )
+        )
+        coef = hessian.solve(inverse, push := hessian.columns.sums(by_row) + by_prior)
+        return scale * coef, scale * (coef - given_the_rest * push)
+
+    whole, expected = jax.lax.map(draw, jax.random.split(jax.random.key(0), _PROBES))
+    centred = (expected - dot(whole, share)[:, None] for share in shares)
+    return [given_the_rest + jnp.mean(own**2, axis=0) for own in centred]
 
 
 def effective_rank(hessian: Hessian, inverse: Inverse) -> Array:
@@ -35,7 +55,7 @@ def effective_rank(hessian: Hessian, inverse: Inverse) -> Array:
     shrinkage = dot(l2, inverse.whitening**2).sum() + jnp.sum(l2[size:] / inverse.diagonal[size:])
     if not hessian.inverts_exactly:
         # What the overlap of large factors adds is too costly to sum, so fixed probes sample it.
-        probes = jax.random.rademacher(jax.random.key(0), (_PROBES, len(l2))) * jnp.sqrt(l2)
+        probes = jax.random.rademacher(jax.random.key(0), (_PROBES, len(l2))) * jnp.sqrt(l2[None])
         overlaps = jax.lax.map(
             lambda v: dot(v, hessian.solve(inverse, v) - inverse.times(v)), probes
         )

@@ -26,7 +26,7 @@ def sweep(matrix: Array, l1: Array, point: Array, gradient: Array, count: Array 
         best = target - jnp.clip(target, -threshold[j], threshold[j])
         column = jnp.expand_dims(matrix[j], range(1, point.ndim))
         moved = lax.dynamic_update_index_in_dim(point, best, j, 0)
-        return moved, gradient + column * (best - point[j])
+        return moved, gradient + column * (best - point[j])[None]
 
     return lax.fori_loop(jnp.int32(0), jnp.int32(count * len(l1)), update, (point, gradient))[0]
 
@@ -59,8 +59,8 @@ def minimize(matrix: Array, l1: Array, start: Array, gradient: Array) -> Array:
 
         zeros_at = room(l1, point, direction)
         lengths = jnp.append(jnp.minimum(zeros_at.min(), 1), 0.25 ** jnp.arange(4))[:, None]
-        moves = jnp.where(zeros_at <= lengths, -point, lengths * direction)
-        changes = jnp.sum(moves * (slope + dot(moves, matrix) / 2), axis=1)
+        moves = jnp.where(zeros_at[None] <= lengths, -point, lengths * direction[None])
+        changes = jnp.sum(moves * (slope[None] + dot(moves, matrix) / 2), axis=1)
         is_stationary = zeros_at.min() > 1
         point += moves[jnp.where(is_stationary, 0, changes.argmin())]
         content = active | (jnp.abs(gradient_at(point)) <= l1 * (1 + eps**0.7))

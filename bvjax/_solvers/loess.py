@@ -45,9 +45,9 @@ class Windows(Pytree):
 
     def radius(self, points: Array) -> Array:
         """The distance to the farthest neighbour, in the run that is best centred on each point."""
-        runs = jnp.searchsorted(self.low / 2 + self.high / 2, points) + jnp.array([[-1], [0]])
+        runs = jnp.searchsorted(self.low / 2 + self.high / 2, points)[None] + jnp.array([[-1], [0]])
         low, high = (jnp.take(ends, runs, mode="clip") for ends in (self.low, self.high))
-        return jnp.minimum(*jnp.maximum(points - low, high - points)) * self.stretch
+        return jnp.minimum(*jnp.maximum(points[None] - low, high - points[None])) * self.stretch
 
 
 def neighbours(rows: Any, span: Any) -> Any:
@@ -147,7 +147,7 @@ def _by_moments(
 
     @jax.checkpoint
     def on_block(block: _Queries) -> list[Array]:
-        near = _tricube((x[:, None] - block[0]) * block[1])
+        near = _tricube((x[:, None] - block[0][None]) * block[1][None])
         return [once(dot(table, near)).T for table in tables]  # or XLA turns the product round
 
     most = max(block_size(_PAIRS_PER_BLOCK) // len(x), _POINTS_PER_TILE)
@@ -177,14 +177,14 @@ def _from_moments(sums: list[Array], targets: list[Array], at: Array) -> tuple[A
 
 def _by_recurrence(degree: int, rows: _Rows, queries: _Queries) -> Array:
     """Each window in its own orthogonal polynomials, of as high a degree as its points allow."""
-    (x, y, weight), (points, radius) = (each[:, None] for each in rows), queries
+    (x, y, weight), (points, radius) = (own[:, None] for own in rows), (v[None] for v in queries)
     gap = x - points
     near = weight * _tricube(gap / jnp.where(radius > 0, radius, 1)) * (jnp.abs(gap) < radius)
     # A window of no width, or with rows only on its edge, takes the nearest rows alike.
     distance = jnp.where(weight > 0, jnp.abs(gap), jnp.inf)
-    near = jnp.where(near.any(axis=0), near, weight * (distance == distance.min(axis=0)))
+    near = jnp.where(near.any(axis=0), near, weight * (distance == distance.min(0, keepdims=True)))
     fit = polynomial.fit_along_rows(degree, gap, y, near)
-    return fit.recurrence.partial_sums(fit.coef, jnp.zeros_like(points))[-1]
+    return fit.recurrence.partial_sums(fit.coef, jnp.zeros_like(points[0]))[-1]
 
 
 def _tricube(u: Array) -> Array:

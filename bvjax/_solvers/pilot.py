@@ -62,7 +62,7 @@ class Guide(Pytree):
             spacing = leverage.sum() / wanted
             rows = jnp.searchsorted(jnp.cumsum(leverage), (jnp.arange(wanted) + 0.5) * spacing)
             copies = spacing / leverage[rows]
-        witnesses = dot(factor.whitening.T, z[:, rows]) * jnp.sqrt(curvature[rows] * copies)
+        witnesses = dot(factor.whitening.T, z[:, rows]) * jnp.sqrt(curvature[rows] * copies)[None]
         is_clear = (fit.status == Status.OK) & (is_clear & factor.clear | fit.aliased).all()
         return cls(matrix, factor, is_clear, rows, finite_or_zero(witnesses), directions)
 

@@ -12,9 +12,11 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Bool, Float
 
+from bvjax._core.arrays import REAL
 from bvjax._core.backend import block_size
-from bvjax._core.blocks import dot, flags, map_batched, once, total
+from bvjax._core.blocks import dot, flags, map_batched, once, total, weighted_mean
 from bvjax._core.pytree import Pytree, evolve
+from bvjax._core.tangents import change_in, moving
 
 _CELLS_PER_BLOCK = 2**13
 _MOST_SLIP = 0.02  # of a fitted value, in standard deviations of y
@@ -51,7 +53,7 @@ class Recurrence(Pytree):
         """The largest |dqₖ/dt| over the `live` rows of `t`, for each degree from 1."""
 
         def advance(state: tuple[Array, ...], terms: tuple[Array, ...]) -> tuple[Any, Array]:
-            (before, q, slope_before, slope), (alpha, beta, gain) = state, terms
+            (before, q, slope_before, slope), (alpha, beta, gain) = state, (v[None] for v in terms)
             after = gain * ((t - alpha) * q - beta * before)
             slope_after = gain * (q + (t - alpha) * slope - beta * slope_before)
             return (q, after, slope, slope_after), jnp.where(live, jnp.abs(slope_after), 0).max(0)
@@ -76,42 +78,51 @@ class PolynomialFit(Pytree):
 
 
 def fit_along_rows(
-    degree: int, x: Array, y: Array, weight: Array, careful: bool = True
+    degree: int, x: Array, y: Array, weight: Array, careful: bool = True, absent: bool = False
 ) -> PolynomialFit:
     """Fit along the first axis. Any further axis runs over replicates.
 
     The recurrence alone loses orthogonality at high degrees and at outlying points. A `careful`
     fit restores it at each step; the other costs a quarter, and counts such a loss as unresolved.
+    With `absent`, rows of weight 0 go through it too, for the derivative in their weights.
     """
     x, weight = jnp.broadcast_arrays(x, weight)
     live, eps = weight > 0, jnp.finfo(x.dtype).eps
-    share = weight / total(weight)
+    share = weight / total(weight)[None]
     centre = lax.stop_gradient(total(share * x))
-    radius = lax.stop_gradient(jnp.max(jnp.where(live, jnp.abs(x - centre), 0), axis=0))
+    radius = lax.stop_gradient(jnp.max(jnp.where(live, jnp.abs(x - centre[None]), 0), axis=0))
     radius = jnp.where(radius > 0, radius, 1)
-    t = jnp.where(live, (x - centre) / radius, 0)
+    t = (x - centre[None]) / radius[None]
+    if absent:
+        live |= REAL.holds_mildly(jnp.maximum(4 * jnp.abs(t), 1) ** degree * (1 + jnp.abs(y)))
+    t = jnp.where(live, t, 0)
 
     weights = once(jnp.stack([share, share * t], axis=1))
 
     def advance(state: tuple[Any, ...], k: Array) -> tuple[Any, Any]:
         basis, before, q, alpha, beta, residual = state
-        after = (t - alpha) * q - beta * before
+        after = (t - alpha[None]) * q - beta[None] * before
         if careful:
-            overlap = jax.vmap(total)(basis * (share * after))
-            after -= sum(each * own for each, own in zip(overlap, basis, strict=True))
+            overlap = jax.vmap(lambda own: total(own * (share * after)))(basis)
+            after -= sum(each[None] * own for each, own in zip(overlap, basis, strict=True))
         after = once(after)
         square, moment = total(weights * (after * after)[:, None])
-        # Once the basis spans every distinct point, care leaves only rounding of the rounding.
+        # With more degrees than distinct points, reorthogonalization leaves a norm of order eps².
         exists = square > (1e3 * eps**2) ** 2
         gain = jnp.where(exists, lax.rsqrt(jnp.where(exists, square, 1)), 0)
-        coef, after = gain * total(share * after * residual), after * gain
+        coef, after = gain * total(share * after * residual), after * gain[None]
         basis = basis.at[k + 1].set(after) if careful else None
-        state = (basis, q, after, gain**2 * moment, gain * square, once(residual - coef * after))
-        return state, (alpha, beta, gain, coef)
+        residual = once(residual - coef[None] * after)
+        return (basis, q, after, gain**2 * moment, gain * square, residual), (
+            alpha,
+            beta,
+            gain,
+            coef,
+        )
 
-    one, level, zero = live.astype(t.dtype), total(share * y), jnp.zeros_like(centre)
+    one, level, zero = live.astype(t.dtype), weighted_mean(y, share), jnp.zeros_like(centre)
     basis = jnp.zeros((degree + 1, *t.shape)).at[0].set(one) if careful else None
-    start = (basis, 0 * one, one, total(share * t), zero, jnp.where(live, y - level, 0))
+    start = (basis, 0 * one, one, total(share * t), zero, jnp.where(live, y - level[None], 0))
     (_, before, q, _, _, residual), (alpha, beta, gain, coef) = lax.scan(
         advance, start, jnp.arange(degree), unroll=1 if careful else 12
     )
@@ -121,11 +132,11 @@ def fit_along_rows(
     if careful:
         # Near an outlying point the fit can be so steep that the rounding of t moves it.
         slip = eps * dot(jnp.tri(degree), jnp.abs(coef) * recurrence.steepest(t, live))
-        resolved &= slip <= _MOST_SLIP * jnp.sqrt(squared_error[0])
+        resolved &= slip <= _MOST_SLIP * jnp.sqrt(squared_error[:1])
     else:
         # Lost orthogonality only grows, and shows against the constant.
         drift = jnp.abs(total(share * q)) + jnp.abs(total(share * before)) * (degree > 1)
-        resolved &= (gain > 0) & (drift < max(eps**0.75, 256 * eps))
+        resolved &= (gain > 0) & (drift[None] < max(eps**0.75, 256 * eps))
     return PolynomialFit(
         recurrence,
         jnp.concatenate([level[None], coef]),
@@ -168,9 +179,11 @@ def solve(degree: int, x: Array, y: Array, weight: Array) -> PolynomialFit:
     return solver(x, y, weight)
 
 
-@solve.defjvp
-def _solve_jvp(degree: int, primals: Any, tangents: Any) -> Any:
+@functools.partial(solve.defjvp, symbolic_zeros=True)
+def _solve_jvp(degree: int, primals: Any, changes: Any) -> Any:
+    moved, is_reweighted = moving(changes), bool(moving(changes[2]))
+    change = change_in(
+        lambda own: fit_along_rows(degree, *own, True, is_reweighted), primals, moved
+    )
     # The value must come from `solve`, so that `vmap` batches both in the same way.
-    return solve(degree, *primals), jax.jvp(
-        functools.partial(fit_along_rows, degree), primals, tangents
-    )[1]
+    return solve(degree, *primals), change

@@ -72,7 +72,7 @@ class Problem(Pytree):
     def gradient(self, scaling: Scaling, coef: Array) -> Array:
         def summand(rows: Any) -> Array:
             columns = scaling.columns(rows.x)
-            y, weight, eta = self.at(rows, columns.times(coef))
+            y, weight, eta = self.at(rows, columns.times(coef), absent=True)
             return columns.sums(weight * self.likelihood.score(y, eta))
 
         data = evolve(self.data, x=evolve(self.x, cells=None))
@@ -82,16 +82,23 @@ class Problem(Pytree):
     def hessian(
         self, scaling: Scaling, columns: Columns, coef: Array, *, expected: bool = False
     ) -> Hessian:
-        y, weight, eta = self.at(self.data, columns.times(coef))
+        y, weight, eta = self.at(self.data, columns.times(coef), absent=True)
         if expected:
             curvature = self.likelihood.expected_curvature(eta)
         else:
             curvature = self.likelihood.observed_curvature(y, eta)
         return Hessian(columns, weight * curvature, self.penalty.scaled(scaling).l2)
 
-    def at(self, rows: Data, product: Array) -> tuple[Array, Array, Array]:
-        """The outcomes, weights and η of some rows, made harmless where the weight is 0."""
+    def at(self, rows: Data, product: Array, absent: bool = False) -> tuple[Array, Array, Array]:
+        """The outcomes, weights and η of some rows, made harmless where the weight is 0.
+
+        With `absent`, those that are harmless anyway stay, for the derivative in their weights.
+        """
         live, eta = rows.weight > 0, product if rows.offset is None else product + rows.offset
+        if absent:
+            family, mu = self.likelihood.family, self.likelihood.mean(lax.stop_gradient(eta))
+            is_mild = family.outcomes.holds_mildly(rows.y) & family.means.holds_mildly(mu)
+            live |= (rows.prior_weight == 0) & is_mild
         harmless = self.likelihood.start(jnp.asarray(SAFE, eta.dtype))
         weight = jnp.where(live, rows.weight, 0)
         return jnp.where(live, rows.y, SAFE), weight, jnp.where(live, eta, harmless)

@@ -3,7 +3,6 @@
 So under `jax.vmap` one decomposition serves every penalty, and on a fixed design every outcome.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ from jaxtyping import Float
 
 from bvjax._core.arrays import finite_or_zero
 from bvjax._core.backend import is_cpu
-from bvjax._core.blocks import dot
+from bvjax._core.blocks import dot, weighted_mean
 from bvjax._core.pytree import Pytree, evolve
 from bvjax._core.status import Status
 from bvjax._solvers import estimable
@@ -56,10 +55,11 @@ class _Spectrum(Pytree):
     def solve(self, penalty: Array, vector: Array) -> Array:
         """H⁻¹·vector, within the directions of V."""
         reduced = vector[1:] - self.mean * vector[0]
-        return self.with_level(vector[0], dot(self.gains(penalty) * dot(self.vt, reduced), self.vt))
+        slopes = dot(self.gains(penalty) * dot(self.vt, reduced), self.vt)
+        return self.with_level(vector[0] / self.total_weight, slopes)
 
-    def with_level(self, total: Array, slopes: Array) -> Array:
-        level = total / self.total_weight - dot(self.mean, slopes)
+    def with_level(self, at_mean: Array, slopes: Array) -> Array:
+        level = at_mean - dot(self.mean, slopes)
         return jnp.concatenate([level[None] * self.scaling.intercept, slopes])
 
 
@@ -88,7 +88,7 @@ def _decompose(problem: Problem) -> _Spectrum:
         z, root = columns.z.T, jnp.sqrt(weight)[:, None]
         mean = dot(weight, z[:, 1:]) / total * problem.intercept
         diagonal = jnp.sum((root * z) ** 2, axis=0)
-        u, values, vt, noise = _svd(root * (z[:, 1:] - mean), diagonal[1:])
+        u, values, vt, noise = _svd(root * (z[:, 1:] - mean[None]), diagonal[1:])
     else:
         inverse = Hessian(columns, weight, jnp.zeros(width + 1)).invert(jnp.ones(width + 1, bool))
         mean, diagonal, u = inverse.root[1:, 0] / jnp.sqrt(total), inverse.diagonal, None
@@ -124,8 +124,7 @@ def _solver(problem: Problem, spectrum: _Spectrum) -> Solution:
     scaling, penalty = spectrum.scaling, _penalty(problem)
     zeros = jnp.zeros_like(spectrum.diagonal)
     target, weight = target_of(problem)
-    total = dot(weight, target)
-    level = total / spectrum.total_weight * problem.intercept
+    level = weighted_mean(target, weight / spectrum.total_weight) * problem.intercept
     if spectrum.u is None:
 
         def refine(_: Array, coef: Array) -> Array:
@@ -138,7 +137,7 @@ def _solver(problem: Problem, spectrum: _Spectrum) -> Solution:
             * spectrum.values
             * dot(jnp.sqrt(weight) * (target - level), spectrum.u)
         )
-        coef = spectrum.with_level(total, dot(along, spectrum.vt))
+        coef = spectrum.with_level(level, dot(along, spectrum.vt))
 
     gradient = problem.gradient(scaling, coef)
     blamed = _untrusted(problem, spectrum, coef, gradient, dot(weight, (target - level) ** 2))
@@ -188,7 +187,7 @@ def _response(
     scaling, coef = solution.scaling, solution.coef
     penalty = lax.stop_gradient(_penalty(problem))
     if spectrum.is_wide:
-        return change(functools.partial(_by_rows, spectrum))
+        return change(lambda own: _by_rows(spectrum, own) + _pull_of_absent(spectrum, coef, own))
 
     def curvature(problem: Problem, vector: Array) -> Array:
         return _without_outcomes(problem).gradient(scaling, vector)
@@ -218,7 +217,7 @@ def _by_rows(spectrum: _Spectrum, problem: Problem) -> Array:
     table = jnp.vstack([target, scaling.columns(problem.x).z[1:]])
     mean = dot(table, weight) / jnp.where(weight.any(), weight.sum(), 1) * scaling.intercept
     root = jnp.where(weight > 0, jnp.sqrt(jnp.where(weight > 0, weight, 1)), 0)
-    table = (table - mean[:, None]) * root
+    table = (table - mean[:, None]) * root[None]
     gains = spectrum.gains(lax.stop_gradient(penalty))
     shares = lax.custom_linear_solve(
         lambda vector: dot(dot(table[1:], vector), table[1:]) + penalty * vector,
@@ -228,6 +227,19 @@ def _by_rows(spectrum: _Spectrum, problem: Problem) -> Array:
     )
     slopes = dot(table[1:], shares)
     return jnp.append(mean[0] - dot(mean[1:], slopes), slopes)
+
+
+def _pull_of_absent(spectrum: _Spectrum, coef: Array, problem: Problem) -> Array:
+    """0, with the derivative in the weights that are 0, which `_by_rows` cannot see."""
+    weight, penalty = problem.data.prior_weight, lax.stop_gradient(_penalty(problem))
+    absent = evolve(problem.data, prior_weight=jnp.where(weight == 0, weight, 0))
+    unpenalized = evolve(problem, data=absent, penalty=Penalty(0 * coef[1:], 0 * coef[1:]))
+    pull = unpenalized.gradient(spectrum.scaling, coef)
+    # Outside the span of the rows, only the penalty resists.
+    outside = pull[1:] - spectrum.mean * pull[0]
+    outside -= dot(dot(spectrum.vt, outside), spectrum.vt)
+    give = jnp.where(spectrum.is_limit(penalty), 0, 1 / penalty)
+    return -spectrum.solve(penalty, pull) - spectrum.with_level(jnp.zeros(()), give * outside)
 
 
 def _without_outcomes(problem: Problem) -> Problem:

@@ -15,7 +15,7 @@ from jaxtyping import Float
 from bvjax._core import tangents
 from bvjax._core.arrays import NON_NEGATIVE, finite_or_zero
 from bvjax._core.backend import is_cpu
-from bvjax._core.blocks import dot, in_any_replicate, inner
+from bvjax._core.blocks import dot, in_any_replicate, inner, weighted_mean
 from bvjax._core.pytree import evolve
 from bvjax._core.status import Status
 from bvjax._solvers import ridge, trust
@@ -55,7 +55,7 @@ def _carefully(arguments: tuple[Problem, Array]) -> Path:
     scaling, (target, weight) = ridge.scaling_of(problem), ridge.target_of(problem)
 
     def squares(columns: Columns, weight: Array, target: Array) -> Array:
-        return dot((columns.times(fits.coef) - target) ** 2, weight)
+        return dot((columns.times(fits.coef) - target[None]) ** 2, weight)
 
     sums = scaling.columns(problem.x).sum_blocks(squares, weight, target)
     return evolve(fits, scaling=scaling), sums / jnp.where(weight.any(), weight.sum(), 1)
@@ -64,7 +64,7 @@ def _carefully(arguments: tuple[Problem, Array]) -> Path:
 def _by_gram(problem: Problem, penalties: Array) -> tuple[Path, Array]:
     scaling, (target, weight) = ridge.scaling_of(problem), ridge.target_of(problem)
     total = weight.sum()
-    level = dot(weight, target) / total * problem.intercept
+    level = weighted_mean(target, weight / total) * problem.intercept
     variation = dot(weight, (target - level) ** 2)
 
     def moments(columns: Columns, weight: Array, score: Array) -> tuple[Array, Array]:
@@ -74,11 +74,11 @@ def _by_gram(problem: Problem, penalties: Array) -> tuple[Path, Array]:
     mean = matrix[0, 1:] / total
     eigh: Any = functools.partial(lax.linalg.eigh, symmetrize_input=False)
     eigh = sequential_vmap(eigh) if is_cpu() else eigh  # batched LAPACK calls can deadlock
-    vectors, values = eigh(finite_or_zero(matrix[1:, 1:] - mean[:, None] * matrix[0, 1:]))
-    along, gains = dot(pull[1:] - mean * pull[0], vectors), 1 / (values + penalties[:, None])
-    slopes = inner(gains * along, vectors)
+    vectors, values = eigh(finite_or_zero(matrix[1:, 1:] - mean[:, None] * matrix[:1, 1:]))
+    along, gains = dot(pull[1:] - mean * pull[0], vectors), 1 / (values[None] + penalties[:, None])
+    slopes = inner(gains * along[None], vectors)
     coef = jnp.column_stack([level - dot(slopes, mean), slopes])
-    squares = variation - dot(gains * (2 - values * gains), along**2)
+    squares = variation - dot(gains * (2 - values[None] * gains), along**2)
 
     least = max(1e-5, 1e5 * float(jnp.finfo(coef.dtype).eps))
     variances = dot(vectors**2, gains.max(axis=0))

@@ -104,8 +104,8 @@ def _search(problem: Problem, start: Array, guide: Guide, eligible: Array) -> _S
         )
 
     zeros = jnp.zeros((size, len(eligible)))
-    identity = jnp.eye(size)[:, :, None] + zeros
-    search = _Search(start[:, None] + zeros[0], zeros, zeros, identity, zeros[0], jnp.int32(0))
+    identity = jnp.eye(size)[:, :, None] + zeros[None]
+    search = _Search(start[:, None] + zeros[:1], zeros, zeros, identity, zeros[0], jnp.int32(0))
     if start.dtype == jnp.float32:
         return converge(search, jnp.float32, 2e-6, _MAX_PASSES)
     # Float32 is twice as fast, and on all but nearly collinear columns it gets close. No secant
@@ -154,9 +154,10 @@ def _update(search: _Search, gradient: Array) -> tuple[Array, Array]:
     mapped = image + last  # the inverse applied to the change, as last = −inverse·old gradient
     curvature = total(last * change)
     rho = jnp.where((curvature > 0) & (search.error > 1), 1 / curvature, 0)
-    other = finite_or_zero(rho * ((1 + rho * total(change * mapped)) / 2 * last - mapped))
-    step = -(image + last * total(other * gradient) + other * total(last * gradient))
-    return search.inverse + last[:, None] * other + other[:, None] * last, step
+    length = (1 + rho * total(change * mapped)) / 2
+    other = finite_or_zero(rho[None] * (length[None] * last - mapped))
+    step = -(image + last * total(other * gradient)[None] + other * total(last * gradient)[None])
+    return search.inverse + last[:, None] * other[None] + other[:, None] * last[None], step
 
 
 def _norm(vectors: Array) -> Array:

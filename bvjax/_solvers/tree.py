@@ -90,7 +90,8 @@ class Grower(Pytree):
 
         # Of splits that are equal but for rounding, the first column's wins.
         best = jax.ops.segment_max(_greatest(gain), own, self.nodes, indices_are_sorted=True)
-        is_best = gain >= _pick(jnp.maximum(best, 0), own) * (1 - jnp.finfo(gain.dtype).eps ** 0.7)
+        least = _pick(jnp.maximum(best, 0), own) * (1 - jnp.finfo(gain.dtype).eps ** 0.7)
+        is_best = gain >= least[None]
         column = jnp.where(is_best, jnp.arange(width, dtype=jnp.int32)[:, None], width).min(axis=0)
         chosen = jax.ops.segment_min(column, own, self.nodes, indices_are_sorted=True)
         positions = jnp.where(column == _pick(chosen, own), jnp.arange(rows, dtype=jnp.int32), rows)
@@ -107,9 +108,9 @@ class Grower(Pytree):
         """The fall in deviance from splitting after each position, or −1 where that is barred."""
         weight = self._by_node(self.weight, node)
         mean = self._by_node(self.weight * self.y, node) / jnp.where(weight > 0, weight, 1)
-        before = (jnp.arange(len(own)) + 1 - _pick(jnp.cumsum(sizes) - sizes, own)).astype(
-            mean.dtype
-        )
+        own = own[None]  # against every column's order
+        before = jnp.arange(1, own.size + 1)[None] - _pick(jnp.cumsum(sizes) - sizes, own)
+        before = before.astype(mean.dtype)
 
         def running(values: Array) -> Array:
             """Sums within each node, of values that add up to 0 there, so nothing piles up."""
@@ -157,7 +158,7 @@ def _partition(level: _Level, first: Array, sizes: Array) -> Array:
     packed = _pick(2 * _pick(shift, level.node) + level.is_beyond, order)
     rank = running_sum((packed & 1).astype(jnp.float32)).astype(jnp.int32)
     place = (packed >> 1) + jnp.where(
-        packed & 1, rank - 1, jnp.arange(rows, dtype=jnp.int32) - rank
+        packed & 1, rank - 1, jnp.arange(rows, dtype=jnp.int32)[None] - rank
     )
     place += rows * jnp.arange(width, dtype=jnp.int32)[:, None]
     moved = jnp.zeros(order.size, order.dtype).at[place.ravel()]

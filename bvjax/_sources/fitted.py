@@ -13,8 +13,10 @@ from bvjax._core.arrays import (
 )
 from bvjax._core.data import Data
 from bvjax._core.design import Points, as_design_or_points
-from bvjax._core.families import Gamma, InverseGaussian
+from bvjax._core.entry import entry_point
+from bvjax._core.families import PowerFamily
 from bvjax._core.family import Family
+from bvjax._core.functions import current
 from bvjax._core.model import Model
 from bvjax._core.pytree import evolve
 from bvjax._core.status import Status
@@ -37,6 +39,7 @@ class FittedSimulation(Source):
     x: Points | None
     _ratios: ResampledRatios | None
 
+    @entry_point
     def __init__(
         self,
         model: Model,
@@ -79,7 +82,9 @@ class FittedSimulation(Source):
             self.loss.require_scale(outcomes.dispersion, rows.weight)
         if self.x is not None:
             design = test = evolve(design, x=self.x, column_names=None)
-        return SimulatedStudy(test.scrubbed(), design, outcomes, None, None, True, test is design)
+        study = SimulatedStudy(test.scrubbed(), design, outcomes, None, None, True, test is design)
+        # A fit without residuals has a dispersion that is itself rounding.
+        return study if self.dispersion is None else study.resolved()
 
     def _outcomes(self) -> Outcomes:
         family = self.model.family
@@ -96,17 +101,17 @@ class FittedSimulation(Source):
 
 
 def _ratios(model: Model, data: Data) -> ResampledRatios | None:
-    if not isinstance(model.family, Gamma | InverseGaussian):
+    if not isinstance(model.family, PowerFamily) or model.family.has_unit_dispersion:
         return None
     if is_traced((model, data)):
         raise ValueError("Resampling ratios needs concrete rows. Pass `dispersion` under jit.")
     model.family.require_outcomes(data.y, "y", data.weight)
     with jax.ensure_compile_time_eval():
-        return ResampledRatios.of(model.family, data, _mean(model, data))
+        return ResampledRatios.of(model.family, data, _mean(current(model), data))
 
 
 def _with_means(model: Model, rows: Data) -> Data:
-    return evolve(rows, y=_mean(model, rows))
+    return evolve(rows, y=_mean(current(model), rows))
 
 
 @jax.jit

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from bvjax._core.bits import fold_in
 from bvjax._core.data import Data
-from bvjax._core.families import Gaussian, PowerFamily
+from bvjax._core.families import Binomial, Gaussian, PowerFamily
 from bvjax._core.family import Family
 from bvjax._core.pytree import Pytree, static
 
@@ -37,13 +38,14 @@ class Outcomes(Pytree):
 
 
 class ResampledRatios(Outcomes):
-    """The mean times a ratio y / μ seen in a real row of similar weight.
+    """A claim with some chance, whose size is its mean times a ratio seen at a similar weight.
 
-    Claim sizes are too skewed for any Gamma: no one dispersion gives both their deviance and
-    their variance. `ratios` is sorted by weight, and has mean 1 in each stratum.
+    Claims are too skewed for any Gamma or Tweedie: no one dispersion gives their share of zeros,
+    their deviance and their variance. `ratios` is sorted by weight, and has mean 1 in each stratum.
     """
 
     family: PowerFamily = static()
+    intensity: Array | None  # of claims, per unit of weight·μ²⁻ᵖ; None if every row has one
     ratios: Array
     lightest: Array  # the least weight in each stratum
     first: Array
@@ -53,34 +55,61 @@ class ResampledRatios(Outcomes):
 
     @classmethod
     def of(cls, family: PowerFamily, data: Data, mu: Array) -> "ResampledRatios":
-        weight = np.asarray(data.weight)
-        rows = np.flatnonzero(weight > 0)
-        rows = rows[np.argsort(weight[rows], kind="stable")]
-        weight, ratios = weight[rows], np.asarray(data.y, float)[rows] / np.asarray(mu)[rows]
+        live = np.asarray(data.weight) > 0
+        weight, y, means = (np.asarray(own, float)[live] for own in (data.weight, data.y, mu))
+        scale = weight * means ** (2 - family.power)
+        intensity = None if y.all() else _intensity(scale, np.count_nonzero(y))
+        chance = 1 if intensity is None else -np.expm1(-intensity * scale)
+        rows = np.flatnonzero(y)[np.argsort(weight[y > 0], kind="stable")]
+        weight, ratios = weight[rows], (y * chance / means)[rows]
         first = _strata(weight)
         size = np.diff(first, append=len(rows))
 
-        def means(values: np.ndarray) -> np.ndarray:
+        def by_stratum(values: np.ndarray) -> np.ndarray:
             return np.add.reduceat(values, first) / size
 
-        ratios /= np.repeat(means(ratios), size)
-        moments = means((ratios - 1) ** 2), means(np.asarray(family.deviance(ratios, 1), float))
-        arrays = map(jnp.asarray, (ratios, weight[first], first, size, *moments))
-        return cls(family, jnp.ones(()), *arrays)
+        ratios /= np.repeat(by_stratum(ratios), size)
+        moments = (ratios - 1) ** 2, np.asarray(family.deviance(ratios, 1), float)
+        arrays = intensity, ratios, weight[first], first, size, *map(by_stratum, moments)
+        return cls(family, jnp.ones(()), *jax.tree.map(jnp.asarray, arrays))
 
     def sample(self, key: Array, rows: Data) -> Array:
-        stratum = self._stratum(rows)
+        stratum, chance = self._stratum(rows), self._chance(rows)
         pick = jax.random.randint(key, stratum.shape, 0, self.size[stratum])
-        return rows.y * self.ratios[self.first[stratum] + pick]
+        sizes = rows.y / chance * self.ratios[self.first[stratum] + pick]
+        return (
+            sizes if self.intensity is None else sizes * Binomial().sample(fold_in(key, 9), chance)
+        )
 
     def variance(self, rows: Data) -> Array:
-        return rows.y**2 * self.second_moment[self._stratum(rows)]
+        chance = self._chance(rows)
+        return rows.y**2 * (self.second_moment[self._stratum(rows)] + (1 - chance)) / chance
 
     def deviance(self, rows: Data) -> Array:
-        return rows.y ** (2 - self.family.power) * self.mean_deviance[self._stratum(rows)]
+        size = rows.y / (chance := self._chance(rows))
+        of_claim = size ** (2 - self.family.power) * self.mean_deviance[self._stratum(rows)]
+        if self.intensity is None:
+            return of_claim
+        of_claim += self.family.unit_deviance(size, rows.y)
+        return chance * of_claim + (1 - chance) * self.family.unit_deviance(0 * size, rows.y)
+
+    def _chance(self, rows: Data) -> Array:
+        if self.intensity is None:
+            return jnp.ones_like(rows.y)
+        claims = self.intensity * _positive(rows.weight) * rows.y ** (2 - self.family.power)
+        return jnp.minimum(-jnp.expm1(-claims), 1 - jnp.finfo(claims.dtype).eps)
 
     def _stratum(self, rows: Data) -> Array:
-        return jnp.sum(rows.weight[:, None] >= self.lightest[1:], axis=1)
+        return jnp.sum(rows.weight[:, None] >= self.lightest[None, 1:], axis=1)
+
+
+def _intensity(scale: np.ndarray, claimants: int) -> float:
+    """The λ at which Σ(1 − exp(−λ·scale)) is `claimants`. Newton's method rises to it from 0."""
+    intensity, shortfall = 0.0, float(claimants)
+    while shortfall > 1e-9 * claimants:
+        intensity += shortfall / (scale @ np.exp(-intensity * scale))
+        shortfall = claimants + np.expm1(-intensity * scale).sum()
+    return intensity
 
 
 def _strata(weight: np.ndarray) -> np.ndarray:

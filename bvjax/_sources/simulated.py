@@ -3,11 +3,14 @@
 import math
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
+from bvjax._core.arrays import SAFE, is_traced
 from bvjax._core.bits import fold_in
 from bvjax._core.data import Data
-from bvjax._core.family import Family
+from bvjax._core.family import MOST_ROUNDING, Family
 from bvjax._core.pytree import evolve, static
 from bvjax._sources.outcomes import Outcomes
 from bvjax._sources.snapshot import Snapshot
@@ -58,5 +61,28 @@ class SimulatedStudy(Study):
     def check(self, loss: Family) -> None:
         loss.require_means(self.test.y, "truth(x)", self.test.weight)
 
+    def resolved(self) -> "SimulatedStudy":
+        """Refuses means whose rounding would show in the variance of an average outcome."""
+        rows: Any = self.pooled or self.blank
+        is_lost = _is_rounded_away(self.outcomes, self.test, rows.prior_weight)
+        if is_traced(is_lost):
+            dispersion = jnp.where(is_lost, jnp.nan, self.outcomes.dispersion)
+            return evolve(self, outcomes=evolve(self.outcomes, dispersion=dispersion))
+        if is_lost:
+            raise ValueError(
+                f"The truth is too large beside its noise for {self.test.y.dtype} to resolve. "
+                "Subtract a typical value from it, or turn on jax_enable_x64."
+            )
+        return self
+
     def can_score_training(self, loss: Family) -> bool:
         return loss.outcomes.covers(self.outcomes.family.outcomes)
+
+
+@jax.jit
+def _is_rounded_away(outcomes: Outcomes, test: Data, weight: Array) -> Array:
+    live = test.weight > 0
+    rounding = jnp.sum(test.share * outcomes.family.rounding(jnp.where(live, test.y, SAFE)))
+    return (outcomes.dispersion > 0) & (
+        rounding > MOST_ROUNDING * outcomes.dispersion / weight.sum()
+    )

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from bvjax._core.arrays import (
     NON_NEGATIVE,
@@ -18,13 +19,17 @@ from bvjax._core.arrays import (
     as_scalar,
     require,
 )
+from bvjax._core.bits import fold_in
 from bvjax._core.blocks import once
+from bvjax._core.compiling import wide_jit
 from bvjax._core.data import Data
 from bvjax._core.design import Points, as_design_or_points, values_of
+from bvjax._core.entry import entry_point
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family, as_family
+from bvjax._core.functions import as_pytree
 from bvjax._core.model import Layout, Model, require_same_columns
-from bvjax._core.pytree import as_pytree, evolve, static
+from bvjax._core.pytree import evolve, static
 from bvjax._host.labels import column_names
 from bvjax._sources.fitted import FittedSimulation
 from bvjax._sources.outcomes import Outcomes
@@ -32,7 +37,9 @@ from bvjax._sources.simulated import SimulatedStudy
 from bvjax._sources.snapshot import Snapshot
 from bvjax._sources.source import Source, Study
 
+_MOST_ROWS = 100_000_000
 _DRAWN_TEST_POINTS = 1000
+_TEST_CALLS = 50  # of `x`, since the rows of one call may depend on each other
 
 
 class Simulation(Source):
@@ -47,7 +54,7 @@ class Simulation(Source):
         weight: prior weights of the training rows.
         offset: offsets of the training rows, for the learner. `truth` includes their effect.
         test: the scored points, or a `Data` for its weights and offsets too. By default the fixed
-            design, or 1,000 draws.
+            design, or 1,000 rows from 50 calls of `x(key, 1000)`.
     """
 
     truth: Callable[[Any], Array]
@@ -59,6 +66,7 @@ class Simulation(Source):
     offset: Array | None
     test: Points | Data | None
 
+    @entry_point
     def __init__(
         self,
         truth: Callable[[Any], Array],
@@ -76,7 +84,7 @@ class Simulation(Source):
         names = test.column_names if isinstance(test, Data) else column_names(test)
         require_same_columns(column_names(x), names, "test")
         x = as_pytree(x, "x") if callable(x) else as_design_or_points(x, "x")
-        rows = len(x) if n is None else as_count(n, "n", least=1)
+        rows = len(x) if n is None else as_count(n, "n", least=1, most=_MOST_ROWS)
         if not callable(x) and rows != len(x):
             raise ValueError(
                 f"`n` is {n}, but the fixed design `x` has {len(x):,} rows. "
@@ -102,7 +110,7 @@ class Simulation(Source):
     ) -> FittedSimulation:
         """Simulate on the rows and weights of `data`, with a fitted `model` as the truth.
 
-        The dispersion is by default that of `model.summary(data)`, except that Gamma and
+        The dispersion is by default that of `model.summary(data)`, except that Gamma, Tweedie and
         InverseGaussian outcomes then resample the ratios y / μ among rows of similar weight.
         """
         return FittedSimulation(model, data, dispersion=dispersion, test=test)
@@ -118,7 +126,7 @@ class Simulation(Source):
             test = design if self.test is None else self._given_test(design.x)
             return SimulatedStudy(
                 test.scrubbed(), design, outcomes, None, None, False, test is design
-            )
+            ).resolved()
 
         redraw = Snapshot.of(self._draw_design, key)
         shape = redraw.shapes[0]
@@ -126,13 +134,14 @@ class Simulation(Source):
         if self.test is None:
             # The scored points take the training rows' weights and offsets in turn.
             turn = blank.take(np.arange(_DRAWN_TEST_POINTS) % shape[0])
-            x = self._draw_x(key, _DRAWN_TEST_POINTS)
-            test = self._rows(x, turn.weight, turn.offset, "x")
+            draw = Snapshot.of(lambda key: (self._draw_x(key, _DRAWN_TEST_POINTS),), key)
+            x, calls = _from_many_calls(draw, key)
+            test = evolve(self._rows(x, turn.weight, turn.offset, "x"), groups=calls)
         else:
             test = self._given_test(jax.ShapeDtypeStruct(shape, float))
         return SimulatedStudy(
             test.scrubbed(), None, outcomes, redraw, blank, self.test is None, False
-        )
+        ).resolved()
 
     def _check(self) -> None:
         for name, values in {"x": self.x, "offset": self.offset, "test": self.test}.items():
@@ -179,6 +188,19 @@ class Simulation(Source):
             )
         self.family.require_scale(self.dispersion, 1.0 if weight is None else weight)
         return self._rows(x, weight, offset, "test")
+
+
+@wide_jit
+def _from_many_calls(draw: Snapshot, key: Array) -> tuple[Array, Array]:
+    """Point i is row i of call i mod 50, so that a grid stays whole. Also each point's call."""
+
+    def share_of(call: Array) -> Array:
+        (x,) = draw(fold_in(key, call))
+        return x.reshape(len(x) // _TEST_CALLS, _TEST_CALLS, *x.shape[1:])[:, call]
+
+    shares = lax.map(share_of, jnp.arange(_TEST_CALLS))
+    x = lax.collapse(shares.swapaxes(0, 1), 0, 2)
+    return x, jnp.arange(len(x), dtype=jnp.int32) % _TEST_CALLS
 
 
 def _scalar_or_column(values: Numbers, name: str, rows: int) -> Array | None:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bvjax._core.bits import Stream, is_threefry
+from bvjax._core.bits import Stream
 from bvjax._core.blocks import in_any_replicate, once
 from bvjax._core.special import horner, log
 
@@ -45,7 +45,7 @@ def _substitute(equation: Any) -> Callable[[Array], Array] | None:
         return None
     given, made = equation.invars[0].aval, equation.outvars[0].aval
     if name == "random_bits":
-        is_usual = is_threefry(given) and jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
+        is_usual = str(given.dtype) == "key<fry>" and jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
         fits = is_usual and not given.shape and made.dtype.itemsize >= 4
         return functools.partial(_bits, made.shape, made.dtype) if fits else None
     if given.dtype != np.float64 or given.weak_type or not given.shape:

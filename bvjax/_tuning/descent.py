@@ -104,6 +104,23 @@ def _search(landscape: Landscape, start: Point, direction: np.ndarray) -> Point 
     return lowest or (None if is_barred else _Kink())
 
 
+def require_usable(optimizer: Any) -> None:
+    """Refuse before the search an optimizer that cannot take a step on a plain array."""
+
+    def step(angles: Any) -> Any:
+        known = {"value": angles.sum(), "grad": angles, "value_fn": jnp.sum}
+        own = optax.with_extra_args_support(optimizer)
+        return angles + own.update(angles, own.init(angles), angles, **known)[0]
+
+    try:
+        jax.eval_shape(step, jnp.ones(2))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ValueError(
+            "`optimizer` must be one such as optax.adam(0.02), which moves a plain array by its "
+            f"gradient. Unlike optax.lookahead, it must need no other parameters ({error})."
+        ) from None
+
+
 def _with_optimizer(
     landscape: Landscape, point: Point, unit: float, optimizer: Any
 ) -> Iterator[Point]:

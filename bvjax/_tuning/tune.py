@@ -13,6 +13,7 @@ from bvjax._core.arrays import as_count, as_floats, as_key
 from bvjax._core.compiling import is_transformed
 from bvjax._core.data import Data
 from bvjax._core.design import Design
+from bvjax._core.entry import entry_point
 from bvjax._core.family import Family
 from bvjax._core.pytree import evolve
 from bvjax._core.status import FitError
@@ -27,6 +28,7 @@ from bvjax._verbs.plan import Request, reference_schedule, warm_up
 from bvjax._verbs.risk import Risk, risk
 
 
+@entry_point
 def tune(
     learner: Learner,
     source: Source,
@@ -46,7 +48,7 @@ def tune(
         over: a setting's name, or several. A scalar stays one scalar, a dict or an array is tuned
             entry by entry, and a GLM's `k=None` becomes one value for each `cred` term. The
             values that the learner holds need not be near the best.
-        optimizer: any optax optimizer. It moves angles of size about 1, so 0.02 is a usual rate.
+        optimizer: an optax optimizer of plain arrays, so not `lookahead`. It moves angles of size about 1, so 0.02 is a usual rate.
             By default L-BFGS, which needs none.
         steps: the most steps that it may take.
     """
@@ -54,8 +56,8 @@ def tune(
 
     if is_transformed((learner, source, key)):
         raise ValueError("`tune` cannot run under jit, vmap or grad. Call it bare, or use `risk`.")
-    if optimizer is not None and not hasattr(optimizer, "update"):
-        raise ValueError(f"`optimizer` must be one such as optax.adam(0.02), not {optimizer!r}.")
+    if optimizer is not None:
+        descent.require_usable(optimizer)
     job, steps = Risk.of(learner, source, key, loss), as_count(steps, "steps", least=0)
     job, dials = _dialled(job, [over] if isinstance(over, str) else list(over))
     request = Request(replicates, chunk, devices)
@@ -119,7 +121,7 @@ def _landscape(job: Risk, dials: dict[str, Dial], request: Request) -> tuple[Lan
     if job.learner.merges_ties and not job.study.has_reference:
         study, within = job.study.merged(job.loss)
         job, constant = evolve(job, study=study), constant + within
-    schedule = request.schedule(job.learner, job.study, job.streams)
+    schedule = request.schedule(job.learner, job.study, job.streams, job.loss)
     if job.study.has_reference:
         job, schedule = job.reference(), reference_schedule(job.learner, schedule)
     job = evolve(job, head_start=warm_up(job.learner, job.study))

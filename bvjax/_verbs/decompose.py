@@ -1,6 +1,7 @@
 """`decompose`, `sweep` and `compare`: one study of a cohort of learners, told three ways."""
 
 import itertools
+import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,9 @@ import numpy as np
 from jax import Array
 
 from bvjax._core.arrays import as_count, is_traced
+from bvjax._core.entry import entry_point
 from bvjax._core.family import Family
+from bvjax._core.functions import current
 from bvjax._core.pytree import signature
 from bvjax._host.messages import suggestion
 from bvjax._learners.learner import Learner, as_learner
@@ -22,7 +25,11 @@ from bvjax._sources.source import Source, as_source
 from bvjax._verbs.plan import Request, Streams, check_run, loss_of
 from bvjax._verbs.score import gather_evidence
 
+_MOST_SETTINGS = 20_000
+_MOST_SEEDS = 10_000
 
+
+@entry_point
 def decompose(
     learner: Learner,
     source: Source,
@@ -53,6 +60,7 @@ def decompose(
     return result
 
 
+@entry_point
 def sweep(
     learner: Learner,
     source: Source,
@@ -72,6 +80,7 @@ def sweep(
     learner, source = as_learner(learner, "learner"), as_source(source, "source")
     own, others = _grid_axes(over, learner, source)
     axes = {name: own.get(name) or others[name] for name in over}
+    _require_few(math.prod(map(len, axes.values())))
     settings, pairs, sources = [], [], {}
     for place in itertools.product(*(range(len(values)) for values in axes.values())):
         setting = {name: axes[name][i] for name, i in zip(axes, place, strict=True)}
@@ -82,11 +91,12 @@ def sweep(
         settings.append(setting)
         pairs.append((learner.replace(**{name: setting[name] for name in own}), sources[where]))
     stacked = conclude(_study(pairs, key, Request(replicates, chunk, devices), loss, seeds))
-    result = Sweep.of(stacked, [learner for learner, _ in pairs], settings)
+    result = Sweep.of(stacked, pairs, settings)
     describe.warn_of_failures(result, result.labels)
     return result
 
 
+@entry_point
 def compare(
     learners: Mapping[str, Learner],
     source: Source,
@@ -102,9 +112,10 @@ def compare(
     if not isinstance(learners, Mapping) or not learners:
         raise ValueError('`learners` must map names to learners, as in {"line": bv.Polynomial()}.')
     source = as_source(source, "source")
+    _require_few(len(learners))
     pairs = [(as_learner(one, f"learners[{name!r}]"), source) for name, one in learners.items()]
     stacked = conclude(_study(pairs, key, Request(replicates, chunk, devices), loss, seeds))
-    result = Sweep.of(stacked, list(learners.values()), [{"name": name} for name in learners])
+    result = Sweep.of(stacked, pairs, [{"name": name} for name in learners])
     describe.warn_of_failures(result, result.labels)
     return result
 
@@ -131,7 +142,15 @@ def _grid_axes(
 
 def _listed(values: Any) -> list[Any]:
     is_plain = isinstance(values, np.ndarray | Array) and values.ndim == 1
-    return values.tolist() if is_plain and not is_traced(values) else list(values)
+    values = values[: _MOST_SETTINGS + 1].tolist() if is_plain and not is_traced(values) else values
+    return list(itertools.islice(values, _MOST_SETTINGS + 1))
+
+
+def _require_few(settings: int) -> None:
+    if settings > _MOST_SETTINGS:
+        raise ValueError(
+            f"A sweep takes at most {_MOST_SETTINGS:,} settings. Use a coarser grid, or bv.tune."
+        )
 
 
 def _study(
@@ -143,19 +162,19 @@ def _study(
 ) -> Evidence:
     """Evidence on each pair, stacked. Learners that can share work and a source run together."""
     streams, loss = Streams.of(key), loss_of(pairs, loss)
-    seeds = as_count(seeds, "seeds", least=1)
+    seeds = as_count(seeds, "seeds", least=1, most=_MOST_SEEDS)
+    fitted = current([learner for learner, _ in pairs])
     sources = {id(source): source for _, source in pairs}
     studies = {tag: source.study(streams.test_key) for tag, source in sources.items()}
     cohorts: dict[tuple[int, Hashable], list[int]] = {}
-    for place, (learner, source) in enumerate(pairs):
+    for place, (learner, (_, source)) in enumerate(zip(fitted, pairs, strict=True)):
         cohorts.setdefault((id(source), learner.cohort_key()), []).append(place)
-    runs = [(studies[tag], [pairs[i][0] for i in places]) for (tag, _), places in cohorts.items()]
+    runs = [(studies[tag], [fitted[i] for i in places]) for (tag, _), places in cohorts.items()]
     for study, learners in runs:
         check_run(learners, study, loss)
 
     parts = [
-        gather_evidence(learners[0].cohort(learners), study, loss, streams, request, seeds)
-        for study, learners in runs
+        gather_evidence(learners, study, loss, streams, request, seeds) for study, learners in runs
     ]
     return parts[0] if len(parts) == 1 else _interleave(parts, list(cohorts.values()))
 

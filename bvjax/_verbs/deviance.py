@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._core.arrays import SAFE, finite_or_zero
+from bvjax._core.arrays import SAFE, aligned, finite_or_zero
 from bvjax._core.backend import block_size
 from bvjax._core.blocks import dot
 from bvjax._core.data import Data
@@ -29,16 +29,20 @@ def scoring_of(study: Study, loss: Family) -> Scoring:
 
 
 def deviances(loss: Family, mean: Mean, rows: Data) -> Array:
-    """Each row's unit deviance: 0 if it has no weight, NaN if its mean is out of range."""
+    """Each row's unit deviance: NaN if it has weight and its mean is out of range."""
     # Such rows may hold NaN, which would reach gradients through the branch not taken.
     return _deviances(loss, mean(*jax.tree.map(finite_or_zero, (rows.x, rows.offset))), rows)
 
 
 def _deviances(loss: Family, mu: Array, rows: Data) -> Array:
-    live = rows.weight > 0
-    y, in_range = jnp.where(loss.outcomes.holds(rows.y), rows.y, SAFE), loss.means.holds(mu)
-    deviance = loss.unit_deviance(y, jnp.where(live & in_range, mu, SAFE))
-    return jnp.where(live, jnp.where(in_range, deviance, jnp.nan), 0)
+    y, weight, mu = aligned(rows.y, rows.prior_weight, mu)
+    live = (rows.weight > 0).reshape(y.shape)
+    # A row of weight 0 is scored where it can be, for the derivative in that weight.
+    is_absent = (weight == 0) & loss.outcomes.holds_mildly(y)
+    y = jnp.where((weight > 0) & loss.outcomes.holds(y) | is_absent, y, SAFE)
+    is_scored = live & loss.means.holds(mu) | is_absent & loss.means.holds_mildly(mu)
+    deviance = loss.unit_deviance(y, jnp.where(is_scored, mu, SAFE))
+    return jnp.where(is_scored, deviance, jnp.where(live, jnp.nan, 0))
 
 
 def total_deviance(loss: Family, mean: Mean | Array, data: Data) -> Array:
@@ -47,6 +51,6 @@ def total_deviance(loss: Family, mean: Mean | Array, data: Data) -> Array:
         return dot(_deviances(loss, mean, data), data.weight)
 
     def summand(rows: Data) -> Array:
-        return jnp.sum(rows.weight * deviances(loss, mean, rows), axis=-1)
+        return jnp.multiply(*aligned(rows.weight, deviances(loss, mean, rows))).sum(axis=-1)
 
     return data.sum_blocks(summand, rows_per_block())

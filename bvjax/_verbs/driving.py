@@ -21,6 +21,9 @@ _THREAD_SETTINGS = (
     "threefry_partitionable",
     "default_matmul_precision",
     "default_device",
+    "numpy_rank_promotion",
+    "debug_nans",
+    "debug_infs",
 )
 
 

@@ -1,16 +1,20 @@
 """`exact`: the decomposition of a linear learner, without sampling."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._core.arrays import finite_or_zero, is_traced
+from bvjax._core.arrays import as_key, finite_or_zero, is_traced
 from bvjax._core.blocks import dot
 from bvjax._core.data import Data
+from bvjax._core.entry import entry_point
 from bvjax._core.families import Gaussian
-from bvjax._core.model import Model
+from bvjax._core.functions import current
 from bvjax._core.moments import Spread
 from bvjax._core.pytree import evolve
+from bvjax._core.tangents import with_absent_rows
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._results.decomposition import Decomposition, conclude
 from bvjax._results.terms import Evidence
@@ -20,6 +24,7 @@ from bvjax._verbs.deviance import scoring_of
 _MOST_CELLS = 200_000_000
 
 
+@entry_point
 def exact(learner: Learner, source: Source) -> Decomposition:
     """Split the squared error of a learner that is linear in `y`, on a fixed design."""
     if not (is_traced(is_linear := as_learner(learner, "learner").is_linear) or is_linear):
@@ -27,7 +32,9 @@ def exact(learner: Learner, source: Source) -> Decomposition:
             f"`exact` needs a learner that is linear in y and can show how, unlike {learner}. "
             "Use decompose."
         )
-    study = as_source(source, "source").study(jax.random.key(0))  # only a redrawn design uses it
+    study = as_source(source, "source").study(
+        as_key(jax.random.key(0))
+    )  # only a redrawn design uses it
     if study.pooled is None or not study.knows_truth:
         raise ValueError("`exact` needs a Simulation on a fixed design. Use decompose.")
     size = learner.fit(study.pooled).parameters.size  # raises if the design defeats the learner
@@ -36,7 +43,25 @@ def exact(learner: Learner, source: Source) -> Decomposition:
             f"`exact` takes at most {_MOST_CELLS:,} coefficients × rows, not {size:,} × {rows:,}. "
             "Use decompose."
         )
-    return conclude(_evidence(learner, study))
+    return conclude(_evidence(current(learner), study))
+
+
+def _response(learner: Learner, design: Data, weight: Array) -> Array:
+    """The derivative of the model's parameters in the outcomes."""
+
+    def parameters(y: Array) -> Array:
+        return learner.solve(evolve(design, y=y, prior_weight=weight, count=None), None).parameters
+
+    return jax.jacrev(parameters)(design.y)
+
+
+def _covariance_from_absent(known: tuple[Learner, Data, Array], weight: Array) -> Array:
+    """A light row's response grows as its weight w, and its variance as 1 / w."""
+    learner, design, unit_variance = known
+    is_absent = (design.weight == 0).astype(weight.dtype)
+    response = functools.partial(_response, learner, design)
+    per_weight = jax.jvp(response, (design.weight,), (is_absent,))[1]
+    return dot(per_weight * (weight * unit_variance)[None], per_weight.T)
 
 
 @jax.jit
@@ -44,19 +69,15 @@ def _evidence(learner: Learner, study: Study) -> Evidence:
     design, outcome_variance = study.pooled, study.outcome_variance()
     assert design is not None and outcome_variance is not None
     live = design.weight > 0
-    outcome_variance = jnp.where(live, outcome_variance, 0) * jnp.where(
-        learner.is_linear, 1, jnp.nan
-    )
-
-    def fit(y: Array) -> Model:
-        return learner.solve(evolve(design, y=y), None)
+    outcome_variance = finite_or_zero(outcome_variance) * jnp.where(learner.is_linear, 1, jnp.nan)
 
     # The smoother, which may be too large to hold, is a product of two thin matrices: from
     # outcomes to the model's parameters, and from those to predictions.
-    model = fit(design.y)
-    coef = model.parameters
-    response = jax.jacrev(lambda y: fit(y).parameters)(design.y)
-    covariance = dot(response * outcome_variance, response.T)
+    model = learner.solve(design, None)
+    coef, response = model.parameters, _response(learner, design, design.weight)
+    covariance = dot(response * jnp.where(live, outcome_variance, 0)[None], response.T)
+    known = learner, design, outcome_variance
+    covariance = with_absent_rows(_covariance_from_absent, covariance, known, design.weight)
 
     def moments(rows: Data) -> tuple[Array, Array, Array]:
         x, offset = rows.x, rows.offset
@@ -67,7 +88,7 @@ def _evidence(learner: Learner, study: Study) -> Evidence:
     fitted, variance, columns = moments(jax.tree.map(finite_or_zero, design))
     leverage = jnp.sum(columns * response.T, axis=1)
     residual = jnp.where(live, fitted - design.y, 0)
-    squares = residual**2 + variance + (1 - 2 * leverage) * outcome_variance
+    squares = residual**2 + finite_or_zero(variance) + (1 - 2 * leverage) * outcome_variance
     train_error = jnp.sum(design.weight * squares) / design.weight.sum()
 
     centroid, variance, _ = moments(study.test)

@@ -82,7 +82,12 @@ class Request:
         return as_count(self.replicates, "replicates", least)
 
     def schedule(
-        self, learner: Learner, study: Study, streams: Streams, predictions: int = 0
+        self,
+        learner: Learner,
+        study: Study,
+        streams: Streams,
+        loss: Family | None,
+        predictions: int = 0,
     ) -> Schedule:
         """For replicates that each keep so many `predictions` until their chunk is tallied."""
         if (count := self.count(study)) > MOST_REPLICATES:
@@ -94,7 +99,7 @@ class Request:
             chunk = min(as_count(self.chunk, "chunk", least=1), -(-count // devices.count(chosen)))
         work = learner, study, streams
         if devices.spans_hosts(chosen) and not is_transformed(work):
-            devices.require_same_on_all_hosts(work, f"{learner} {count} {chunk}")
+            devices.require_same_on_all_hosts(work, f"{learner} {loss} {count} {chunk}")
         return Schedule(count, chunk, chosen)
 
 

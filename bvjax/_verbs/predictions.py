@@ -6,6 +6,7 @@ from jax import Array
 
 from bvjax._core.arrays import (
     NON_NEGATIVE,
+    SAFE,
     Numbers,
     as_column,
     as_count,
@@ -13,6 +14,7 @@ from bvjax._core.arrays import (
     as_scalar,
 )
 from bvjax._core.data import Data
+from bvjax._core.entry import entry_point
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family, as_family
 from bvjax._core.moments import Replicate, Tally
@@ -24,6 +26,7 @@ from bvjax._results.terms import Evidence, Scoring
 from bvjax._sources.outcomes import Outcomes
 
 
+@entry_point
 def decompose_predictions(
     predictions: Numbers,
     *,
@@ -74,10 +77,11 @@ def _scoring(
     if truth is None:
         return scoring
     loss.require_means(truth := as_column(truth, "truth", points), "truth", rows.weight)
-    noise = None if y is None else loss.deviance(scoring.safe(y), scoring.safe(truth))
+    means = jnp.where((rows.weight == 0) & ~loss.means.holds_mildly(truth), SAFE, truth)
+    noise = None if y is None else loss.deviance(scoring.safe(y), means)
     if dispersion is not None:
         outcomes = Outcomes(loss, as_scalar(dispersion, "dispersion", NON_NEGATIVE))
-        noise = outcomes.deviance(evolve(rows, y=scoring.safe(truth)))
+        noise = outcomes.deviance(evolve(rows, y=means))
     return evolve(scoring, truth=truth, noise=noise)
 
 

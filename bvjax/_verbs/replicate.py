@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from bvjax._core.data import Data
+from bvjax._core.entry import entry_point
+from bvjax._core.functions import current, watched
 from bvjax._core.model import Model
-from bvjax._core.pytree import as_pytree, evolve
+from bvjax._core.pytree import evolve
 from bvjax._core.tangents import map_intact
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._sources.source import Source, Study, as_source
@@ -19,6 +21,7 @@ from bvjax._verbs.job import Job
 from bvjax._verbs.plan import Request, Streams, check_run, rehearse
 
 
+@entry_point
 def replicate(
     learner: Learner,
     source: Source,
@@ -38,14 +41,15 @@ def replicate(
     study = source.study((streams := Streams.of(key)).test_key)
     check_run([learner], study, None)
     request = Request(replicates, chunk, devices)
-    kept, count = as_pytree(_model if keep is None else keep, "keep"), request.count(study)
+    kept = jax.tree_util.Partial(_model) if keep is None else watched(keep, "keep")
+    (learner, kept), count = current((learner, kept)), request.count(study)
     job = _Collector(learner, None, study, streams, kept)
     room.require_room(
         count * sum(v.size * v.dtype.itemsize for v in jax.tree.leaves(_one.eval_shape(job))),
         f"What is kept of {count:,} replicates",
         "Pass a `keep` that gives less, or use decompose, whose memory does not grow.",
     )
-    schedule = request.schedule(learner, study, streams)
+    schedule = request.schedule(learner, study, streams, None)
     job = evolve(job, head_start=rehearse(learner, study, streams))
     return _first(engine.run(job, schedule), count)
 

@@ -10,7 +10,9 @@ from jax import Array, lax
 
 from bvjax._core import tangents
 from bvjax._core.compiling import wide_jit
+from bvjax._core.entry import entry_point
 from bvjax._core.family import Family
+from bvjax._core.functions import current
 from bvjax._core.moments import cause_of, count_causes
 from bvjax._core.pytree import evolve, static
 from bvjax._core.status import Status
@@ -31,6 +33,7 @@ from bvjax._verbs.plan import (
 )
 
 
+@entry_point
 def risk(
     learner: Learner,
     source: Source,
@@ -51,8 +54,10 @@ def risk(
             f"The noise of this simulation under {job.loss} cannot be known, so it has no total. "
             "Use decompose(...).explainable, or score by the simulation's own family."
         )
-    schedule = Request(replicates, chunk, devices).schedule(learner, job.study, job.streams)
-    job = evolve(job, head_start=rehearse(learner, job.study, job.streams))
+    schedule = Request(replicates, chunk, devices).schedule(
+        job.learner, job.study, job.streams, job.loss
+    )
+    job = evolve(job, head_start=rehearse(job.learner, job.study, job.streams))
     if job.study.has_reference:  # the replicates then decide only whether there is a figure
         value, outcomes = _run(job.reference(), reference_schedule(learner, schedule))
         outcomes += _run(lax.stop_gradient(job), schedule)[1]
@@ -74,7 +79,7 @@ class Risk(Sum):
 
     @classmethod
     def of(cls, learner: Learner, source: Source, key: Array, loss: Family | None) -> "Risk":
-        learner, source = as_learner(learner, "learner"), as_source(source, "source")
+        learner, source = current(as_learner(learner, "learner")), as_source(source, "source")
         streams, loss = Streams.of(key), loss_of([(learner, source)], loss)
         check_run([learner], study := source.study(streams.test_key), loss)
         return cls(learner, None, study, streams, loss)

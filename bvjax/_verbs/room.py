@@ -7,6 +7,7 @@ import jax
 from jax.extend import core
 
 from bvjax._core import backend
+from bvjax._core.entry import PROGRAMS
 from bvjax._core.pytree import signature
 from bvjax._host.messages import size_in_bytes
 
@@ -37,7 +38,8 @@ def require_room(size: int, what: str, remedy: str) -> None:
 
 def needs(program: Any, statics: Any, *arguments: Any) -> Needs:
     """Compile `program`, once rather than in every lane, and ask the compiler."""
-    known = _known(program, statics, signature(arguments), jax.config.read("jax_enable_x64"))
+    settings = jax.config.read("jax_enable_x64"), PROGRAMS.clearings
+    known = _known(program, statics, signature(arguments), settings)
     if not known:
         traced = program.trace(*arguments)
         stats = traced.lower().compile().memory_analysis()

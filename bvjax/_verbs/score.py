@@ -1,29 +1,33 @@
 """Fitting a cohort of learners to every replicate, and tallying their predictions."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._core.arrays import float_type
+from bvjax._core.arrays import as_floats, float_type
 from bvjax._core.blocks import Block, fold_blocks, total
 from bvjax._core.compiling import wide_jit
 from bvjax._core.data import Data
+from bvjax._core.entry import entry_point
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family
 from bvjax._core.moments import Replicate, Tally, mean_of_groups
 from bvjax._core.pytree import evolve, static
 from bvjax._core.status import Status
 from bvjax._core.tangents import map_intact
-from bvjax._learners.learner import Cohort, Fits
-from bvjax._results.terms import Evidence
+from bvjax._learners.learner import Cohort, Fits, Learner
+from bvjax._results.errors import unless_rounded_away
+from bvjax._results.terms import Evidence, Sample
 from bvjax._sources.source import Study
 from bvjax._verbs import engine, room
 from bvjax._verbs.deviance import deviances, rows_per_block, scoring_of, total_deviance
 from bvjax._verbs.job import Sum
 from bvjax._verbs.plan import CohortJob, Request, Streams, reference_schedule
+from bvjax._verbs.sample import describe_sample, parameter_share
 from bvjax._verbs.validate import Validator
 
 _REFERENCE_GROUPS = 8
@@ -105,13 +109,20 @@ def _reference_sums(
     deviance = deviances(loss, lambda *_: _predict(fits, test), test)
     deviance *= jnp.where(fits.status == Status.OK, 1, jnp.nan)[:, None]
     count = (jnp.arange(_REFERENCE_GROUPS) == index % _REFERENCE_GROUPS).astype(deviance.dtype)
-    return deviance[:, None] * count[:, None], count
+    return deviance[:, None] * count[None, :, None], count
 
 
+@entry_point
 def gather_evidence(
-    cohort: Cohort, study: Study, loss: Family, streams: Streams, request: Request, seeds: int
+    learners: Sequence[Learner],
+    study: Study,
+    loss: Family,
+    streams: Streams,
+    request: Request,
+    seeds: int,
 ) -> Evidence:
-    """Evidence on each learner of the cohort, stacked."""
+    """Evidence on each learner of one cohort, stacked."""
+    cohort = learners[0].cohort(learners)
     request.count(study, least=2)
     if study.partitions is not None and seeds > 1:
         raise ValueError(
@@ -124,30 +135,37 @@ def gather_evidence(
         f"The sums for {cohort.size:,} settings at {points:,} points",
         "Sweep fewer settings at a time, or score fewer points.",
     )
-    schedule = request.schedule(cohort.learner, study, streams, cohort.size * points * seeds)
-    reference, head_start = _rehearse(cohort, study, loss, streams.rehearsal_key)
+    schedule = request.schedule(cohort.learner, study, streams, loss, cohort.size * points * seeds)
+    reference, sample, head_start = _rehearse(cohort, study, loss, streams.rehearsal_key)
     parts = cohort, jax.lax.stop_gradient(head_start), study, streams, loss
     if study.partitions is not None:
         return Validator(*parts).evidence(schedule)
     refits = reference_schedule(cohort.learner, schedule)
     if reference is not None and refits.replicates > 1:
         reference = engine.run(_Reference(*parts), refits)
-    return _evidence(study, loss, seeds, engine.run(_Scorer(*parts, seeds), schedule), reference)
+    if sample is not None:
+        shares = [parameter_share(learner, study.pooled) for learner in learners]
+        sample = evolve(sample, parameter_share=as_floats(shares, "shares"))
+    tally = engine.run(_Scorer(*parts, seeds), schedule)
+    return _evidence(study, loss, seeds, tally, reference, sample)
 
 
 @wide_jit
-def _rehearse(cohort: Cohort, study: Study, loss: Family, key: Array) -> tuple[Any, Any]:
-    """The sums of the fits to real data, if there is any, and a head start."""
-    if study.pooled is None:
-        return None, None
-    fits, head_start = cohort.rehearse(study.pooled, key)
+def _rehearse(cohort: Cohort, study: Study, loss: Family, key: Array) -> tuple[Any, Any, Any]:
+    """The sums of the fits to real data and their `Sample`, if there is any; and a head start."""
+    if (data := study.pooled) is None:
+        return None, None, None
+    fits, head_start = cohort.rehearse(data, key)
     if not study.has_reference:
-        return None, head_start
-    return _reference_sums(loss, fits, study.test, 0), head_start
+        return None, None, head_start
+    sample = describe_sample(loss, data, _predict(fits, data))
+    return _reference_sums(loss, fits, study.test, 0), sample, head_start
 
 
 @functools.partial(wide_jit, static_argnames="seeds")
-def _evidence(study: Study, loss: Family, seeds: int, tally: Tally, reference: Any) -> Evidence:
+def _evidence(
+    study: Study, loss: Family, seeds: int, tally: Tally, reference: Any, sample: Sample | None
+) -> Evidence:
     scoring, spreads = (
         evolve(scoring_of(study, loss), seeds=seeds),
         tally.spread(loss, study.test.share),
@@ -156,7 +174,9 @@ def _evidence(study: Study, loss: Family, seeds: int, tally: Tally, reference: A
         spreads = evolve(spreads, train_error=None)
     if reference is not None:
         reference = jax.vmap(mean_of_groups, (0, None))(reference[0], reference[1][:, None])
-    return jax.vmap(lambda *found: Evidence(scoring, *found))(spreads, reference)
+    return jax.vmap(lambda *own: unless_rounded_away(Evidence(scoring, *own)))(
+        spreads, reference, sample
+    )
 
 
 def _predict(fits: Fits, rows: Data) -> Array:

@@ -5,12 +5,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from bvjax._core.arrays import NON_NEGATIVE, POSITIVE, PROPORTION, Numbers, as_setting
+from bvjax._core.entry import entry_point
 from bvjax._core.families import Gaussian
 from bvjax._core.moments import Spread
 from bvjax._results.decomposition import Decomposition, conclude
 from bvjax._results.terms import Evidence, Scoring
 
 
+@entry_point
 def credibility_risk(z: Numbers, n: Numbers, within: Numbers, between: Numbers) -> Decomposition:
     """The squared error of credibility `z` on `n` rows from two equally likely levels.
 

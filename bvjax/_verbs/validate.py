@@ -48,7 +48,9 @@ class Validator(CohortJob, Sum):
         )
         cause = cause_of(status, jnp.isfinite(deviance.sum(axis=-1)))
         ok = wanted[:, None] & (cause == Status.OK)
-        members = (indices // folds % groups == jnp.arange(groups)[:, None]).astype(deviance.dtype)
+        members = (indices[None] // folds % groups == jnp.arange(groups)[:, None]).astype(
+            deviance.dtype
+        )
 
         def by_group(counts: Array, values: Array | float) -> Array:
             return jnp.tensordot(members, jnp.where(counts, values, 0), 1, precision="highest")
@@ -72,7 +74,9 @@ class Validator(CohortJob, Sum):
         blank = jnp.zeros((self.cohort.size, len(rows)))
         deviance = fold_blocks(add_block, blank, len(rows), block_size(_ROWS_PER_BLOCK))
         is_held = self.study.scored(index).weight > 0
-        train_error = jnp.where(is_held, 0, deviance * data.weight).sum(-1) / data.weight.sum()
+        train_error = (
+            jnp.where(is_held, 0, deviance * data.weight[None]).sum(-1) / data.weight.sum()
+        )
         return fits.status, jnp.where(is_held, deviance, 0), is_held, train_error
 
     def evidence(self, schedule: Schedule) -> Evidence:
@@ -88,7 +92,7 @@ def _evidence(study: Study, loss: Family, sums: _Sums) -> Evidence:
         held_out = mean_of_groups(sums.deviance, sums.scored)
         spread = Spread(None, None, training(sums), jnp.array(False), sums.outcomes)
         return Validation(
-            evolve(scoring, weight=scoring.weight * is_scored), spread, None, held_out
+            evolve(scoring, weight=scoring.weight * is_scored), spread, held_out=held_out
         )
 
     def training(sums: _Sums) -> Estimate:

@@ -1,0 +1,56 @@
+"""What every public call does first: it makes room for its programs, and lets NaN through."""
+
+import functools
+import gc
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import jax
+from jax.extend.backend import get_backend
+
+from bvjax._core.compiling import is_under_jit
+from bvjax._host import machine
+
+P, T = ParamSpec("P"), TypeVar("T")
+
+# On a CPU each kernel holds memory maps, and XLA crashes when Linux's 65,530 run out. A study takes
+# about 2,000 of them and 80 MB for each shape of data.
+_MOST_MAPS = 25_000
+_MOST_PROGRAMS = 500
+
+
+class _Programs:
+    """JAX keeps every program that it compiles, so they are dropped once there are too many."""
+
+    def __init__(self) -> None:
+        self.clearings = 0
+        self._counted = -1
+        self._least: tuple[int, int] | None = None
+
+    def make_room(self) -> None:
+        if (programs := len(get_backend().live_executables())) == self._counted:
+            return
+        self._counted, now = programs, (programs, machine.memory_maps())
+        self._least = least = min(self._least or now, now)
+        if now[0] - least[0] > _MOST_PROGRAMS or now[1] - least[1] > _MOST_MAPS:
+            jax.clear_caches()
+            gc.collect()
+            machine.release_freed_memory()
+            self.clearings, self._least = self.clearings + 1, None
+            self.make_room()
+
+
+PROGRAMS = _Programs()
+
+
+def entry_point(function: Callable[P, T]) -> Callable[P, T]:
+    """NaN marks failed fits and points without weight, so `jax_debug_nans` is off inside."""
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        if not is_under_jit():
+            PROGRAMS.make_room()
+        with jax.debug_nans(False), jax.debug_infs(False):
+            return function(*arguments, **keywords)
+
+    return call

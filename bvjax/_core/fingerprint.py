@@ -1,0 +1,75 @@
+"""What a traced function computes, in a form that can be compared."""
+
+import functools
+import hashlib
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+_ORDERS = 2  # of derivatives, to which custom rules are followed
+
+
+def fingerprint(program: Any, orders: int = _ORDERS) -> tuple[Any, ...]:
+    """Every operation, constant and derivative rule. A bare jaxpr's constants count by shape."""
+    return *map(_digest, getattr(program, "consts", ())), *_operations(program, orders)
+
+
+_inner_fingerprint = functools.lru_cache(maxsize=64)(fingerprint)  # `jax.numpy` reuses its jaxprs
+
+
+def _operations(program: Any, orders: int) -> Iterator[Any]:
+    jaxpr = getattr(program, "jaxpr", program)
+    outputs = [var for equation in jaxpr.eqns for var in equation.outvars]
+    numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars, *outputs])}
+
+    def atoms(values: Any) -> tuple[Any, ...]:
+        return tuple(
+            (v.aval, _digest(v.val) if isinstance(v, core.Literal) else numbers[v]) for v in values
+        )
+
+    yield atoms(jaxpr.constvars), atoms(jaxpr.invars), atoms(jaxpr.outvars)
+    for equation in jaxpr.eqns:
+        yield equation.primitive, atoms(equation.invars)
+        is_custom = equation.primitive.name.startswith("custom_")
+        if orders and equation.primitive.name.startswith(("custom_jvp", "custom_vjp")):
+            yield _rule(jaxpr, equation, orders)
+        for name, value in equation.params.items():
+            for part in value if isinstance(value, tuple) else [value]:
+                if isinstance(part, core.ClosedJaxpr | core.Jaxpr):
+                    yield name, _inner_fingerprint(part, orders)
+                elif not (
+                    is_custom and (callable(part) or name.endswith(("_fun", "_thunk", "bwd")))
+                ):
+                    yield name, part if isinstance(part, Hashable) else repr(part)
+
+
+def _rule(jaxpr: Any, equation: Any, orders: int) -> Any:
+    """A rule is a new Python object at each trace, so it is known by the gradient that it gives."""
+    inputs = list(dict.fromkeys(v for v in equation.invars if not isinstance(v, core.Literal)))
+    alone = jaxpr.replace(constvars=[], invars=inputs, outvars=equation.outvars, eqns=[equation])
+
+    def call(*values: Any) -> list[Any]:
+        found = jax.core.eval_jaxpr(alone, [], *values)
+        return [own for own in found if jnp.issubdtype(own.dtype, jnp.floating)]
+
+    def gradient(*values: Any) -> list[Any]:
+        found, pull_back = jax.vjp(call, *values)
+        return [own for own in pull_back(found) if own.dtype != jax.dtypes.float0]
+
+    try:
+        return fingerprint(jax.make_jaxpr(gradient)(*(v.aval for v in inputs)), orders - 1)
+    except (TypeError, ValueError, NotImplementedError) as error:  # it has no gradient
+        return type(error)
+
+
+def _digest(value: Any) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        return object()  # it has no value yet, and so equals nothing
+    is_key = jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key)
+    with jax.ensure_compile_time_eval():
+        data = np.asarray(jax.random.key_data(value) if is_key else value).tobytes()
+    return data if len(data) <= 32 else hashlib.sha256(data).digest()

@@ -1,0 +1,53 @@
+"""The credibility of each level of a linear model's `cred` factors, and the error of its effect."""
+
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+from jax import Array
+
+from bvjax._core.blocks import sum_by_level
+from bvjax._core.design import Design
+from bvjax._learners.features import Features
+from bvjax._solvers import inference
+from bvjax._solvers.columns import Scaling
+from bvjax._solvers.hessian import Hessian, Inverse
+
+
+def credibilities(
+    features: Features, x: Design, fisher_weight: Array, k: Mapping[str, Array]
+) -> dict[str, Array]:
+    """Each level's h / (h + k), where h is its Fisher weight.
+
+    A parent is known only through its children, whose own effects blur it. Its h is then
+    Jewell's: the sum of their k·Z.
+    """
+    factors = {factor.name: factor for factor in features.factors}
+    nesting = {pair for pair in x.schema.nesting if set(pair) <= set(factors)}
+
+    def by_level(name: str, values: Array) -> Array:
+        return sum_by_level(values, x.codes_of(factors[name]), len(factors[name]))
+
+    def per_unit(weight: Array) -> Array:
+        return jnp.where(weight > 0, 1 / jnp.where(weight > 0, weight, 1), 0)
+
+    z, weights = {}, {name: by_level(name, fisher_weight) for name in factors}
+    for name in sorted(factors, key=lambda name: sum(child == name for _, child in nesting))[::-1]:
+        below = {child for parent, child in nesting if parent == name}
+        variance = own = per_unit(weights[name])
+        for child in sorted(below - {inner for outer, inner in nesting if outer in below}):
+            kept = k[child] * z[child] * per_unit(weights[child])
+            rows = fisher_weight * jnp.take(kept, x.codes_of(factors[child]), mode="clip")
+            variance += per_unit(by_level(name, rows)) - own
+        z[name] = jnp.where(weights[name] > 0, 1 / (1 + k[name] * variance), 0)
+    return {name: z[name] for name in k}
+
+
+def effect_variances(
+    features: Features, scaling: Scaling, hessian: Hessian, inverse: Inverse
+) -> dict[str, Array]:
+    """The variance of each effect less its factor's mean effect, at a dispersion of 1."""
+    scale = jnp.pad(scaling.per_unit(jnp.ones(len(hessian.l2) - 1)), (1, 0))
+    places = features.by_factor(jnp.arange(1, len(scale)))
+    shares = [jnp.zeros_like(scale).at[own].set(1 / len(own)) for own in places.values()]
+    found = inference.variances_around(hessian, inverse, scale, shares)
+    return {name: own[places[name]] for name, own in zip(places, found, strict=True)}

@@ -1,0 +1,109 @@
+"""The standard error of each term, and the figures that cannot be trusted at all."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from bvjax._core.arrays import SAFE
+from bvjax._core.blocks import norm
+from bvjax._core.family import MOST_ROUNDING
+from bvjax._core.pytree import evolve
+from bvjax._core.status import Status
+from bvjax._results.terms import Evidence, Term, Validation
+
+VARIANCES = ("variance", "variance_data", "variance_seed")
+MOST_PARAMETER_SHARE = 1 / 3  # of the rows, beyond which a bootstrap's variance is far too large
+_BIAS_PER_PARAMETER_SHARE = 1.0  # of a bootstrap's variance, as a share of it
+_MOST_DEPENDENCE = 2.5  # by which folds that share rows multiply a variance
+
+
+def standard_errors(evidence: Evidence, terms: dict[str, Term]) -> dict[str, Array]:
+    scoring, train_error = evidence.scoring, evidence.spread.train_error
+    means = {name: scoring.mean(term) for name, term in terms.items()}
+    # First-order errors vanish with the bias, where the centroid's own error takes over.
+    variance = means.get("variance", jnp.zeros(()))
+    floor = jnp.where(evidence.survivors > 0, 2**0.5 * variance / evidence.survivors, 0)
+    parts = {
+        name: [
+            scoring.standard_error(
+                term, floor * (name in ("bias2", "bias2_plus_noise", "variance"))
+            )
+        ]
+        for name, term in terms.items()
+    }
+    if train_error is not None:
+        parts["train_error"] = [norm(train_error.errors)]
+    if isinstance(evidence, Validation):
+        _add_those_of_folds(parts, evidence, means["total"])
+    elif evidence.sample is not None:
+        _add_those_of_one_sample(parts, evidence, means)
+    if evidence.spread.centroid is not None and len(evidence.spread.centroid.errors):
+        for name in parts.keys() & {"bias2", "variance", "explainable"}:
+            parts[name].append(_rounding(evidence))
+    return {name: norm(jnp.stack(own)) for name, own in parts.items()}
+
+
+def paired_error(evidence: Evidence, difference: Term) -> Array:
+    """Rows that train each other's fits are dependent, which at most doubles this variance."""
+    error = evidence.scoring.standard_error(difference)
+    return error * 2**0.5 if isinstance(evidence, Validation) else error
+
+
+def _add_those_of_folds(parts: dict[str, list[Array]], evidence: Evidence, total: Array) -> None:
+    if (train_error := evidence.spread.train_error) is not None:
+        # A row that is held out also trains the fits that score the others. That multiplies the
+        # variance by about total / training error, and the training error is a sum on those rows.
+        ratio, (error,) = jnp.where(total > 0, train_error.value / total, 1), parts["total"]
+        parts["total"] = [error * jnp.sqrt(jnp.clip(1 / ratio, 1, _MOST_DEPENDENCE))]
+        parts["train_error"].append(ratio * parts["total"][0])
+
+
+def _add_those_of_one_sample(
+    parts: dict[str, list[Array]], evidence: Evidence, means: dict[str, Array]
+) -> None:
+    """The data that a bootstrap resamples is itself one draw."""
+    sample = evidence.sample
+    assert sample is not None
+    # A variance is skewed, so two errors reach as far as two on the log scale do, upward.
+    scatter = jnp.expm1(2 * jnp.minimum(sample.relative_error, 1)) / 2
+    relative = jnp.hypot(scatter, _BIAS_PER_PARAMETER_SHARE * sample.parameter_share)
+    for name in parts.keys() & set(VARIANCES):
+        parts[name].append(relative * means[name])
+    # The one fit's error is only on average the variance, and strays as a replicate's does.
+    luck = jnp.sqrt(evidence.survivors) * norm(evidence.replicates_total().errors)
+    parts["bias2_plus_noise"] += [relative * means["variance"], luck]
+    if (train_error := evidence.spread.train_error) is not None:
+        # Resamples repeat rows, and so are fitted more closely than fresh data would be.
+        parts["train_error"] += [sample.train_error_se, sample.train_error - train_error.value]
+
+
+def overstates_variance(evidence: Evidence, terms: dict[str, Term]) -> Array:
+    """Whether resamples, which hold two thirds of the rows, are too unlike the data."""
+    if evidence.sample is None:
+        return jnp.array(False)
+    rest, scoring = terms["bias2_plus_noise"], evidence.scoring
+    is_impossible = scoring.mean(rest) < -2 * (scoring.standard_error(rest) + _rounding(evidence))
+    return is_impossible | (evidence.sample.parameter_share > MOST_PARAMETER_SHARE * (1 + 1e-6))
+
+
+def unless_rounded_away(evidence: Evidence) -> Evidence:
+    """With every replicate ILL_CONDITIONED, if the rounding of predictions shows in the variance."""
+    scoring, terms, rounding = evidence.scoring, evidence.terms(), _rounding(evidence)
+    if "total" not in terms:
+        return evidence
+    variance = scoring.mean(terms["variance"])
+    # Without noise a fit may be exact, and its variance is rightly at the level of rounding.
+    is_noisy = scoring.mean(terms.get("noise") or terms["total"]) > 100 * rounding * (
+        "noise" not in terms
+    )
+    is_lost = is_noisy & (variance > 0) & (rounding > MOST_ROUNDING * variance)
+    lost, outcomes = is_lost * evidence.survivors, evidence.spread.outcomes
+    outcomes = outcomes.at[Status.OK].add(-lost).at[Status.ILL_CONDITIONED].add(lost)
+    return evolve(evidence, spread=evolve(evidence.spread, outcomes=outcomes))
+
+
+def _rounding(evidence: Evidence) -> Array:
+    """The mean deviance that rounding the predictions adds."""
+    scoring, centroid = evidence.scoring, evidence.spread.centroid
+    assert centroid is not None
+    means = jnp.where(scoring.weight > 0, centroid.value, SAFE)
+    return jnp.sum(scoring.share * scoring.loss.rounding(means))

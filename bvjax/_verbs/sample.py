@@ -1,0 +1,54 @@
+"""What the fit to real data shows of the errors that its resamples cannot show."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from bvjax._core.arrays import SAFE, is_traced
+from bvjax._core.blocks import norm
+from bvjax._core.data import Data, renumbered
+from bvjax._core.family import Family
+from bvjax._learners.learner import Learner
+from bvjax._results.terms import Sample, Scoring, Term
+from bvjax._verbs.deviance import deviances
+
+
+def parameter_share(learner: Learner, data: Data) -> Array | float:
+    """The effective parameters for each row. A bound serves where that is small enough."""
+    if (most := learner.most_parameters(data)) is None:
+        return 0.0
+    rows = len(data) if is_traced(data.prior_weight) else np.count_nonzero(data.prior_weight)
+    return most / rows if most <= rows / 10 else _counted_share(learner, data)
+
+
+@jax.jit
+def _counted_share(learner: Learner, data: Data) -> Array:
+    learner, data = jax.lax.stop_gradient((learner, data))
+    return learner.solve(data, None).effective_parameters(data) / data.copies.sum()
+
+
+def describe_sample(loss: Family, data: Data, fitted: Float[Array, "learners rows"]) -> Sample:
+    """For each learner, from its `fitted` values. Its parameters are not counted yet."""
+    scoring = Scoring(loss, data.weight, groups=data.groups, is_sample=True)
+    groups = None if data.groups is None else renumbered(data.groups)
+
+    def by_unit(values: Array) -> Array:
+        return values if groups is None else jnp.bincount(groups, values, length=len(values))
+
+    def describe(mu: Array) -> Sample:
+        is_scored = (data.weight > 0) & loss.means.holds(mu)
+        y, mu = (jnp.where(is_scored, own, SAFE) for own in (data.y, mu))
+        # The variance is about a sum of these squares, and as uncertain as that sum.
+        pull = by_unit(data.share * (y - mu) / jnp.sqrt(loss.variance_function(mu)))
+        is_unit, length = by_unit(data.weight) > 0, norm(pull)
+        shares = (pull / jnp.where(length > 0, length, 1)) ** 2
+        scatter = norm(jnp.where(is_unit, shares - 1 / is_unit.sum(), 0))
+        # Residuals of 0, as from a fit that interpolates, say nothing: normal ones stand in.
+        relative_error = jnp.where(length > 0, scatter, jnp.sqrt(2 / is_unit.sum()))
+        deviance = Term(deviances(loss, lambda *_: mu, data), jnp.zeros(0))
+        training = scoring.mean(deviance), scoring.standard_error(deviance)
+        return Sample(relative_error, *training, jnp.zeros(()))
+
+    return jax.lax.stop_gradient(jax.vmap(describe)(jax.lax.stop_gradient(fitted)))

@@ -1,0 +1,97 @@
+"""A bare call answers for a user's function as it is now."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import sklearn.linear_model
+import sklearn.pipeline
+import sklearn.preprocessing
+from support import close
+
+import bvjax as bv
+
+X = np.linspace(1, 2, 12)
+DATA = bv.Data(X, X**2)
+WORLD = bv.Simulation(jnp.square, X, dispersion=0)
+
+
+def learner_reading(role, power):
+    """A learner that reads `power[0]` in one of its functions, and fits x² only if that is 2."""
+
+    def basis(x):
+        return x ** power[0]
+
+    def train(data, key):
+        return power[0] if role == "train" else jnp.zeros(())
+
+    def apply(trained, x):
+        return x ** (trained if role == "train" else power[0])
+
+    transformer = sklearn.preprocessing.FunctionTransformer(basis)
+    return {
+        "basis": lambda: bv.Ridge(0, basis=basis),
+        "member": lambda: bv.Bagging(bv.Ridge(0, basis=basis), 2),
+        "estimator": lambda: bv.Sklearn(
+            sklearn.pipeline.make_pipeline(transformer, sklearn.linear_model.LinearRegression())
+        ),
+    }.get(role, lambda: bv.Custom(train, apply))()
+
+
+@pytest.mark.parametrize("role", ["basis", "member", "train", "apply", "estimator"])
+def test_a_learner_sees_a_changed_variable(role, key, compiles_nothing):
+    learner = learner_reading(role, power := np.array([-1.0]))
+
+    def errors():
+        fitted = learner.fit(DATA, key).predict(X)
+        total = bv.decompose(learner, WORLD, key=key, replicates=4).total
+        return np.array([np.mean((np.asarray(fitted) - X**2) ** 2), total])
+
+    assert (errors() > 1e-3).all()
+    power[0] = 2
+    close(errors(), 0, atol=1e-12)
+    with compiles_nothing():
+        errors()
+
+
+def test_every_verb_sees_it(key):
+    learner = learner_reading("basis", power := [-1])
+
+    def errors():
+        predictions = bv.replicate(learner, WORLD, key=key, replicates=2).predict(X)
+        found = bv.risk(learner, WORLD, key=key, replicates=2), bv.exact(learner, WORLD).total
+        return np.array([*found, np.var(np.asarray(predictions) - X**2)])
+
+    assert (errors() > 1e-3).all()
+    power[0] = 2
+    close(errors(), 0, atol=1e-12)
+
+
+def test_keep_and_predict_see_it(key):
+    def keep(model, data):
+        return model.predict(np.array([at]))
+
+    for at in (1.0, 2.0):
+        close(bv.replicate(bv.Polynomial(2), WORLD, keep, key=key, replicates=2), at**2)
+    model = learner_reading("apply", power := [1]).fit(DATA)
+    for power[0] in (1, 3):
+        close(model.predict(X), X ** power[0])
+
+
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+def test_truths_that_differ_only_in_a_derivative_rule(kind, key):
+    def slope(factor):
+        if kind == "jvp":
+            same = jax.custom_jvp(lambda level: level)
+            same.defjvps(lambda change, *_: factor * change)
+        else:
+            same = jax.custom_vjp(lambda level: level)
+            same.defvjp(lambda level: (level, None), lambda _, change: (factor * change,))
+
+        def mean(level):
+            world = bv.Simulation(lambda x: same(level) + 0 * x, jax.random.normal, n=4)
+            return bv.risk(bv.Ridge(1e30, intercept=False), world, key=key, replicates=2)
+
+        return jax.grad(mean)(1.0)
+
+    close([slope(1.0), slope(3.0)], [2, 6])
