@@ -56,7 +56,7 @@ def test_the_demo_needs_no_extra():
     )
     assert "Squared error" in done.stdout
     assert "Poisson deviance" in done.stdout
-    assert done.stdout.count("best") == 2
+    assert done.stdout.count(" best") == 4
     assert re.search(r"pip install .*\[frames\]", done.stderr)
 
 

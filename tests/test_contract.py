@@ -97,7 +97,11 @@ def test_vmap_equals_a_loop(learner, varied):
     sets = [{n: v for n, v in arrays(learner, seed).items() if n in varied} for seed in range(6)]
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *sets)
     models = jax.vmap(lambda own: learner.fit(bv.Data(**arrays(learner) | own), KEY))(stacked)
-    close(models.predict(POINTS, offset_of(learner)), [predict(learner, arrays(learner) | own) for own in sets], 1e-7)
+    close(
+        models.predict(POINTS, offset_of(learner)),
+        [predict(learner, arrays(learner) | own) for own in sets],
+        1e-7,
+    )
 
 
 def test_gradients_equal_finite_differences(differentiable):
@@ -153,7 +157,13 @@ def test_a_resample_is_fitted_as_its_repeated_rows(learner, key):
     )
     resample = jax.tree.map(lambda leaf: leaf[0], drawn)
     repeated = data.take(np.repeat(np.arange(len(data)), resample.copies))
-    close(*(learner.fit(rows, KEY).predict(POINTS, offset_of(learner)) for rows in (resample, repeated)), 1e-8)
+    close(
+        *(
+            learner.fit(rows, KEY).predict(POINTS, offset_of(learner))
+            for rows in (resample, repeated)
+        ),
+        1e-8,
+    )
 
 
 def test_a_bad_replicate_leaves_its_neighbours_alone(differentiable):

@@ -10,6 +10,8 @@ from support import close
 
 import bvjax as bv
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*gets the complement")
+
 K = {"zone": 4.0, "town": 9.0, "make": 2.0, "zone:make": 15.0}
 # Small factors become columns, the largest is eliminated, and any others take conjugate gradients.
 FACTORS = {"small": ["zone"], "large": ["zone", "town"], "several": list(K)}
@@ -105,6 +107,15 @@ def test_any_k_beside_large_weights_in_float32(levels, k, float32):
     collective = np.average(mean, weights=z)
     new = pd.DataFrame({"f": np.arange(levels + 1)})
     close(model.predict(new), np.r_[z * mean + (1 - z) * collective, collective], atol=2e-4)
+
+
+@pytest.mark.parametrize("levels", [8, 200])
+def test_a_tiny_k_leaves_the_complement_right_in_float32(levels, float32, key):
+    level = np.arange(3000) % levels
+    frame = pd.DataFrame({"f": level, "y": np.random.default_rng(0).normal(np.sin(level))})
+    source = bv.KFold(bv.Data.from_frame(frame, "y ~ cred(f)"))
+    models = bv.replicate(bv.GLM(bv.Gaussian(), k=1e-5), source, key=key)
+    close(models.intercept, models.predict(frame[:levels]).mean(axis=1), atol=1e-5)
 
 
 def test_twenty_thousand_levels_take_little_memory():

@@ -106,7 +106,9 @@ def test_a_sweep_finds_the_best_on_each_source(key):
 
 def test_a_tweedie_truth_is_like_its_data(data_folder, key):
     frame = pd.read_parquet(data_folder / "dataCar.parquet")
-    data = bv.Data.from_frame(frame, "claimcst0 ~ veh_value + area + C(agecat)", exposure="exposure")
+    data = bv.Data.from_frame(
+        frame, "claimcst0 ~ veh_value + area + C(agecat)", exposure="exposure"
+    )
     model = (learner := bv.GLM(family := bv.Tweedie(1.5))).fit(data)
     world, mu = bv.Simulation.from_model(model, data), model.predict(data.x)
 

@@ -5,6 +5,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import sklearn.linear_model
+import sklearn.model_selection
+import sklearn.pipeline
 from sklearn import ensemble, linear_model, model_selection, neighbors, pipeline, preprocessing
 from support import agrees, close, figures, mean_agrees, regression, trees_close
 
@@ -179,3 +182,35 @@ def test_an_error_in_predicting_is_a_failed_replicate(key):
 def test_weights_pass_through_a_search():
     search = model_selection.GridSearchCV(linear_model.Ridge(), {"alpha": [50]})
     close(*(learner.fit(DATA).predict(X) for learner in (bv.Sklearn(search), bv.Ridge(50))))
+
+
+@pytest.mark.parametrize("is_routed", [False, True])
+def test_weights_reach_a_pipeline_inside_a_search(is_routed):
+    x, weight = X[:, None], 1 + np.arange(len(X)) % 3
+    with sklearn.config_context(enable_metadata_routing=is_routed):
+        inner = sklearn.linear_model.Ridge()
+        if is_routed:
+            inner.set_fit_request(sample_weight=True).set_score_request(sample_weight=True)
+        search = sklearn.model_selection.GridSearchCV(
+            sklearn.pipeline.make_pipeline(inner), {"ridge__alpha": [2]}, cv=2
+        )
+        found = bv.Sklearn(search).fit(bv.Data(x, Y, weight)).predict(x)
+    close(found, bv.Ridge(2).fit(bv.Data(x, Y, weight)).predict(x))
+
+
+@pytest.mark.filterwarnings("ignore:The estimator raised")
+def test_a_searchs_error_starts_with_its_cause():
+    search = sklearn.model_selection.GridSearchCV(sklearn.linear_model.Ridge(), {"alpha": [-1]})
+    with pytest.raises(bv.FitError, match=r"^[^\n]{0,200}'alpha' parameter"):
+        bv.Sklearn(search).fit(DATA)
+
+
+def test_a_python_float_in_your_own_learner_is_tuned(key):
+    class Shrunk(bv.Learner):
+        penalty: float
+
+        def solve(self, data, key, head_start=None):
+            return bv.Ridge(self.penalty).solve(data, key)
+
+    found = [bv.tune(own, WORLD, key=key, replicates=20) for own in (Shrunk(0.5), bv.Ridge())]
+    close(found[0].learner.penalty, found[1].learner.penalty, 0.01)

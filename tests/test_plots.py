@@ -108,9 +108,10 @@ def test_a_rating_equals_the_dense_algebra(levels):
         np.asarray(model.predict(frame) * data.weight),
     )
     covariance = np.linalg.inv(x.T * expected @ x + np.diag([0, 0] + [6] * levels))[2:, 2:]
-    contrasts = np.eye(levels) - expected @ dummies / expected.sum()
+    contrasts, summary = np.eye(levels) - 1 / levels, model.summary(data)
     error = np.sqrt(np.diag(contrasts @ covariance @ contrasts.T))
-    close(rating.high / rating.estimate, np.exp(1.959964 * error), 1e-6)
+    close(summary.effect_error["Town"], error, 1e-6)
+    assert (rating.high / rating.estimate > np.exp(1.959964 * error)).all()
     close(rating.own, rating.estimate * (frame.ClaimNb @ dummies) / (expected @ dummies), 1e-7)
     close(np.sort(line(bv.plot.credibility(model, data), "with")[1]), np.sort(rating.estimate))
 

@@ -205,10 +205,10 @@ def _refuse_unresolved(wide: np.ndarray, narrow: np.ndarray, name: str, by_colum
         limit = 1e-4 * spread if by_column else 3e-3 * np.fmax.reduce(spread, axis=None)
         # A spread that is itself float64 rounding is no loss.
         varies = spread > 1e-13 * np.abs(wide[0])
-        lost = (np.fmax.reduce(np.abs(wide - narrow)) > limit) & varies
+        lost = ((np.fmax.reduce(np.abs(wide - narrow)) > limit) | (limit < 1e-36)) & varies
     if lost.any():
         column = f"Column {np.flatnonzero(lost)[0]} of " if wide.ndim > 1 else ""
         raise ValueError(
             f"{column}`{name}` varies too little around its size for float32 to resolve. Subtract "
-            "a typical value from it, or turn on jax_enable_x64."
+            "a typical value from it, change its units, or turn on jax_enable_x64."
         )

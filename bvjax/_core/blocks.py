@@ -35,7 +35,8 @@ def total(values: Array) -> Array:
 def weighted_mean(values: Array, share: Array) -> Array:
     """Along the first axis. A second pass mends what the first loses on values far from 0."""
     rough = lax.stop_gradient(total(share * values))
-    return rough + total(share * (values - rough[None]))
+    # Without `once`, XLA's CPU adds each small term to the large one, which rounds it away.
+    return rough + once(total(share * (values - rough[None])))
 
 
 def norm(values: Array) -> Array:

@@ -27,6 +27,7 @@ from bvjax._core.design import Design, Points, as_design_or_points, stored_value
 from bvjax._core.entry import entry_point
 from bvjax._core.family import Family
 from bvjax._core.pytree import Pytree, evolve, static
+from bvjax._core.sizes import marked_if_out_of_range, require_in_range
 from bvjax._host import extras
 from bvjax._host.labels import column_names, encode_labels
 
@@ -77,6 +78,7 @@ class Data(Pytree):
             raise ValueError("The data has no rows. Pass at least one.")
         weight = as_column(1 if weight is None else weight, "weight", len(y))
         offset = None if offset is None else as_column(offset, "offset", len(y))
+        y, weight = marked_if_out_of_range(y, weight)
         groups = None if groups is None else _group_codes(groups, len(y))
         self._set(
             x=x, y=y, prior_weight=weight, offset=offset, groups=groups, count=None, most_rows=None
@@ -238,6 +240,7 @@ class Data(Pytree):
         }.items():
             if values is not None:
                 require(values, name, REAL, weight=weight, fix=fix)
+        require_in_range(self.y, weight, "outcome")
 
 
 def as_data(value: Any, name: str) -> Data:

@@ -6,6 +6,7 @@ import numpy as np
 
 _ROWS_PER_BLOCK = 4096
 _SAMPLED_ROWS = 2000
+_LEAST_SPREAD = 1e-32
 _MOST_COLUMNS_TO_CHECK = 1000
 # The shares of a column, left by the earlier ones, that are data in float64 and nothing in float32.
 _LOST = (1e-11, 1e-5)
@@ -54,6 +55,8 @@ def refuse_lost_columns(sampled: np.ndarray, names: Sequence[str]) -> None:
     centred = sampled - sampled.mean(axis=0)
     basis = np.zeros((0, len(sampled)))
     for name, column in zip(names, np.ascontiguousarray(centred.T), strict=True):
+        if 0 < np.abs(column).max() < _LEAST_SPREAD:
+            raise ValueError(f"{name!r} is too small for float32. Change its units.")
         own = column - basis @ column @ basis
         own -= basis @ own @ basis
         if (left := np.linalg.norm(own)) <= _LOST[0] * (length := np.linalg.norm(column)):

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from bvjax._core.arrays import as_count
@@ -37,8 +36,7 @@ class BaggingModel(EnsembleModel):
         return self._members.model.family
 
     def means(self, x: Points, offset: Array | None, sizes: Sequence[int]) -> Array:
-        sums = self._sums(lambda member: member.mean(x, offset), len(x), sizes)
-        return sums / np.array(sizes, sums.dtype)[:, None]
+        return self._averages(lambda member: member.mean(x, offset), len(x), sizes)
 
 
 class Bagging(Ensemble):

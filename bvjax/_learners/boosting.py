@@ -46,7 +46,8 @@ class BoostingModel(EnsembleModel):
         return self._likelihood.family
 
     def means(self, x: Points, offset: Array | None, sizes: Sequence[int]) -> Array:
-        steps = self._sums(lambda m: _limited(self._likelihood, m.mean(x, None)), len(x), sizes)
+        step = self._averages(lambda m: _limited(self._likelihood, m.mean(x, None)), len(x), sizes)
+        steps = step * jnp.array(sizes, step.dtype)[:, None]
         eta = self._start + self._rate * steps + (0 if offset is None else offset[None])
         return self._likelihood.link.inverse(eta)
 
@@ -123,39 +124,41 @@ def _boost(arguments: tuple[Boosting, Data, Array | None]) -> BoostingModel:
     y, weight = jnp.where(live, data.y, SAFE), jnp.where(live, data.prior_weight, ~valid)
     rows = evolve(data, x=x, y=y, prior_weight=weight, offset=None)
 
-    def working(eta: Array) -> Data:
+    def working(start: Array, steps: Array) -> Data:
         """Rows that were held out may have run far, and must not make the rest invalid."""
+        eta = start + offset + steps
         is_mild = boosting.family.means.holds_mildly(likelihood.mean(lax.stop_gradient(eta)))
-        eta = jnp.where((rows.weight > 0) | is_absent & is_mild, eta, 0)
-        if likelihood.is_least_squares:
-            return evolve(rows, y=y - eta)
+        is_kept = (rows.weight > 0) | is_absent & is_mild
+        if likelihood.is_least_squares:  # the steps stay apart, or a large start would round them
+            return evolve(rows, y=jnp.where(is_kept, y - (start + offset) - steps, 0))
+        eta = jnp.where(is_kept, eta, 0)
         curvature = likelihood.expected_curvature(eta) + jnp.finfo(eta.dtype).tiny ** 0.5
         return evolve(
             rows, y=-likelihood.score(y, eta) / curvature, prior_weight=weight * curvature
         )
 
     def toward_mean(_: Array, start: Array) -> Array:
-        residuals = working(start + offset)
+        residuals = working(start, 0 * y)
         return start + jnp.clip(jnp.sum(residuals.share * residuals.y), -1, 1)
 
     mean = weighted_mean(y, rows.share)
     start = likelihood.start(mean) - jnp.sum(rows.share * offset)
     if data.offset is not None and not likelihood.is_least_squares:
         start = lax.fori_loop(0, _STEPS_TO_START, toward_mean, start)
-    urn, head_start = Urn.of(rows), boosting.inner_head_start(working(start + offset), key)
+    urn, head_start = Urn.of(rows), boosting.inner_head_start(working(start, 0 * y), key)
 
     @jax.checkpoint
-    def advance(eta: Array, number: Array) -> tuple[Array, Member]:
-        own, fit_key = working(eta), None
+    def advance(steps: Array, number: Array) -> tuple[Array, Member]:
+        own, fit_key = working(start, steps), None
         if key is not None:
             row_key, fit_key = jax.random.split(jax.random.fold_in(key, number))
             if boosting.rows < 1:
                 drawn = urn.without_replacement(row_key, boosting.rows)
                 own = evolve(own, count=drawn.count, most_rows=drawn.most_rows)
         member = boosting.fit_member(own, fit_key, head_start)
-        return eta + boosting.rate * _limited(likelihood, member.mean(x, None)), member
+        return steps + boosting.rate * _limited(likelihood, member.mean(x, None)), member
 
-    members = lax.scan(advance, start + offset + 0 * y, jnp.arange(boosting.rounds))[1]
+    members = lax.scan(advance, 0 * y, jnp.arange(boosting.rounds))[1]
     on_one_edge = [((likelihood.pull(y) == edge) | (rows.weight == 0)).all() for edge in (-1, 1)]
     status = jnp.where(jnp.logical_or(*on_one_edge), Status.SEPARATED, first_failure(members))
     status = jnp.where(valid, status, Status.INVALID).astype(jnp.int32)

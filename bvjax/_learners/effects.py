@@ -1,16 +1,37 @@
-"""The credibility of each level of a linear model's `cred` factors, and the error of its effect."""
+"""The levels of a linear model's `cred` factors: their effects, credibility and errors."""
 
 from collections.abc import Mapping
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from bvjax._core.blocks import sum_by_level
+from bvjax._core.blocks import dot, sum_by_level
 from bvjax._core.design import Design
+from bvjax._core.pytree import evolve
 from bvjax._learners.features import Features
 from bvjax._solvers import inference
 from bvjax._solvers.columns import Scaling
 from bvjax._solvers.hessian import Hessian, Inverse
+from bvjax._solvers.problem import Solution
+
+
+def recentred(features: Features, x: Design, weight: Array, fit: Solution) -> Solution:
+    """With the effects of each factor summing to 0, as they do at the optimum beside an intercept.
+
+    Only k tells their mean from the intercept, and in float32 a tiny k is lost in rounding. No
+    training row's prediction changes, but that of an unseen level does.
+    """
+    coef, scaling, size = fit.coef, fit.scaling, fit.coef.shape[-1]
+    scale = jnp.pad(scaling.per_unit(jnp.ones(size - 1)), (1, 0), constant_values=1)
+    centre = jnp.pad(scaling.centre, (1, size - 1 - len(scaling.centre)))
+    places = features.by_factor(jnp.arange(1, size))
+    for factor in features.factors:
+        is_seen = sum_by_level(weight, x.codes_of(factor), len(factor)) > 0
+        seen = jnp.zeros(size).at[places[factor.name]].set(is_seen)
+        mean = dot(coef, seen * scale) / jnp.maximum(seen.sum(), 1)
+        move = (-seen / scale).at[0].set(1 - dot(centre, seen))
+        coef += lax.stop_gradient(jnp.tensordot(mean, move, 0))
+    return evolve(fit, coef=coef)
 
 
 def credibilities(

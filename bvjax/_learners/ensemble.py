@@ -54,15 +54,21 @@ class EnsembleModel(Model):
         first = jax.tree.map(lambda leaf: leaf[failed[0]], self._members.model)
         return f" Member {failed[0]} is the first to fail.{first.explanation()}"
 
-    def _sums(self, term: Any, rows: int, sizes: Sequence[int]) -> Array:
-        """Σ term(member) over the first members, for each of `sizes`."""
+    def _averages(self, term: Any, rows: int, sizes: Sequence[int]) -> Array:
+        """The mean of term(member) over the first members, for each of `sizes`."""
+        counts = np.array(sizes)[:, None]
 
+        # Summed around the first member, so that float32 keeps the others' differences.
         @jax.checkpoint
-        def add(sums: Array, each: tuple[Member, Array]) -> tuple[Array, None]:
-            return sums + jnp.where(each[1] < np.array(sizes)[:, None], term(each[0]), 0), None
+        def add(state: tuple[Array, Array], each: tuple[Member, Array]) -> tuple[Any, None]:
+            (first, sums), own = state, term(each[0])[None]
+            first = jnp.where(each[1] == 0, lax.stop_gradient(own), first)
+            return (first, sums + jnp.where(each[1] < counts, own - first, 0)), None
 
+        start = jnp.zeros((1, rows)), jnp.zeros((len(sizes), rows))
         numbers = jnp.arange(len(self._members.model.status))
-        return lax.scan(add, jnp.zeros((len(sizes), rows)), (self._members, numbers))[0]
+        first, sums = lax.scan(add, start, (self._members, numbers))[0]
+        return first + sums / counts.astype(sums.dtype)
 
 
 class Ensemble(Learner):

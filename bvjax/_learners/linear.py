@@ -11,7 +11,7 @@ from jax import Array, lax
 from bvjax._core.arrays import aligned
 from bvjax._core.blocks import dot, in_any_replicate, inner
 from bvjax._core.data import Data
-from bvjax._core.design import Points
+from bvjax._core.design import Design, Points
 from bvjax._core.entry import entry_point
 from bvjax._core.family import Family
 from bvjax._core.links import Likelihood
@@ -20,7 +20,7 @@ from bvjax._core.pytree import evolve, identity, signature, static
 from bvjax._core.status import Status
 from bvjax._host.messages import listing
 from bvjax._host.schema import CredTerm
-from bvjax._learners.effects import credibilities, effect_variances
+from bvjax._learners.effects import credibilities, effect_variances, recentred
 from bvjax._learners.features import Features, Setting
 from bvjax._learners.rating import Rating, between_variance, overshrinking
 from bvjax._learners.summary import Summary, goodness_of_fit
@@ -55,6 +55,9 @@ class LinearModel(Model):
 
     @classmethod
     def of(cls, x: Points, features: Features, problem: Problem, fit: Solution) -> "LinearModel":
+        is_float32 = fit.coef.dtype == jnp.float32
+        if isinstance(x, Design) and features.factors and problem.intercept and is_float32:
+            fit = recentred(features, x, problem.data.weight, fit)
         return cls(fit.status, Layout.of(x), features, fit, problem.penalty, problem.likelihood)
 
     @property
@@ -169,7 +172,9 @@ class LinearModel(Model):
 
         slopes = jnp.pad(jnp.diag(1 / scaling.spread), ((0, 0), (1, 0)))
         contrasts = jnp.vstack([(-dot(self._centre, slopes)).at[0].set(1), slopes])[:count]
-        error = jnp.sqrt(fit[1] * inference.variances(hessian, inverse, contrasts))
+        size = lax.stop_gradient(jnp.abs(contrasts).max(axis=1))  # whose square may overflow
+        variances = inference.variances(hessian, inverse, contrasts / size[:, None])
+        error = size * jnp.sqrt(fit[1]) * jnp.sqrt(variances)
         error = self.unless_failed(jnp.where(inverse.kept[:count], error, jnp.nan))
         shown = slice(not scaling.intercept, None)
         return Summary(

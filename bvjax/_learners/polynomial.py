@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from bvjax._core.arrays import as_count, finite_or_zero
-from bvjax._core.blocks import dot
+from bvjax._core.blocks import dot, norm
 from bvjax._core.data import Data
 from bvjax._core.design import Points
 from bvjax._core.families import Gaussian
@@ -70,9 +70,9 @@ class PolynomialModel(Model):
         kept = jnp.append(True, ~self.aliased)
         mu = self.unless_failed(self.mean(data.x, data.offset))
         fit = goodness_of_fit(self.family, data, mu, kept.sum())
-        variance = jnp.sum(_monomials(self) ** 2, axis=0) * fit[1] / data.weight.sum()
+        error = jax.vmap(norm)(_monomials(self).T) * jnp.sqrt(fit[1] / data.weight.sum())
         names = ("Intercept", "x", *(f"x^{k}" for k in range(2, len(kept))))[: len(kept)]
-        error = jnp.where(kept, jnp.sqrt(variance), jnp.nan)
+        error = jnp.where(kept, error, jnp.nan)
         return Summary(names, self._powers, error, *fit, self.family, "identity")
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from bvjax._core.arrays import SAFE, is_traced
+from bvjax._core.blocks import norm
 from bvjax._core.data import Data, renumbered
 from bvjax._core.family import Family
 from bvjax._core.pytree import Pytree, static
@@ -80,5 +81,5 @@ def goodness_of_fit(
     if data.groups is not None:
         residual = jnp.bincount(renumbered(data.groups), residual, length=len(data))
     expected = dispersion * jnp.sum(data.weight * family.variance_function(mu))
-    ratio = jnp.sum(residual**2) / expected * data.copies.sum() / freedom
+    ratio = (norm(residual) / jnp.sqrt(expected)) ** 2 * data.copies.sum() / freedom
     return deviance, dispersion, freedom, jnp.where((ratio > 1) & (freedom > 0), ratio, 1)

@@ -87,14 +87,13 @@ class Tree(Learner):
         layout, valid = Layout.of(data.x), data.is_valid(self.family) & data.copies.any()
         x, (y, weight) = finite_or_zero(_matrix(layout, data.x)), self._without_offset(data, valid)
         tried = columns_drawn(self._features, x.shape[1])
+        # Around one outcome, so that float32 sums keep their digits.
+        level = lax.stop_gradient(y[weight.argmax()]) * (self.family == Gaussian())
+        y -= level
         rows = lax.stop_gradient((x, y, weight, jnp.where(weight > 0, data.copies, 0)))
         grower = Grower(*rows, self.family, self.depth, self.min_leaf, tried)
         order = _order(data) if head_start is None else head_start
         splits, leaf = grower.grow(order, key if tried < x.shape[1] else None)
-
-        # Around a level, so that float32 sums keep their digits.
-        level = lax.stop_gradient(y[weight.argmax()]) * (self.family == Gaussian())
-        y -= level
 
         def leaf_sums(rows: tuple[Splits, Array, Array], weight: Array) -> Array:
             return _sums(rows[2], weight, rows[0].leaves(rows[1]), grower.nodes)

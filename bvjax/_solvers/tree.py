@@ -132,7 +132,7 @@ class Grower(Pytree):
 
         excess = running(self.weight * (self.y - _pick(mean, node)))
         if self.family == Gaussian():
-            return jnp.where(allowed, excess**2 * _pick(weight, own) / (left * right), -1)
+            return jnp.where(allowed, excess / left * (excess / right * _pick(weight, own)), -1)
         parent = _pick(jnp.where(self.family.means.holds(mean), mean, SAFE), own)
         sides = [(left, parent + excess / left), (right, parent - excess / right)]
         gain = sum(size * self.family.unit_deviance(side, parent) for size, side in sides)

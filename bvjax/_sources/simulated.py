@@ -10,8 +10,10 @@ from jax import Array
 from bvjax._core.arrays import SAFE, is_traced
 from bvjax._core.bits import fold_in
 from bvjax._core.data import Data
+from bvjax._core.families import Gaussian
 from bvjax._core.family import MOST_ROUNDING, Family
 from bvjax._core.pytree import evolve, static
+from bvjax._core.sizes import is_in_range, require_in_range
 from bvjax._sources.outcomes import Outcomes
 from bvjax._sources.snapshot import Snapshot
 from bvjax._sources.source import Study
@@ -62,15 +64,17 @@ class SimulatedStudy(Study):
         loss.require_means(self.test.y, "truth(x)", self.test.weight)
 
     def resolved(self) -> "SimulatedStudy":
-        """Refuses means whose rounding would show in the variance of an average outcome."""
+        """Refuses outcomes that this precision cannot hold. If traced, they are NaN."""
         rows: Any = self.pooled or self.blank
-        is_lost = _is_rounded_away(self.outcomes, self.test, rows.prior_weight)
-        if is_traced(is_lost):
-            dispersion = jnp.where(is_lost, jnp.nan, self.outcomes.dispersion)
+        size, is_lost = _resolution(self.outcomes, self.test, rows.prior_weight)
+        if is_traced(size):
+            is_lost |= ~is_in_range(size, rows.prior_weight)
+            dispersion = self.outcomes.dispersion * jnp.where(is_lost, jnp.nan, 1)
             return evolve(self, outcomes=evolve(self.outcomes, dispersion=dispersion))
+        require_in_range(size, rows.prior_weight, "outcome")
         if is_lost:
             raise ValueError(
-                f"The truth is too large beside its noise for {self.test.y.dtype} to resolve. "
+                f"The truth is too large beside its noise for {size.dtype} to resolve. "
                 "Subtract a typical value from it, or turn on jax_enable_x64."
             )
         return self
@@ -80,9 +84,11 @@ class SimulatedStudy(Study):
 
 
 @jax.jit
-def _is_rounded_away(outcomes: Outcomes, test: Data, weight: Array) -> Array:
-    live = test.weight > 0
-    rounding = jnp.sum(test.share * outcomes.family.rounding(jnp.where(live, test.y, SAFE)))
-    return (outcomes.dispersion > 0) & (
-        rounding > MOST_ROUNDING * outcomes.dispersion / weight.sum()
-    )
+def _resolution(outcomes: Outcomes, test: Data, weight: Array) -> tuple[Array, Array]:
+    """The outcomes' size, and whether their rounding would show in the variance of their mean."""
+    dispersion, test, weight = jax.lax.stop_gradient((outcomes.dispersion, test, weight))
+    family, means = outcomes.family, jnp.where(test.weight > 0, test.y, SAFE)
+    noise = jnp.sqrt(dispersion) / jnp.sqrt(weight.max()) * (family == Gaussian())
+    size = jnp.maximum(jnp.abs(means * (test.weight > 0)).max(), noise)
+    rounding = jnp.sum(test.share * family.rounding(means))
+    return size, (dispersion > 0) & (rounding > MOST_ROUNDING * dispersion / weight.sum())

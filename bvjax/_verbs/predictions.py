@@ -19,6 +19,7 @@ from bvjax._core.families import Gaussian
 from bvjax._core.family import Family, as_family
 from bvjax._core.moments import Replicate, Tally
 from bvjax._core.pytree import evolve
+from bvjax._core.sizes import marked_if_out_of_range, require_in_range
 from bvjax._core.status import Status
 from bvjax._results import describe
 from bvjax._results.decomposition import Decomposition, conclude
@@ -58,6 +59,8 @@ def decompose_predictions(
             f"replicates, not {predictions.shape}."
         )
     predictions = predictions.reshape(len(predictions), -1)
+    require_in_range(predictions, 1, "prediction")
+    predictions = marked_if_out_of_range(predictions, 1)[0]
     scoring = _scoring(loss, predictions.shape[1], truth, y, weight, dispersion)
     result = conclude(_evidence(predictions, evolve(scoring, ddof=ddof)))
     describe.warn_of_failures(result)

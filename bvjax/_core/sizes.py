@@ -1,0 +1,42 @@
+"""The sizes of outcomes and weights whose weighted squares neither overflow nor underflow."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bvjax._core.arrays import float_type, is_traced
+
+_DIGITS = {np.dtype(np.float32): 12, np.dtype(np.float64): 96}
+
+
+def is_in_range(y: Any, weight: Any) -> Any:
+    """Whether the largest outcome and weight, and weight × outcome², can be summed and squared."""
+    xp: Any = jnp if is_traced((y, weight)) else np
+    y, weight = xp.abs(xp.asarray(y)), xp.asarray(weight)
+    is_counted = (weight > 0) & (y < np.inf)
+    sizes = (xp.max(xp.where(is_counted, own, 0), initial=0) for own in (y, weight))
+    of_y, of_weight = (xp.log10(xp.where(size > 0, size, 1)) for size in sizes)
+    digits = _DIGITS[float_type()]
+    is_mild = (abs(of_y) <= digits) & (abs(of_weight) <= digits)
+    return is_mild & (abs(2 * of_y + of_weight - 2) <= 2 * digits + 2)
+
+
+def require_in_range(y: Any, weight: Any, name: str) -> None:
+    if not is_traced((y, weight)) and not is_in_range(y, weight):
+        digits = _DIGITS[float_type()]
+        raise ValueError(
+            f"In {float_type()}, the largest {name} and weight must each lie between 1e-{digits} "
+            f"and 1e{digits}, and weight × its square between 1e-{2 * digits} and "
+            f"1e{2 * digits + 4}. Change their units, or turn on jax_enable_x64."
+        )
+
+
+def marked_if_out_of_range(y: Array, weight: Array) -> tuple[Array, Array]:
+    """With NaN in whichever is traced, which makes a fit INVALID."""
+    if not is_traced((y, weight)) or float_type() == np.float64:
+        return y, weight
+    factor = jnp.where(is_in_range(*jax.lax.stop_gradient((y, weight))), 1, jnp.nan)
+    return (y, weight * factor) if is_traced(weight) else (y * factor, weight)
