@@ -198,7 +198,7 @@ def predictions(noise, trials):
 
 
 def intervals(kind, noise, trials):
-    """Thirty uneven levels with effects of standard deviation 0.3. Skewed counts have dispersion 3."""
+    """Thirty uneven levels, whose effects have deviation 0.3. Skewed counts have dispersion 3."""
     rng, rows, hits = np.random.default_rng(0), 1500, []
     level = np.r_[np.arange(30), rng.choice(30, rows - 30, p=(p := 1 / np.arange(2, 32)) / p.sum())]
     frame = pd.DataFrame({"a": level, "x": rng.normal(size=rows)})

@@ -5,9 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import sklearn.linear_model
-import sklearn.model_selection
-import sklearn.pipeline
+import sklearn
 from sklearn import ensemble, linear_model, model_selection, neighbors, pipeline, preprocessing
 from support import agrees, close, figures, mean_agrees, regression, trees_close
 
@@ -186,13 +184,13 @@ def test_weights_pass_through_a_search():
 
 @pytest.mark.parametrize("is_routed", [False, True])
 def test_weights_reach_a_pipeline_inside_a_search(is_routed):
-    x, weight = X[:, None], 1 + np.arange(len(X)) % 3
+    x, weight = X, WEIGHT
     with sklearn.config_context(enable_metadata_routing=is_routed):
-        inner = sklearn.linear_model.Ridge()
+        inner = linear_model.Ridge()
         if is_routed:
             inner.set_fit_request(sample_weight=True).set_score_request(sample_weight=True)
-        search = sklearn.model_selection.GridSearchCV(
-            sklearn.pipeline.make_pipeline(inner), {"ridge__alpha": [2]}, cv=2
+        search = model_selection.GridSearchCV(
+            pipeline.make_pipeline(inner), {"ridge__alpha": [2]}, cv=2
         )
         found = bv.Sklearn(search).fit(bv.Data(x, Y, weight)).predict(x)
     close(found, bv.Ridge(2).fit(bv.Data(x, Y, weight)).predict(x))
@@ -200,7 +198,7 @@ def test_weights_reach_a_pipeline_inside_a_search(is_routed):
 
 @pytest.mark.filterwarnings("ignore:The estimator raised")
 def test_a_searchs_error_starts_with_its_cause():
-    search = sklearn.model_selection.GridSearchCV(sklearn.linear_model.Ridge(), {"alpha": [-1]})
+    search = model_selection.GridSearchCV(linear_model.Ridge(), {"alpha": [-1]})
     with pytest.raises(bv.FitError, match=r"^[^\n]{0,200}'alpha' parameter"):
         bv.Sklearn(search).fit(DATA)
 

@@ -71,7 +71,7 @@ def finite_or_zero(values: Array) -> Array:
     return jnp.where(jnp.isfinite(values), values, 0)
 
 
-def aligned(*arrays: Array) -> list[Array]:
+def aligned(*arrays: Array | np.ndarray) -> list[Array]:
     """With leading axes of length 1 added to make their ranks equal, as strict promotion asks."""
     rank = max(map(jnp.ndim, arrays))
     return [jax.lax.expand_dims(own, range(rank - jnp.ndim(own))) for own in arrays]
@@ -152,7 +152,7 @@ def as_key(key: Any) -> Array:
         raise ValueError(
             f"`key` must be one JAX random key, such as jax.random.key(0), not {key!r}."
         )
-    first = jax.random.wrap_key_data(jnp.resize(key, 2), impl="threefry2x32")
+    first = jax.random.wrap_key_data(jnp.resize(key, (2,)), impl="threefry2x32")
     return functools.reduce(jax.random.fold_in, key[2:], first)
 
 

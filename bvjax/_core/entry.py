@@ -11,7 +11,8 @@ from jax.extend.backend import get_backend
 from bvjax._core.compiling import is_under_jit
 from bvjax._host import machine
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # On a CPU each kernel holds memory maps, and XLA crashes when Linux's 65,530 run out. A study takes
 # about 2,000 of them and 80 MB for each shape of data.

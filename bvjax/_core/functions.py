@@ -104,17 +104,19 @@ def watched(function: Callable[..., Any], name: str) -> Partial:
 
 def current(tree: T) -> T:
     """`tree`, in which a watched function has a new identity if its behaviour has changed."""
-    nodes, structure = jax.tree.flatten(tree, _is_watched)
-    versions = {node.func for node in nodes if _is_watched(node)}
+    versions = {node.func for node in jax.tree.leaves(tree, _is_watched) if _is_watched(node)}
     for function in {version.__wrapped__ for version in versions}:
         if _latest(function).is_stale():
             _versions(function)[0] = _Watched(function)
     if all(version is _latest(version.__wrapped__) for version in versions):
         return tree
-    return structure.unflatten(
-        Partial(_latest(v.func.__wrapped__), *v.args, **v.keywords) if _is_watched(v) else v
-        for v in nodes
-    )
+
+    def renewed(node: Any) -> Any:
+        if not _is_watched(node):
+            return node
+        return Partial(_latest(node.func.__wrapped__), *node.args, **node.keywords)
+
+    return jax.tree.map(renewed, tree, is_leaf=_is_watched)
 
 
 def _is_watched(node: Any) -> bool:

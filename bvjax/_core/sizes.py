@@ -34,7 +34,7 @@ def require_in_range(y: Any, weight: Any, name: str) -> None:
         )
 
 
-def marked_if_out_of_range(y: Array, weight: Array) -> tuple[Array, Array]:
+def marked_if_out_of_range(y: Array, weight: Any) -> tuple[Array, Array]:
     """With NaN in whichever is traced, which makes a fit INVALID."""
     if not is_traced((y, weight)) or float_type() == np.float64:
         return y, weight

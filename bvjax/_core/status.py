@@ -43,7 +43,8 @@ CAUSES: dict[int, tuple[str, str]] = {
     Status.ILL_CONDITIONED: (
         "ILL_CONDITIONED: this precision cannot give a trustworthy answer",
         "Leave float32 for float64, centre outcomes that are far from 0, centre columns before "
-        "taking their powers and products, remove nearly collinear ones, or raise a penalty or k that is nearly 0.",
+        "taking their powers and products, remove nearly collinear ones, or raise a penalty or k "
+        "that is nearly 0.",
     ),
     Status.INVALID: (
         "INVALID: the data or settings hold NaN or a value outside its range, or no row has weight",

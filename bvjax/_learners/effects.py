@@ -51,7 +51,8 @@ def credibilities(
     def per_unit(weight: Array) -> Array:
         return jnp.where(weight > 0, 1 / jnp.where(weight > 0, weight, 1), 0)
 
-    z, weights = {}, {name: by_level(name, fisher_weight) for name in factors}
+    z: dict[str, Array] = {}
+    weights = {name: by_level(name, fisher_weight) for name in factors}
     for name in sorted(factors, key=lambda name: sum(child == name for _, child in nesting))[::-1]:
         below = {child for parent, child in nesting if parent == name}
         variance = own = per_unit(weights[name])

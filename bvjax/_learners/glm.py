@@ -105,18 +105,23 @@ class GLM(Learner):
         self.family.require_outcomes(data.y, "y", data.prior_weight)
 
     def check_settings(self, x: Points) -> None:
-        if (schema := schema_of(x)) is None or not schema.factors:
-            if self.k is not None and not isinstance(self.k, Mapping):
-                raise ValueError(
-                    "`k` belongs to cred() terms, and the data has none. Mark a factor with cred(), "
-                    "or leave `k` out."
-                )
-        elif not schema.names and not is_traced(plain := jax.tree.leaves((self.penalty, self.l1))):
-            if any(map(np.any, map(np.asarray, plain))):
-                raise ValueError(
-                    "`penalty` and `l1` touch only plain columns, and the formula has none. "
-                    "A cred() term is shrunk by `k`."
-                )
+        schema, plain = schema_of(x), jax.tree.leaves((self.penalty, self.l1))
+        has_factors = schema is not None and bool(schema.factors)
+        if not has_factors and self.k is not None and not isinstance(self.k, Mapping):
+            raise ValueError(
+                "`k` belongs to cred() terms, and the data has none. Mark a factor with cred(), "
+                "or leave `k` out."
+            )
+        if (
+            has_factors
+            and not x.shape[1]
+            and not is_traced(plain)
+            and any(np.asarray(own).any() for own in plain)
+        ):
+            raise ValueError(
+                "`penalty` and `l1` touch only plain columns, and the formula has none. "
+                "A cred() term is shrunk by `k`."
+            )
 
     def solve(self, data: Data, key: Array | None, head_start: Any = None) -> LinearModel:
         features, problem = self.pose(data)

@@ -193,7 +193,7 @@ class LinearModel(Model):
             return {}
         summary, link, live = self.summary(data), self._likelihood.link, np.asarray(data.weight) > 0
         data = data.take(np.flatnonzero(live))
-        weight, mu = np.asarray(data.weight, float), np.asarray(self.predict(data.x, data.offset))
+        weight, mu = np.asarray(data.weight, float), self.predict(data.x, data.offset)
         unit = "relativity" if self._likelihood.link_name == "log" else "effect"
         curvature = weight * np.asarray(self._likelihood.expected_curvature(link.forward(mu)))
         k, dispersion = (
@@ -203,7 +203,9 @@ class LinearModel(Model):
 
         def rating(factor: CredTerm) -> Rating:
             codes, size, name = np.asarray(data.x.codes_of(factor)), len(factor), factor.name
-            sums = [np.bincount(codes, weight * v, size + 1)[:size] for v in (1, data.y, mu)]
+            sums = [
+                np.bincount(codes, weight * np.asarray(v), size + 1)[:size] for v in (1, data.y, mu)
+            ]
             actual, expected = (link.forward(jnp.divide(own, sums[0])) for own in sums[1:])
             effect, z = np.asarray(self.effects[name], float), np.asarray(summary.z[name], float)
             fisher = np.bincount(codes, curvature, size + 1)[:size]

@@ -44,9 +44,8 @@ def relativities(page: Page, learner: GLM, train: Data) -> None:
     if np.any(np.asarray(learner.penalty)):
         notes += [f"All are shrunk by a penalty of {brief(learner.penalty)}."]
     notes += [f"Levels are against the base: {bases}."] if bases else []
-    notes += [
-        f"The intervals take the dispersion to be {float(summary.dispersion * summary.overdispersion):.4g}."
-    ]
+    dispersion = float(summary.dispersion * summary.overdispersion)
+    notes += [f"The intervals take the dispersion to be {dispersion:.4g}."]
     header = ["term", "relativity" if is_log else "coefficient", "95% from", "to"]
     title = (
         f"{learner.family} with {learner.likelihood.link_name} link, on {train.copies.sum():,} rows"

@@ -86,7 +86,7 @@ def overstates_variance(evidence: Evidence, terms: dict[str, Term]) -> Array:
 
 
 def unless_rounded_away(evidence: Evidence) -> Evidence:
-    """With every replicate ILL_CONDITIONED, if the rounding of predictions shows in the variance."""
+    """With every replicate ILL_CONDITIONED, if rounding the predictions shows in the variance."""
     scoring, terms, rounding = evidence.scoring, evidence.terms(), _rounding(evidence)
     if "total" not in terms:
         return evidence

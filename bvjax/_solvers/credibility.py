@@ -15,7 +15,7 @@ _MAX_ITERATIONS = 100
 
 
 class Experience(Pytree):
-    """What the rows say of each level. Outcomes are less `origin`; a mean is 0 in an empty level."""
+    """What the rows say of each level. Outcomes are less `origin`, and an empty mean is 0."""
 
     origin: Float[Array, ""]
     weight: Float[Array, " levels"]

@@ -181,9 +181,7 @@ def solve(degree: int, x: Array, y: Array, weight: Array) -> PolynomialFit:
 
 @functools.partial(solve.defjvp, symbolic_zeros=True)
 def _solve_jvp(degree: int, primals: Any, changes: Any) -> Any:
-    moved, is_reweighted = moving(changes), bool(moving(changes[2]))
-    change = change_in(
-        lambda own: fit_along_rows(degree, *own, True, is_reweighted), primals, moved
-    )
+    fit = functools.partial(fit_along_rows, degree, absent=bool(moving(changes[2])))
+    change = change_in(lambda arrays: fit(*arrays), primals, moving(changes))
     # The value must come from `solve`, so that `vmap` batches both in the same way.
     return solve(degree, *primals), change

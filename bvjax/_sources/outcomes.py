@@ -58,7 +58,7 @@ class ResampledRatios(Outcomes):
         live = np.asarray(data.weight) > 0
         weight, y, means = (np.asarray(own, float)[live] for own in (data.weight, data.y, mu))
         scale = weight * means ** (2 - family.power)
-        intensity = None if y.all() else _intensity(scale, np.count_nonzero(y))
+        intensity = None if y.all() else _intensity(scale, int(np.count_nonzero(y)))
         chance = 1 if intensity is None else -np.expm1(-intensity * scale)
         rows = np.flatnonzero(y)[np.argsort(weight[y > 0], kind="stable")]
         weight, ratios = weight[rows], (y * chance / means)[rows]

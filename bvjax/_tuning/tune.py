@@ -48,8 +48,8 @@ def tune(
         over: a setting's name, or several. A scalar stays one scalar, a dict or an array is tuned
             entry by entry, and a GLM's `k=None` becomes one value for each `cred` term. The
             values that the learner holds need not be near the best.
-        optimizer: an optax optimizer of plain arrays, so not `lookahead`. It moves angles of size about 1, so 0.02 is a usual rate.
-            By default L-BFGS, which needs none.
+        optimizer: an optax optimizer of a plain array, which `lookahead` is not. It moves angles of
+            size about 1, so 0.02 is a usual rate. By default L-BFGS, which needs none.
         steps: the most steps that it may take.
     """
     from bvjax._tuning import descent  # optax takes a while to import

@@ -143,7 +143,7 @@ def gather_evidence(
     refits = reference_schedule(cohort.learner, schedule)
     if reference is not None and refits.replicates > 1:
         reference = engine.run(_Reference(*parts), refits)
-    if sample is not None:
+    if sample is not None and study.pooled is not None:
         shares = [parameter_share(learner, study.pooled) for learner in learners]
         sample = evolve(sample, parameter_share=as_floats(shares, "shares"))
     tally = engine.run(_Scorer(*parts, seeds), schedule)
