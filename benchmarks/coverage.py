@@ -170,8 +170,8 @@ def simulation(x, noise, trials):
         both = bv.sweep(bv.Polynomial(), world, {"degree": [1, 2]}, **run)
         return figures(both[0], *names) | {"vs_best": difference(both)}
 
-    points = jax.random.normal(jax.random.key(3), (5 * POPULATION,)) if callable(x) else x
-    truth = trial(jax.random.key(4), world.replace(test=points), 30_000)
+    points = jax.random.normal(jax.random.key(3), (150 * trials,)) if callable(x) else x
+    truth = trial(jax.random.key(4), world.replace(test=points), 40 * trials)
     return {name: covered(*pair, truth[name][0]) for name, pair in repeat(trial, trials).items()}
 
 

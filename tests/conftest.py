@@ -8,7 +8,7 @@ import hypothesis
 import jax
 import pytest
 
-from bvjax._host import machine
+from bvjax._core import entry
 
 # Most of a test's time is compilation, and this halves it. Set XLA_FLAGS to run optimized code.
 _QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
@@ -106,6 +106,6 @@ def data_folder():
 @pytest.fixture(autouse=True)
 def _spare_memory_maps():
     """Before bvjax would drop its programs, which could happen between a test's two calls."""
-    if machine.memory_maps() > 18_000:
+    if entry.load() > 18_000:
         jax.clear_caches()
         gc.collect()

@@ -57,7 +57,8 @@ def test_summaries_equal_penalized_dummies(frame, kind):
     close(summary.std_error, expected.std_error[:2], 1e-6)
     close(summary.df_residual, expected.df_residual, 3e-3 if kind == "several" else 1e-9)
     fisher = (frame.years * np.asarray(model.predict(frame))).groupby(frame.zone).sum()
-    close(summary.z["zone"], fisher / (fisher + 4))
+    if kind == "small":  # otherwise the zones are parents of the towns
+        close(summary.z["zone"], fisher / (fisher + 4))
     assert model.levels["zone"] == ("a", "b", "c")
     assert "cred zone: 3 levels" in repr(summary)
 

@@ -11,7 +11,6 @@ from support import close
 
 import bvjax as bv
 from bvjax._core import entry
-from bvjax._host import machine
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(40, 1)), RNG.poisson(2, 40).astype(float)
@@ -59,12 +58,11 @@ def test_programs_are_dropped_before_they_pile_up(monkeypatch):
     gc.collect()
     monkeypatch.setattr(entry, "PROGRAMS", programs := entry._Programs())
     monkeypatch.setattr(entry, "_MOST_MAPS", 300)
-    monkeypatch.setattr(entry, "_MOST_PROGRAMS", 20)
-    before = machine.memory_maps()
+    before = entry.load()
     for rows in range(10, 30):
         close(bv.Polynomial(0).fit(bv.Data(X[:rows], Y[:rows])).predict(X[:rows]), Y[:rows].mean())
     assert programs.clearings > 0
-    assert machine.memory_maps() < before + 800
+    assert entry.load() < before + 800
 
 
 def test_an_optimizer_that_cannot_serve_is_named(key):

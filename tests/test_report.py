@@ -64,7 +64,8 @@ def test_a_report_holds_the_figures_and_reproduces_itself(frame, command, tmp_pa
 
     data = bv.Data.from_frame(frame, FORMULA, exposure="Exposure")
     summary = bv.GLM(bv.Poisson(), k=20).fit(data).summary(data)
-    interval = np.exp(summary.coef[0] + 1.96 * summary.std_error[0] * np.array([0, -1, 1]))
+    error = summary.std_error[0] * summary.overdispersion**0.5
+    interval = np.exp(summary.coef[0] + 1.96 * error * np.array([0, -1, 1]))
     np.testing.assert_allclose(np.array(page.after("Intercept", 3), float), interval, 1e-3)
 
     again, first = (
@@ -85,7 +86,7 @@ def test_tune_reports_too(command, tmp_path):
 def test_the_demo_reports_too(tmp_path):
     assert main(["demo", "--report", str(tmp_path / "r.html")]) == 0
     page = Parsed(tmp_path / "r.html")
-    assert {"Against the best", "R22", "bvjax demo"} <= {t.split(" --")[0] for t in page.texts}
+    assert {"vs best", "R22", "bvjax demo"} <= {t.split(" --")[0] for t in page.texts}
 
 
 def test_a_failed_run_leaves_an_existing_file_alone(command, tmp_path, monkeypatch, capsys):

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import math
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -17,7 +18,12 @@ T = TypeVar("T")
 # On a CPU each kernel holds memory maps, and XLA crashes when Linux's 65,530 run out. A study takes
 # about 2,000 of them and 80 MB for each shape of data.
 _MOST_MAPS = 25_000
-_MOST_PROGRAMS = 500
+
+
+def load() -> int:
+    """The memory maps in use, or what the programs would take where those are not counted."""
+    programs, maps = len(get_backend().live_executables()), machine.memory_maps()
+    return max(maps, 10 * programs) if maps else 100 * programs
 
 
 class _Programs:
@@ -25,20 +31,17 @@ class _Programs:
 
     def __init__(self) -> None:
         self.clearings = 0
-        self._counted = -1
-        self._least: tuple[int, int] | None = None
+        self._counted, self._least = -1, math.inf
 
     def make_room(self) -> None:
         if (programs := len(get_backend().live_executables())) == self._counted:
             return
-        self._counted, now = programs, (programs, machine.memory_maps())
-        self._least = least = min(self._least or now, now)
-        if now[0] - least[0] > _MOST_PROGRAMS or now[1] - least[1] > _MOST_MAPS:
+        self._counted, self._least = programs, min(self._least, now := load())
+        if now - self._least > _MOST_MAPS:
             jax.clear_caches()
             gc.collect()
             machine.release_freed_memory()
-            self.clearings, self._least = self.clearings + 1, None
-            self.make_room()
+            self.clearings, self._least = self.clearings + 1, load()
 
 
 PROGRAMS = _Programs()

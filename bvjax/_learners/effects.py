@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import jax.numpy as jnp
 from jax import Array, lax
 
+from bvjax._core.arrays import aligned
 from bvjax._core.blocks import dot, sum_by_level
 from bvjax._core.design import Design
 from bvjax._core.pytree import evolve
@@ -30,7 +31,7 @@ def recentred(features: Features, x: Design, weight: Array, fit: Solution) -> So
         seen = jnp.zeros(size).at[places[factor.name]].set(is_seen)
         mean = dot(coef, seen * scale) / jnp.maximum(seen.sum(), 1)
         move = (-seen / scale).at[0].set(1 - dot(centre, seen))
-        coef += lax.stop_gradient(jnp.tensordot(mean, move, 0))
+        coef += lax.stop_gradient(jnp.multiply(*aligned(mean[..., None], move)))
     return evolve(fit, coef=coef)
 
 

@@ -11,8 +11,7 @@ from bvjax._core.status import Status
 from bvjax._results.terms import Evidence, Term, Validation
 
 VARIANCES = ("variance", "variance_data", "variance_seed")
-MOST_PARAMETER_SHARE = 1 / 3  # of the rows, beyond which a bootstrap's variance is far too large
-_BIAS_PER_PARAMETER_SHARE = 1.0  # of a bootstrap's variance, as a share of it
+_BIAS = 0.7  # of a bootstrap's variance, relative to it, for each unit of variance / total
 _MOST_DEPENDENCE = 2.5  # by which folds that share rows multiply a variance
 
 
@@ -65,7 +64,9 @@ def _add_those_of_one_sample(
     assert sample is not None
     # A variance is skewed, so two errors reach as far as two on the log scale do, upward.
     scatter = jnp.expm1(2 * jnp.minimum(sample.relative_error, 1)) / 2
-    relative = jnp.hypot(scatter, _BIAS_PER_PARAMETER_SHARE * sample.parameter_share)
+    # The more a fit rests on single rows, the less a resample is like a fresh sample.
+    share = jnp.where(means["variance"] < means["total"], means["variance"] / means["total"], 1)
+    relative = jnp.hypot(scatter, _BIAS * share)
     for name in parts.keys() & set(VARIANCES):
         parts[name].append(relative * means[name])
     # The one fit's error is only on average the variance, and strays as a replicate's does.
@@ -82,7 +83,7 @@ def overstates_variance(evidence: Evidence, terms: dict[str, Term]) -> Array:
         return jnp.array(False)
     rest, scoring = terms["bias2_plus_noise"], evidence.scoring
     is_impossible = scoring.mean(rest) < -2 * (scoring.standard_error(rest) + _rounding(evidence))
-    return is_impossible | (evidence.sample.parameter_share > MOST_PARAMETER_SHARE * (1 + 1e-6))
+    return is_impossible | evidence.sample.has_too_many_parameters
 
 
 def unless_rounded_away(evidence: Evidence) -> Evidence:

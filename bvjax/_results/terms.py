@@ -71,7 +71,7 @@ class Sample(Pytree):
     relative_error: Array  # of the variance
     train_error: Array
     train_error_se: Array
-    parameter_share: Array  # effective parameters for each row, or 0 if they cannot be counted
+    has_too_many_parameters: Array
 
 
 class Evidence(Pytree):

@@ -94,7 +94,8 @@ def fit_along_rows(
     radius = jnp.where(radius > 0, radius, 1)
     t = (x - centre[None]) / radius[None]
     if absent:
-        live |= REAL.holds_mildly(jnp.maximum(4 * jnp.abs(t), 1) ** degree * (1 + jnp.abs(y)))
+        y = jnp.where(live | REAL.holds_mildly(y), y, 0)
+        live |= REAL.holds_mildly(jnp.maximum(4 * jnp.abs(t), 1) ** degree)
     t = jnp.where(live, t, 0)
 
     weights = once(jnp.stack([share, share * t], axis=1))

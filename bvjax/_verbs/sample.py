@@ -15,18 +15,18 @@ from bvjax._results.terms import Sample, Scoring, Term
 from bvjax._verbs.deviance import deviances
 
 
-def parameter_share(learner: Learner, data: Data) -> Array | float:
-    """The effective parameters for each row. A bound serves where that is small enough."""
+def has_too_many_parameters(learner: Learner, data: Data) -> Array | bool:
+    """Whether its effective ones pass a third of the rows. They are counted only if they might."""
     if (most := learner.most_parameters(data)) is None:
-        return 0.0
+        return False
     rows = len(data) if is_traced(data.prior_weight) else np.count_nonzero(data.prior_weight)
-    return most / rows if most <= rows / 10 else _counted_share(learner, data)
+    return bool(3 * most > rows) and _counts_too_many(learner, data)
 
 
 @jax.jit
-def _counted_share(learner: Learner, data: Data) -> Array:
+def _counts_too_many(learner: Learner, data: Data) -> Array:
     learner, data = jax.lax.stop_gradient((learner, data))
-    return learner.solve(data, None).effective_parameters(data) / data.copies.sum()
+    return 3 * learner.solve(data, None).effective_parameters(data) > data.copies.sum() + 1e-3
 
 
 def describe_sample(loss: Family, data: Data, fitted: Float[Array, "learners rows"]) -> Sample:
@@ -49,6 +49,6 @@ def describe_sample(loss: Family, data: Data, fitted: Float[Array, "learners row
         relative_error = jnp.where(length > 0, scatter, jnp.sqrt(2 / is_unit.sum()))
         deviance = Term(deviances(loss, lambda *_: mu, data), jnp.zeros(0))
         training = scoring.mean(deviance), scoring.standard_error(deviance)
-        return Sample(relative_error, *training, jnp.zeros(()))
+        return Sample(relative_error, *training, jnp.array(False))
 
     return jax.lax.stop_gradient(jax.vmap(describe)(jax.lax.stop_gradient(fitted)))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._core.arrays import as_floats, float_type
+from bvjax._core.arrays import float_type
 from bvjax._core.blocks import Block, fold_blocks, total
 from bvjax._core.compiling import wide_jit
 from bvjax._core.data import Data
@@ -16,7 +16,7 @@ from bvjax._core.entry import entry_point
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family
 from bvjax._core.moments import Replicate, Tally, mean_of_groups
-from bvjax._core.pytree import evolve, static
+from bvjax._core.pytree import evolve, stack, static
 from bvjax._core.status import Status
 from bvjax._core.tangents import map_intact
 from bvjax._learners.learner import Cohort, Fits, Learner
@@ -27,7 +27,7 @@ from bvjax._verbs import engine, room
 from bvjax._verbs.deviance import deviances, rows_per_block, scoring_of, total_deviance
 from bvjax._verbs.job import Sum
 from bvjax._verbs.plan import CohortJob, Request, Streams, reference_schedule
-from bvjax._verbs.sample import describe_sample, parameter_share
+from bvjax._verbs.sample import describe_sample, has_too_many_parameters
 from bvjax._verbs.validate import Validator
 
 _REFERENCE_GROUPS = 8
@@ -144,8 +144,8 @@ def gather_evidence(
     if reference is not None and refits.replicates > 1:
         reference = engine.run(_Reference(*parts), refits)
     if sample is not None and study.pooled is not None:
-        shares = [parameter_share(learner, study.pooled) for learner in learners]
-        sample = evolve(sample, parameter_share=as_floats(shares, "shares"))
+        flags = [has_too_many_parameters(learner, study.pooled) for learner in learners]
+        sample = evolve(sample, has_too_many_parameters=stack(flags))
     tally = engine.run(_Scorer(*parts, seeds), schedule)
     return _evidence(study, loss, seeds, tally, reference, sample)
 
