@@ -60,7 +60,17 @@ def test_what_cannot_be_squared_is_refused(unit, weight):
         bv.exact(bv.Polynomial(), world)
 
 
-def test_real_data_whose_variance_is_rounded_away_fails(key):
+def test_real_data_whose_noise_is_rounded_away_is_refused(key):
     data = bv.Data(X, 1e6 + 100 * X + Y)
-    with pytest.warns(RuntimeWarning, match="ILL_CONDITIONED"):
-        assert np.isnan(bv.decompose(bv.Ridge(0), bv.Bootstrap(data, data), key=key).variance)
+    for source in (bv.Bootstrap(data, data), bv.KFold(data)):
+        with pytest.warns(RuntimeWarning, match="ILL_CONDITIONED"):
+            assert np.isnan(bv.decompose(bv.Ridge(0), source, key=key, replicates=32).total)
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        bv.risk(bv.Ridge(), bv.KFold(bv.Data(X, 4e6 + Y.round())), key=key)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_data_without_noise_is_not(key):
+    line = bv.Data(X, 1 + X / 3)
+    for test in (line, bv.Data(X, Y)):
+        assert bv.decompose(bv.Polynomial(), bv.Bootstrap(line, test), key=key).variance < 1e-10

@@ -102,7 +102,14 @@ def test_what_a_term_learned_is_kept(frame, term):
 
 @pytest.mark.parametrize(
     "term",
-    ["x.rank()", "np.minimum(x.rank(), 3)", "x.groupby(a).transform('max')", "x.duplicated()"],
+    [
+        "x.rank()",
+        "np.minimum(x.rank(), 3)",
+        "x.groupby(a).transform('max')",
+        "x.duplicated()",
+        "(x == x.max()).shift(fill_value=False)",
+        "x.pipe(lambda own: own == own.max())",
+    ],
 )
 def test_terms_that_use_other_rows_do_not_predict_from_frames(frame, term):
     with pytest.raises(ValueError, match="uses other rows"):
@@ -141,6 +148,7 @@ def test_integers_keep_their_type_until_it_cannot_serve(frame):
     close(column(frame, "np.power(n, 12)"), age**12)
     close(column(frame, "I(n**-1)"), 1 / age)
     close(column(frame, "np.exp(flag)"), np.exp(1.0 * frame.flag))
+    close(column(frame, "I(flag + (n > 30))"), 1.0 * frame.flag + (age > 30))
     close(column(frame, "exp10(z)"), 10**frame.z)
 
 
@@ -157,6 +165,9 @@ def test_integers_keep_their_type_until_it_cannot_serve(frame):
         ("x - z", "inside I"),
         ("a + (-z)", "inside I"),
         ("I(flag & n < 35)", "parentheses"),
+        ("I(n == '30')", "compares numbers with text"),
+        ("I(a.isin([1, -2]))", "compares text with numbers"),
+        ("C(a, 'east')", "contr.treatment"),
         ("I(x.mean())", "one value for each row"),
         ("C('__' + a)", "underscores"),
         ("cred(a, a)", "with itself"),
@@ -255,3 +266,21 @@ def test_an_empty_cell_has_no_estimate_but_a_repeated_column_does_no_harm(frame,
     close(model.predict(far), peer.predict(far), 100 * precision, 100 * precision)
     with pytest.raises(ValueError, match=f"no estimate in rows {is_empty.argmax()}, "):
         model.predict(frame)
+
+
+def test_a_new_frame_takes_the_types_of_the_training_data(frame):
+    order = pd.CategoricalDtype(["unused", "west", "north", "east"], ordered=True)
+    day = pd.Timestamp("2020-01-01").as_unit("ns") + pd.to_timedelta(frame.n, "D")
+    frame = frame.assign(a=frame.a.astype(order), day=day, b=pd.Categorical([0, "2+"] * 100))
+    model = fit(frame, "y ~ I(a >= 'north') + I(day.astype('int64') / 1e15) + b")
+    west = frame[frame.a == "west"]
+    new = west.assign(a="unused", day=west.day.dt.as_unit("s"))
+    close(model.predict(new), model.predict(west))
+    dates = pl.from_pandas(frame[["y", "day"]]).with_columns(pl.col("day").cast(pl.Date))
+    close(column(dates, "I(day.dt.month)"), day.dt.month)
+
+
+def test_a_tree_splits_off_any_level(frame):
+    for level in ("east", "west"):
+        frame = frame.assign(y=1.0 * (frame.a == level))
+        close(fit(frame, "y ~ a", bv.Tree(1)).predict(frame), frame.y, atol=1e-12)

@@ -1,6 +1,9 @@
 """A bare call answers for a user's function as it is now."""
 
+import dataclasses
+
 import jax
+import jax.experimental.ode
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -95,3 +98,40 @@ def test_truths_that_differ_only_in_a_derivative_rule(kind, key):
         return jax.grad(mean)(1.0)
 
     close([slope(1.0), slope(3.0)], [2, 6])
+
+
+def test_a_change_that_shows_only_in_longer_data():
+    learner = bv.Custom(lambda data, key: data.y[:most].mean(), lambda level, x: level + 0 * x)
+    for most in (6, 9):
+        learner.fit(DATA.take(np.arange(4)))
+        close(learner.fit(DATA).trained, np.mean(X[:most] ** 2))
+
+
+def test_a_model_does_not_pair_its_coefficients_with_another_basis():
+    model = learner_reading("basis", power := [2]).fit(DATA)
+    power[0] = 3
+    with pytest.raises(ValueError, match="changed since"):
+        model.predict(X)
+    power[0] = 2
+    close(model.predict(X), X**2)
+
+
+@dataclasses.dataclass
+class Unhashable:
+    def __call__(self, x):
+        return x**2
+
+
+@pytest.mark.parametrize(
+    "basis",
+    [
+        Unhashable(),
+        lambda x: jax.pure_callback(lambda v: v**2, x, x),
+        lambda x: jax.experimental.ode.odeint(lambda z, t: x**2, 0 * x, jnp.arange(2.0))[1],
+    ],
+    ids=["unhashable", "callback", "odeint"],
+)
+def test_any_function_compiles_once(basis, compiles_nothing):
+    close(bv.Ridge(0, basis=basis).fit(DATA).predict(X), X**2, 1e-6)
+    with compiles_nothing():
+        bv.Ridge(0, basis=basis).fit(DATA).predict(X)

@@ -14,8 +14,8 @@ from bvjax._host.messages import refuse_rows
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", ".", "-", "?"}
 # Text that is plainly a level: no digit, a short code such as R11, or a band such as 18-25 or <25.
 _LEVEL = re.compile(
-    r"\D*|[^\W\d]+\d{1,3}[^\W\d]*|[<>≤≥].*|.*\+|[\[(].*,.*[\])]"
-    r"|(?!\d{4}-\d\d$)[\d.,]+\s*([-–_]|to)\s*[\d.,]+\D*"
+    r"\D*|[^\W\d]+\d{1,3}[^\W\d]*|[<>≤≥].*|.*\+|\(.*,.*\]|\[.*,.*[\])]"
+    r"|(?!\d{4}-\d\d?$|\d\d?-\d{4}$)[\d.,]+\s*([-–_]|to)\s*[\d.,]+\D*"
 )
 
 
@@ -49,7 +49,7 @@ def typed(text: Any, decimal: str, labels: Collection[str] = (), bare: Collectio
         if found is not None and (name in labels or name in bare):
             spellings = values[found == found]
             is_merged = name in labels and spellings.nunique() > len(set(found[found == found]))
-            found = None if is_merged or spellings.str.fullmatch(r"0\d+").any() else found
+            found = None if is_merged or spellings.str.fullmatch(r"0\d+|\d{19,}").any() else found
         found = values.where(values != "") if found is None else found
         columns.append(pandas.Series(found[column.cat.codes.to_numpy()], column.index))
     return pandas.concat(columns, axis=1).set_axis(text.columns, axis=1)
@@ -57,9 +57,10 @@ def typed(text: Any, decimal: str, labels: Collection[str] = (), bare: Collectio
 
 def _numbers(values: Any, decimal: str) -> np.ndarray | None:
     """Booleans, integers or floats, if every value is one or is missing."""
-    if (lower := values.str.lower()).isin(["true", "false"]).all():
-        return np.asarray(lower == "true")
-    plain = values.where(~(missing := lower.isin(_MISSING)), "nan").tolist()
+    missing = (lower := values.str.lower()).isin(_MISSING)
+    if not missing.all() and lower[~missing].isin(["true", "false"]).all():
+        return np.where(missing, np.nan, lower == "true") if missing.any() else lower == "true"
+    plain = values.where(~missing, "nan").tolist()
     if decimal == ",":  # then a point separates thousands, or the file contradicts itself
         plain = [value.translate(str.maketrans(",.", ".,")) for value in plain]
     if missing.all() or not all(map(_is_number, plain)):
@@ -80,9 +81,8 @@ def _is_number(text: str) -> bool:
 
 def refuse_doubtful(column: Any) -> None:
     """Refuse text that would become a factor, though half its values may be numbers or dates."""
-    values = [
-        own for own in column.unique() if isinstance(own, str) and own.lower() not in _MISSING
-    ]
+    column = column.astype(str).where(column.notna())
+    values = [own for own in column.dropna().unique() if own.lower() not in _MISSING]
     if values and 2 * sum(not _LEVEL.fullmatch(value.strip()) for value in values) >= len(values):
         odd = [value for value in values if not _is_number(value)] or values
         problem = f"Column {column.name!r} looks numeric, but has no plain number"

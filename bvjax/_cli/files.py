@@ -83,7 +83,12 @@ class File:
     def _parquet(self) -> Any:
         extras.load("pyarrow")
         frame = extras.load("pandas").read_parquet(self.path)
-        return frame.reset_index(drop=frame.index.names == [None])
+        frame = frame.reset_index(drop=set(frame.index.names) <= {None, *frame.columns})
+        return frame.apply(
+            lambda own: (
+                own.mask(own == "") if own.dtype.kind == "O" and own.name in self.wanted else own
+            )
+        )
 
     def _csv(self) -> Any:
         pandas = extras.load("pandas")

@@ -49,9 +49,9 @@ def frame(options: argparse.Namespace) -> Any:
     uses = _Uses.of(options, options.formula, *truth)
     file = files.File(options.file, uses.every, options.encoding, options.sheet, options.decimal)
     rows = file.read(options.where, uses.labels, uses.bare, uses.summed)
-    used = extras.load(".columns").select(rows, uses.every)
+    used = (columns := extras.load(".columns")).select(rows, uses.every)
     for name, column in used.items():
-        if name in uses.numeric and column.dtype.kind == "O" and column.dtype != "category":
+        if name in uses.numeric and columns.kind_of(column) == "text":
             fields.refuse_doubtful(column)
     if options.groups is not None:
         fields.refuse_alike(options.groups, rows[options.groups].unique())

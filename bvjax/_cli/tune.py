@@ -16,7 +16,7 @@ from bvjax._core.data import Data
 from bvjax._core.links import Likelihood
 from bvjax._core.status import FitError
 from bvjax._core.ties import merge_ties
-from bvjax._host.tables import Table, number, with_error
+from bvjax._host.tables import Table, number, plus_minus
 from bvjax._learners.glm import GLM
 from bvjax._learners.rating import Rating
 from bvjax._plots.fitted import tuning
@@ -133,7 +133,7 @@ def _overview(figures: dict[str, Any]) -> Table:
     def gain(factor: dict[str, Any], name: str) -> str:
         if math.isinf(factor[name]):
             return "infinite"
-        return " ± ".join(with_error(factor[name], factor["se"][name]))
+        return plus_minus(factor[name], factor["se"][name])
 
     rows = [
         [

@@ -4,6 +4,10 @@ import ast
 import re
 from typing import Any
 
+from bvjax._host import extras
+
+_DAY_FIRST = re.compile(r"\d\d?([-/. ]\w|[A-Za-z]{3}\d)")
+
 
 def chosen(frame: Any, where: str) -> Any:
     _refuse_unlike(frame, where)
@@ -29,15 +33,19 @@ def _refuse_unlike(frame: Any, where: str) -> None:
     except SyntaxError:
         return
     for node in (node for node in nodes if isinstance(node, ast.Compare)):
-        sides = [node.left, *node.comparators]
-        items = [item for side in sides for item in getattr(side, "elts", [side])]
-        kinds = {isinstance(item.value, str) for item in items if isinstance(item, ast.Constant)}
+        sides, kinds = (
+            [node.left, *node.comparators],
+            extras.load(".programs").compared_constants(node),
+        )
+        texts = [str(side.value) for side in sides if isinstance(side, ast.Constant)]
         for name in (quoted.get(side.id, side.id) for side in sides if isinstance(side, ast.Name)):
-            if list(frame.columns).count(name) != 1 or frame[name].dtype.kind in "mM":
+            if list(frame.columns).count(name) != 1:
                 continue
-            is_text = any(isinstance(value, str) for value in frame[name].dropna().head(1))
-            if (not is_text) in kinds:
-                held, how = ("text", "with") if is_text else ("numbers", "without")
+            if (held := extras.load(".columns").kind_of(frame[name])) != "dates" and kinds - {held}:
+                how = "with" if held == "text" else "without"
                 raise ValueError(
                     f"Column {name!r} holds {held}. In --where, write its values {how} quotes."
                 )
+            is_ordered = isinstance(node.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE)
+            if held == "text" and is_ordered and any(map(_DAY_FIRST.match, texts)):
+                raise ValueError(f"Column {name!r} is compared as text. Save dates as 2020-01-31.")

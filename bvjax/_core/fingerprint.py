@@ -1,7 +1,9 @@
 """What a traced function computes, in a form that can be compared."""
 
+import dataclasses
 import functools
 import hashlib
+import inspect
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -44,7 +46,7 @@ def _operations(program: Any, orders: int) -> Iterator[Any]:
                 elif not (
                     is_custom and (callable(part) or name.endswith(("_fun", "_thunk", "bwd")))
                 ):
-                    yield name, part if isinstance(part, Hashable) else repr(part)
+                    yield name, comparable(part)
 
 
 def _rule(jaxpr: Any, equation: Any, orders: int) -> Any:
@@ -62,8 +64,21 @@ def _rule(jaxpr: Any, equation: Any, orders: int) -> Any:
 
     try:
         return fingerprint(jax.make_jaxpr(gradient)(*(v.aval for v in inputs)), orders - 1)
-    except (TypeError, ValueError, NotImplementedError) as error:  # it has no gradient
+    except Exception as error:  # it has no gradient, and the rule may say so in any way
         return type(error)
+
+
+def comparable(value: Any, depth: int = 3) -> Any:
+    """A function that is made anew at each trace counts by its code and what it closes over."""
+    if depth and inspect.isfunction(value):
+        held = [*(cell.cell_contents for cell in value.__closure__ or ()), value.__defaults__]
+        return value.__code__, *(comparable(own, depth - 1) for own in held)
+    if depth and callable(value) and dataclasses.is_dataclass(value) and not inspect.isclass(value):
+        fields = (getattr(value, field.name) for field in dataclasses.fields(value))
+        return type(value), *(comparable(own, depth - 1) for own in fields)
+    if isinstance(value, np.ndarray | jax.Array):
+        return value.shape, _digest(value)
+    return value if isinstance(value, Hashable) else repr(value)
 
 
 def _digest(value: Any) -> Any:

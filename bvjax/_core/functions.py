@@ -15,7 +15,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from bvjax._core.arrays import is_traced
-from bvjax._core.fingerprint import fingerprint
+from bvjax._core.fingerprint import comparable, fingerprint
 
 T = TypeVar("T")
 _MOST_CALLS = 64
@@ -23,29 +23,27 @@ _MOST_CALLS = 64
 
 @dataclasses.dataclass(frozen=True)
 class _Call:
-    """Arguments whose arrays are only shapes. Calls are equal whatever their numbers of rows."""
+    """Arguments whose arrays are only shapes."""
 
     structure: Any
-    kinds: tuple[Any, ...]
+    leaves: tuple[Any, ...]
     is_x64: bool
-    leaves: tuple[Any, ...] = dataclasses.field(compare=False)
 
     @classmethod
     def of(cls, arguments: Any) -> "_Call":
         leaves, structure = jax.tree.flatten(arguments)
-        shapes = [
+        shapes = tuple(
             jax.ShapeDtypeStruct(v.shape, v.dtype) if isinstance(v, jax.Array | np.ndarray) else v
             for v in leaves
-        ]
-        kinds = tuple((v.shape[1:], v.dtype) if _is_shape(v) else v for v in shapes)
-        return cls(structure, kinds, jax.config.read("jax_enable_x64"), tuple(shapes))
+        )
+        return cls(structure, shapes, jax.config.read("jax_enable_x64"))
 
     def fingerprint(self, function: Callable[..., Any]) -> Any:
         def call(arrays: dict[int, Any]) -> list[Any]:
             leaves = (dict(enumerate(self.leaves)) | arrays).values()
             arguments, keywords = self.structure.unflatten(leaves)
             found, structure = jax.tree.flatten(function(*arguments, **keywords))
-            results.extend([structure, *(v for v in found if not hasattr(v, "dtype"))])
+            results.extend([structure, *(comparable(v) for v in found if not hasattr(v, "dtype"))])
             return [v for v in found if hasattr(v, "dtype")]
 
         results: list[Any] = []
@@ -56,37 +54,58 @@ class _Call:
 
 
 class _Watched:
-    """A function as it behaved when it was first traced. `jit` knows it by this object."""
+    """A function as it behaved when it was traced. `jit` knows it by this object."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.__wrapped__ = function
-        self._seen: list[tuple[_Call, Any]] = []
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.__wrapped__, self.name = function, name
+        self.seen: list[tuple[_Call, Any]] = []
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         found, call = self.__wrapped__(*arguments, **keywords), _Call.of((arguments, keywords))
-        if is_traced((arguments, keywords)) and all(call != known for known, _ in self._seen):
-            self._seen.append((call, call.fingerprint(self.__wrapped__)))
+        if is_traced((arguments, keywords)) and all(call != known for known, _ in self.seen):
+            self.seen.append((call, call.fingerprint(self.__wrapped__)))
         return found
 
-    def is_stale(self) -> bool:
+    def has_changed(self) -> bool:
         try:
-            return len(self._seen) > _MOST_CALLS or any(
-                call.fingerprint(self.__wrapped__) != known for call, known in self._seen
-            )
+            return any(call.fingerprint(self.__wrapped__) != known for call, known in self.seen)
         except Exception:  # it no longer takes those arguments, and may never need to
             return True
 
+    def is_repeatable(self) -> bool:
+        """Whether two traces agree at all, which they do not if each makes new objects."""
+        call = self.seen[0][0]
+        return call.fingerprint(self.__wrapped__) == call.fingerprint(self.__wrapped__)
+
+    @property
+    def latest(self) -> list["_Watched"]:
+        """A box that holds the function's latest version."""
+        return _box(_Identity(self.__wrapped__), self.name)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _latest, (self.__wrapped__,)
+        return _Watched, (self.__wrapped__, self.name)
+
+
+class _Identity:
+    """A key for a function, which may be an object that cannot be hashed."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        try:
+            self._key: Any = hash(function), function
+        except TypeError:
+            self._key = id(function), None
+
+    def __hash__(self) -> int:
+        return self._key[0]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self._key == other._key
 
 
 @functools.lru_cache(maxsize=256)
-def _versions(function: Callable[..., Any]) -> list[_Watched]:
-    return [_Watched(function)]
-
-
-def _latest(function: Callable[..., Any]) -> _Watched:
-    return _versions(function)[0]
+def _box(identity: _Identity, name: str) -> list[_Watched]:
+    return [_Watched(identity.function, name)]
 
 
 def as_pytree(function: Callable[..., Any], name: str) -> Partial:
@@ -98,25 +117,35 @@ def as_pytree(function: Callable[..., Any], name: str) -> Partial:
 
 def watched(function: Callable[..., Any], name: str) -> Partial:
     """`as_pytree`, for a function that runs inside compiled programs. See `current`."""
-    own = as_pytree(function, name)
-    return own if _is_watched(own) else Partial(_latest(own.func), *own.args, **own.keywords)
+    if _is_watched(own := as_pytree(function, name)):
+        return own
+    return Partial(_box(_Identity(own.func), name)[0], *own.args, **own.keywords)
 
 
-def current(tree: T) -> T:
-    """`tree`, in which a watched function has a new identity if its behaviour has changed."""
+def current(tree: T, *, is_fitted: bool = False) -> T:
+    """`tree`, in which a watched function has a new identity if its behaviour has changed.
+
+    A model that `is_fitted` cannot follow a change in its basis, to which its coefficients belong.
+    """
     versions = {node.func for node in jax.tree.leaves(tree, _is_watched) if _is_watched(node)}
-    for function in {version.__wrapped__ for version in versions}:
-        if _latest(function).is_stale():
-            _versions(function)[0] = _Watched(function)
-    if all(version is _latest(version.__wrapped__) for version in versions):
-        return tree
+    changed = {own for own in {own.latest[0] for own in versions} if own.has_changed()}
+    for own in versions if is_fitted else ():
+        has_changed = own in changed if own is own.latest[0] else own.has_changed()
+        if own.name == "basis" and has_changed and own.is_repeatable():
+            raise ValueError(
+                "`basis` reads a variable that has changed since this model was fitted. Fit it "
+                "again, or bind the value with functools.partial."
+            )
+    for own in {own.latest[0] for own in versions}:
+        if own in changed or len(own.seen) > _MOST_CALLS:
+            own.latest[0] = _Watched(own.__wrapped__, own.name)
 
     def renewed(node: Any) -> Any:
-        if not _is_watched(node):
-            return node
-        return Partial(_latest(node.func.__wrapped__), *node.args, **node.keywords)
+        is_old = _is_watched(node) and node.func is not node.func.latest[0]
+        return Partial(node.func.latest[0], *node.args, **node.keywords) if is_old else node
 
-    return jax.tree.map(renewed, tree, is_leaf=_is_watched)
+    is_current = all(own is own.latest[0] for own in versions)
+    return tree if is_current else jax.tree.map(renewed, tree, is_leaf=_is_watched)
 
 
 def _is_watched(node: Any) -> bool:

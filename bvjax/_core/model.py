@@ -150,7 +150,7 @@ class Model(Pytree):
         if offset is not None:
             offset = as_column(offset, "offset", len(x))
             require(offset, "offset", REAL, weight=is_known)
-        means = _predict(current(self), x, offset)
+        means = _predict(current(self, is_fitted=True), x, offset)
         if not is_traced(means) and self.status.ndim == 0 and int(self.status) == Status.OK:
             is_nan = np.isnan(np.asarray(means)) & (is_known is None or np.asarray(is_known))
             refuse_rows(is_nan, "The model has no estimate", UNDETERMINED)
@@ -176,7 +176,7 @@ class Model(Pytree):
         """Coefficients with standard errors, and the deviance and dispersion on `data`."""
         self.accept_data(data, "data")
         self.family.require_outcomes(data.y, "y", data.prior_weight)
-        return _summarize(current(self), data)
+        return _summarize(current(self, is_fitted=True), data)
 
     def summarize(self, data: Data) -> Any:
         """`summary` for one model, unchecked."""

@@ -38,8 +38,12 @@ def select(frame: Any, names: Iterable[str]) -> pd.DataFrame:
 def _as_pandas(column: Any, name: str) -> pd.Series:
     if isinstance(column, pd.Series) and not isinstance(column.dtype, pd.ArrowDtype):
         return column
-    arrow, polars_type = extras.load("pyarrow"), type(getattr(column, "dtype", None)).__name__
-    if polars_type.endswith("Int128"):  # which Arrow lacks
+    arrow, kind = extras.load("pyarrow"), type(getattr(column, "dtype", None)).__name__
+    # Of polars' two categorical types, only Enum declares an order.
+    if kind in ("Enum", "Categorical"):
+        found = column.to_pandas()
+        return found if kind == "Enum" else found.cat.set_categories(sorted(found.cat.categories))
+    if kind.endswith("Int128"):  # which Arrow lacks
         return pd.Series(column.to_list(), dtype=object)
     if isinstance(column, pd.Series):
         column = arrow.array(column)
@@ -47,17 +51,13 @@ def _as_pandas(column: Any, name: str) -> pd.Series:
         column = column.to_arrow()
     if arrow.types.is_nested(column.type):
         raise ValueError(f"Column {name!r} holds a {column.type}. Make plain columns of it.")
-    found = column.to_pandas(integer_object_nulls=True)
-    # Of polars' two categorical types, only Enum declares an order.
-    if polars_type == "Categorical":
-        return found.cat.reorder_categories(sorted(found.cat.categories))
-    return found
+    return column.to_pandas(integer_object_nulls=True, date_as_object=False)
 
 
 def normalize(column: pd.Series) -> pd.Series:
     """Numbers become bool, int64 or float64. Text, dates and categories stay as they are."""
     if isinstance(column.dtype, pd.CategoricalDtype):
-        return column.cat.remove_unused_categories()
+        return column
     kind = infer_dtype(column)
     if kind not in _NUMERIC:
         if column.dtype == object and kind.startswith("mixed"):
@@ -84,21 +84,28 @@ def complete(column: pd.Series) -> pd.Series:
 
 def conform(column: pd.Series, like: pd.Series) -> pd.Series:
     """A complete column of a new frame, in the type that it had in the training data."""
-    column, plain = _plain(complete(column)), _plain(like)
+    column, known = complete(column), getattr(like.dtype, "categories", None)
+    if known is not None and column.isin(known).all():
+        return pd.Series(np.asarray(column), column.index, like.dtype, column.name)
+    column, plain = _plain(column), _plain(like)
+    problem = f"Column {column.name!r} held {kind_of(plain)} in the training data"
     if kind_of(column) != kind_of(plain):
-        raise ValueError(
-            f"Column {column.name!r} held {kind_of(plain)} in the training data. Convert it."
-        )
+        raise ValueError(f"{problem}. Convert it.")
+    if plain.dtype.kind in "mM":
+        try:
+            return column.astype(plain.dtype)
+        except TypeError:
+            raise ValueError(f"{problem}, of type {plain.dtype}. Convert it.") from None
     if plain.dtype.kind in "bif":
         with np.errstate(invalid="ignore"):
             converted = column.to_numpy().astype(plain.dtype)
         if plain.dtype.kind == "f" or (converted == column.to_numpy()).all():
             column = pd.Series(converted, column.index, name=column.name)
-    if isinstance(like.dtype, pd.CategoricalDtype):
-        known = like.cat.categories
-        new = pd.Index(column.unique()).difference(known, sort=False)
-        return column.astype(pd.CategoricalDtype(known.append(new), like.cat.ordered))
-    return column
+    if known is None:
+        return column
+    # A new category has no place in an order, so comparing it is then an error.
+    new = pd.Index(column.unique()).difference(known, sort=False)
+    return column.astype(pd.CategoricalDtype(known.append(new)))
 
 
 def _plain(column: pd.Series) -> pd.Series:
@@ -109,6 +116,8 @@ def _plain(column: pd.Series) -> pd.Series:
 
 def kind_of(column: pd.Series) -> str:
     """What a column holds, as a message would say it."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return kind_of(column.cat.categories)
     if column.dtype.kind in "mM" or (kind := infer_dtype(column)) in _DATES:
         return "dates"
     return "numbers" if kind in _NUMERIC else "text"
@@ -129,7 +138,7 @@ def refuse_missing(column: pd.Series, used: np.ndarray | bool = True) -> None:
 
 def numbers(column: pd.Series, role: str) -> np.ndarray:
     """A column that must be numeric, to serve as `role`."""
-    if kind_of(column := normalize(column)) != "numbers":
+    if kind_of(column := normalize(column)) != "numbers" or column.dtype == "category":
         raise ValueError(f"The {role} column {column.name!r} must hold numbers. Convert it.")
     return column.to_numpy(float)
 
@@ -140,8 +149,9 @@ def as_factor(column: pd.Series) -> pd.Categorical:
         present, codes = as_factor(column.dropna()), np.full(len(column), -1)
         codes[column.notna()] = present.codes
         return pd.Categorical.from_codes(codes, present.categories)
-    refuse_dates(column := normalize(column))
-    found = pd.Categorical(column)
+    if (column := normalize(column)).dtype != "category":
+        refuse_dates(column)
+    found = pd.Categorical(column).remove_unused_categories()
     if (levels := found.categories).dtype.kind != "f":
         return found
     if np.abs(levels[np.isfinite(levels)].to_numpy()).max(initial=0) >= 2**53:

@@ -47,7 +47,8 @@ class Crossing:
     def check(self, frame: pd.DataFrame) -> None:
         """Refuse a new frame's values that would pass for new levels by a slip."""
         for name, known in self.values.items():
-            column = columns.conform(frame[name], pd.Series(known[:1].tolist()))
+            like = pd.Series(pd.Categorical(known[:1].tolist(), known.tolist()))
+            column = columns.conform(frame[name], like)
             factor = columns.as_factor(column)
             if new := set(factor.categories) - set(known):
                 spellings = {folded(level): level for level in known}

@@ -149,15 +149,17 @@ def _fit(estimator: Any, rows: Rows, routes_metadata: bool) -> Any:
 
 def _weighting(estimator: Any, weight: np.ndarray, is_routed: bool) -> dict[str, np.ndarray]:
     """Without routing, a search or a target's transformer passes on what a pipeline must prefix."""
-    prefix, inner = "", estimator
-    while inner is not None and not is_routed:
-        if isinstance(inner, Pipeline):
-            name, estimator = inner.steps[-1]
-            prefix, inner = f"{prefix}{name}__", estimator
-        elif has_fit_parameter(inner, "sample_weight"):
-            break
+    prefix = ""
+    while not is_routed and not has_fit_parameter(estimator, "sample_weight"):
+        if isinstance(estimator, Pipeline):
+            name, estimator = estimator.steps[-1]
+            prefix += f"{name}__"
+        elif (
+            inner := getattr(estimator, "estimator", getattr(estimator, "regressor", None))
+        ) is not None:
+            estimator = inner
         else:
-            inner = getattr(inner, "estimator", getattr(inner, "regressor", None))
+            break
     passes_on = inspect.getfullargspec(inspect.unwrap(estimator.fit)).varkw is not None
     if (weight != 1).any() and (passes_on or has_fit_parameter(estimator, "sample_weight")):
         return {f"{prefix}sample_weight": weight}

@@ -7,16 +7,18 @@ trying some rows apart from the rest.
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from bvjax._host.columns import kind_of
 from bvjax._host.programs import Program, Step
 from bvjax._host.transforms import SCOPE, Marked
 
-_ROWS_TO_TRY = 64
+_ROWS_TO_TRY, _MOST_ROWS_ALONE = 64, 8
 
 Columns = Mapping[str, pd.Series]
 
@@ -66,6 +68,11 @@ class Expression:
     def _holds_apart(self, columns: Columns, rows: int, whole: dict[str, Any]) -> bool:
         """Whether every step gives some rows, repeated, shuffled or alone, what it gave in all."""
         drawn = np.random.default_rng(0).integers(rows, size=_ROWS_TO_TRY)
+        # A step that is 0 in nearly every row shows itself only at its extremes.
+        parts = (own for name in reversed(self.program.steps) for own in _parts(whole[name]))
+        numbers = (own for own in parts if _kind(own) in "biuf" and own.shape == (rows,))
+        found = (end(np.asarray(own)) for own in numbers for end in (np.argmax, np.argmin))
+        ends = np.unique(np.fromiter(itertools.islice(found, _MOST_ROWS_ALONE), int))
 
         def agrees(picks: np.ndarray) -> bool:
             apart = self._steps({name: own.iloc[picks] for name, own in columns.items()})
@@ -77,7 +84,7 @@ class Expression:
             )
 
         try:
-            return all(map(agrees, [np.append(drawn, drawn[0]), drawn[:1]]))
+            return all(map(agrees, [np.r_[drawn, drawn[0], ends], *np.c_[[drawn[0], *ends]]]))
         except ValueError:
             return False
 
@@ -88,6 +95,14 @@ def _take(step: Step, operands: dict[str, Any], state: dict[str, Any]) -> Any:
     def evaluate(operands: dict[str, Any]) -> Any:
         return eval(step.code, SCOPE | operands | {"_state": state})
 
+    for own in operands.values():
+        kind = kind_of(own) if step.compares_with and isinstance(own, pd.Series) else "dates"
+        if kind != "dates" and kind not in step.compares_with:
+            raise ValueError(
+                f"it compares {kind} with {min(step.compares_with)}. Check the quotes."
+            )
+    if step.counts:  # NumPy would take + for "or", and pandas - for "not"
+        operands = {name: 1 * own if _kind(own) == "b" else own for name, own in operands.items()}
     floats = {name: own.astype(float) for name, own in operands.items() if _kind(own) in "biu"}
     try:
         exact = evaluate(operands)

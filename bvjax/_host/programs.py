@@ -18,6 +18,8 @@ _INDIVISIBLE += (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)  # t
 class Step(NamedTuple):
     code: str
     operands: tuple[str, ...]
+    counts: bool  # whether it adds or negates, for which a boolean is 0 or 1
+    compares_with: frozenset[str]  # "text" or "numbers", if it compares with constants
 
 
 class Program(NamedTuple):
@@ -90,8 +92,20 @@ class _Cutter(ast.NodeTransformer):
     def step(self, node: ast.AST) -> ast.Name:
         if isinstance(node, ast.Call) and getattr(node.func, "id", None) in STATEFUL:
             node.keywords.append(ast.keyword("_state", ast.Name("_state")))
-        self.steps[name := f"_step{len(self.steps)}"] = Step(ast.unparse(node), _operands(node))
+        counts = isinstance(getattr(node, "op", None), ast.Add | ast.USub)
+        step = Step(ast.unparse(node), _operands(node), counts, compared_constants(node))
+        self.steps[name := f"_step{len(self.steps)}"] = step
         return ast.Name(name)
+
+
+def compared_constants(node: ast.AST) -> frozenset[str]:
+    """The kinds of constant in a comparison or an `isin`. Text never equals a number."""
+    is_membership = getattr(getattr(node, "func", None), "attr", None) == "isin"
+    sides = ast.iter_child_nodes(node) if is_membership or isinstance(node, ast.Compare) else ()
+    items = (item for side in sides for item in getattr(side, "elts", [side]))
+    values = (getattr(item, "operand", item) for item in items)
+    constants = (own.value for own in values if isinstance(own, ast.Constant))
+    return frozenset("text" if isinstance(own, str) else "numbers" for own in constants)
 
 
 def _operands(node: ast.AST) -> tuple[str, ...]:

@@ -73,7 +73,7 @@ class Schema:
 
     def _identity(self) -> tuple[Any, ...]:
         coding = self.names, self.terms, self.state, self.factors, self.runs
-        return *coding, self.nesting, repr(self.types), self.origin.tobytes()
+        return *coding, self.nesting, tuple(map(_described, self.types)), self.origin.tobytes()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Schema) and self._identity() == other._identity()
@@ -84,6 +84,10 @@ class Schema:
     def __repr__(self) -> str:
         terms = [*dict.fromkeys(self.terms), *(factor.term for factor in self.factors)]
         return f"Schema({listing(terms)})"
+
+
+def _described(dtype: Any) -> tuple[Any, ...]:
+    return repr(dtype), *getattr(dtype, "categories", ())
 
 
 def loose_columns(count: int, runs: Sequence[range]) -> np.ndarray:

@@ -56,9 +56,11 @@ class Side:
         """Learn from the `used` rows, and encode all. Those `squared` must not be numbers."""
         rows = frame if used.all() else frame[used]
         inputs = {name: columns.complete(rows[name]) for name in variables(formula)}
-        found, values = {}, {}
+        found, values, width = {}, {}, 0
         for name, program in programs(formula).items():
             found[name], values[name] = Variable.learn(program, inputs, rows.index)
+            width += found[name].width(values[name])
+            refuse_too_wide(width, len(frame), f"The formula, as far as {name!r},")
             if name in squared and not _equals_its_square(values[name]):
                 raise ValueError(
                     f"A formula reads {name} times itself as {name}. Write I({name}**2) for its "

@@ -73,6 +73,8 @@ def amount(value: float) -> str:
 
 def with_error(value: float, error: float) -> tuple[str, str]:
     """A value and its standard error, both to the error's second digit."""
+    if math.isnan(value) or math.isnan(error):
+        return amount(value), "–" if math.isnan(value) else "?"
     if not (math.isfinite(value) and 1e-7 * abs(value) < error < math.inf):
         return number(value), f"{error:.2g}"
     places = 1 - math.floor(math.log10(error))
@@ -80,6 +82,10 @@ def with_error(value: float, error: float) -> tuple[str, str]:
         digits = max(places + math.floor(math.log10(abs(value) or error)), 1)
         return f"{value:.{digits}e}", f"{error:.1e}"
     return f"{value:.{max(places, 0)}f}", f"{error:.{max(places, 0)}f}"
+
+
+def plus_minus(value: float, error: float) -> str:
+    return "–" if math.isnan(value) else " ± ".join(with_error(value, error))
 
 
 def element(tag: str, text: str) -> str:

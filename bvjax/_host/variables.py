@@ -93,11 +93,14 @@ class Variable:
 def _parsed(name: str, value: Any, index: pd.Index) -> Any:
     """A `Marked` categorical; or floats or booleans, as one array or a dict of them."""
     if isinstance(value, Marked):
+        if np.isscalar(value.contrasts):
+            raise ValueError(f"For a base level in {name}, write contr.treatment(that level).")
         return value._replace(values=columns.as_factor(_column(name, value.values, index)))
     if isinstance(parts := as_columns(value), dict):
         numbers = {key: _numbers(_column(name, own, index)) for key, own in parts.items()}
         return FactorValues(numbers, metadata=getattr(value, "__formulaic_metadata__", None))
-    if columns.kind_of(column := _column(name, value, index)) == "numbers":
+    column = _column(name, value, index)
+    if columns.kind_of(column) == "numbers" and column.dtype != "category":
         return _numbers(column)
     return Marked(columns.as_factor(column))
 

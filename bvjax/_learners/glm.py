@@ -106,10 +106,11 @@ class GLM(Learner):
 
     def check_settings(self, x: Points) -> None:
         schema, plain = schema_of(x), jax.tree.leaves((self.penalty, self.l1))
-        has_factors = schema is not None and bool(schema.factors)
-        if not has_factors and self.k is not None and not isinstance(self.k, Mapping):
+        factors = schema.factors if schema else ()
+        has_factors = any(self.terms is None or own.term in self.terms for own in factors)
+        if not has_factors and jax.tree.leaves(self.k):
             raise ValueError(
-                "`k` belongs to cred() terms, and the data has none. Mark a factor with cred(), "
+                "`k` belongs to cred() terms, and the model has none. Mark a factor with cred(), "
                 "or leave `k` out."
             )
         if (

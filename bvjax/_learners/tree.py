@@ -131,8 +131,11 @@ def _require_offsets(family: Family) -> None:
 
 
 def _matrix(layout: Layout, x: Points) -> Array:
-    """With at least one column."""
-    matrix = layout.matrix(x, "Tree")
+    """With at least one column, and one that is 0 at each base level, to split that off too."""
+    matrix, schema = layout.matrix(x, "Tree"), layout.schema
+    for run in schema.runs if schema else ():
+        if len(run) > 1:
+            matrix = jnp.column_stack([matrix, matrix[:, run.start : run.stop].sum(axis=1)])
     return matrix if matrix.shape[1] else jnp.zeros((len(x), 1))
 
 

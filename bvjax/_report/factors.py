@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from bvjax._host.labels import encode_labels, in_declared_order
-from bvjax._host.tables import Table, amount, with_error
+from bvjax._host.tables import Table, amount, plus_minus
 from bvjax._plots import canvas
 from bvjax._plots.terms import bands, draw_segments
 from bvjax._report.page import Page
@@ -23,8 +23,7 @@ def by_factor(page: Page, result: Decomposition, name: str, column: Any) -> None
     terms = [term for term in describe.main_terms(result) if term != "train_error"]
 
     def figure(of: Decomposition, term: str) -> str:
-        value, error = float(getattr(of, term)), float(getattr(of.se, term))
-        return f"{amount(value)} ± ?" if np.isnan(error) else " ± ".join(with_error(value, error))
+        return plus_minus(float(getattr(of, term)), float(getattr(of.se, term)))
 
     rows = [
         [labels[code], amount(weights[code]), *(figure(own, term) for term in terms)]

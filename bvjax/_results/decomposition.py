@@ -145,6 +145,10 @@ def _conclude(evidence: Evidence, conditional: bool) -> dict[str, Any]:
     if spread.train_error is not None:
         means["train_error"] = spread.train_error.value
 
+    if (rest := means.get("bias2_plus_noise")) is not None:  # negative only within an error
+        is_bare = (rest < 0) & jnp.isnan(errors["bias2_plus_noise"])
+        means["bias2_plus_noise"] = rest * jnp.where(is_bare, jnp.nan, 1)
+
     centroid, truth = None if spread.centroid is None else spread.centroid.value, scoring.truth
     pointwise = {name: term.pointwise for name, term in terms.items()}
     if centroid is not None:

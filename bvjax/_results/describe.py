@@ -10,7 +10,7 @@ from bvjax._core.arrays import is_traced
 from bvjax._core.families import Gaussian
 from bvjax._core.status import CAUSES
 from bvjax._host.messages import listing
-from bvjax._host.tables import Table, with_error
+from bvjax._host.tables import Table, plus_minus, with_error
 from bvjax._results.terms import Validation
 
 # Each term's field and label, in the order of a table.
@@ -65,9 +65,9 @@ def sweep(result: Any, shown: Any) -> Table:
     has_rival = np.bincount(result._grid.sources)[result._grid.sources] >= min(len(result), 2)
 
     def versus(i: int) -> str:
-        if np.isnan(excess[i, 0]) or not has_rival[i]:
+        if not has_rival[i]:
             return "–"
-        return "best" if best[i] == i else " ± ".join(with_error(*excess[i].tolist()))
+        return "best" if best[i] == i else plus_minus(*excess[i].tolist())
 
     def remarks(i: int) -> str:
         flags = {f"{failed[i]:,} failed": failed[i], "heavy tails": heavy[i]}
@@ -76,7 +76,7 @@ def sweep(result: Any, shown: Any) -> Table:
     rows = [
         [
             label,
-            *(" ± ".join(with_error(*pair[i].tolist())) for pair in pairs),
+            *(plus_minus(*pair[i].tolist()) for pair in pairs),
             versus(i),
             remarks(i),
         ]

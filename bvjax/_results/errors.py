@@ -5,8 +5,9 @@ from jax import Array
 
 from bvjax._core.arrays import SAFE
 from bvjax._core.blocks import norm
-from bvjax._core.family import MOST_ROUNDING
+from bvjax._core.data import Data
 from bvjax._core.pytree import evolve
+from bvjax._core.resolution import is_rounded_away
 from bvjax._core.status import Status
 from bvjax._results.terms import Evidence, Term, Validation
 
@@ -82,21 +83,16 @@ def overstates_variance(evidence: Evidence, terms: dict[str, Term]) -> Array:
     if evidence.sample is None:
         return jnp.array(False)
     rest, scoring = terms["bias2_plus_noise"], evidence.scoring
-    is_impossible = scoring.mean(rest) < -2 * (scoring.standard_error(rest) + _rounding(evidence))
+    is_impossible = scoring.mean(rest) < -2 * scoring.standard_error(rest)
+    # An exact fit's variance is rounding, and so is its total.
+    is_impossible &= scoring.mean(terms["variance"]) > 1e4 * _rounding(evidence)
     return is_impossible | evidence.sample.has_too_many_parameters
 
 
-def unless_rounded_away(evidence: Evidence) -> Evidence:
-    """With every replicate ILL_CONDITIONED, if rounding the predictions shows in the variance."""
-    scoring, terms, rounding = evidence.scoring, evidence.terms(), _rounding(evidence)
-    if "total" not in terms:
-        return evidence
-    variance = scoring.mean(terms["variance"])
-    # Without noise a fit may be exact, and its variance is rightly at the level of rounding.
-    is_noisy = scoring.mean(terms.get("noise") or terms["total"]) > 100 * rounding * (
-        "noise" not in terms
-    )
-    is_lost = is_noisy & (variance > 0) & (rounding > MOST_ROUNDING * variance)
+def unless_rounded_away(evidence: Evidence, data: Data) -> Evidence:
+    """With every replicate ILL_CONDITIONED, if the real `data` is too far from 0 for its noise."""
+    assert evidence.spread.train_error is not None
+    is_lost = is_rounded_away(evidence.scoring.loss, data, evidence.spread.train_error.value)
     lost, outcomes = is_lost * evidence.survivors, evidence.spread.outcomes
     outcomes = outcomes.at[Status.OK].add(-lost).at[Status.ILL_CONDITIONED].add(lost)
     return evolve(evidence, spread=evolve(evidence.spread, outcomes=outcomes))

@@ -153,7 +153,8 @@ def _paired(evidence: Evidence, best: Array, errors: Array) -> tuple[Array, Arra
         return terms.get("explainable") or terms["total"]
 
     def against(one: Evidence, difference: Term) -> tuple[Array, Array]:
-        return one.scoring.mean(difference), paired_error(one, difference)
+        # The best was chosen from rounded means, among which a tie may hide a lesser difference.
+        return jnp.maximum(one.scoring.mean(difference), 0), paired_error(one, difference)
 
     terms = jax.vmap(error)(evidence)
     found = jax.vmap(against)(evidence, terms - jax.tree.map(lambda leaf: leaf[best], terms))

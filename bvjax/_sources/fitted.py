@@ -107,11 +107,11 @@ def _ratios(model: Model, data: Data) -> ResampledRatios | None:
         raise ValueError("Resampling ratios needs concrete rows. Pass `dispersion` under jit.")
     model.family.require_outcomes(data.y, "y", data.weight)
     with jax.ensure_compile_time_eval():
-        return ResampledRatios.of(model.family, data, _mean(current(model), data))
+        return ResampledRatios.of(model.family, data, _mean(current(model, is_fitted=True), data))
 
 
 def _with_means(model: Model, rows: Data) -> Data:
-    return evolve(rows, y=_mean(current(model), rows))
+    return evolve(rows, y=_mean(current(model, is_fitted=True), rows))
 
 
 @jax.jit

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import jax
 from jax import Array
 
 from bvjax._core.data import Data
 from bvjax._core.family import Family
 from bvjax._core.pytree import Configurable, Pytree
+from bvjax._core.resolution import is_far_from_zero, is_rounded_away
 
 
 class Study(Pytree):
@@ -97,6 +99,13 @@ class Resampling(Study):
     def check(self, loss: Family) -> None:
         loss.require_outcomes(self.pooled.y, "data.y", self.pooled.weight)
         loss.require_outcomes(self.test.y, "test.y", self.test.weight)
+        with jax.ensure_compile_time_eval():
+            is_lost = is_far_from_zero(self.pooled) and bool(is_rounded_away(loss, self.pooled))
+        if is_lost:
+            raise ValueError(
+                f"`data.y` varies too little around its size for {self.pooled.y.dtype} to resolve. "
+                "Subtract a typical value from it, or turn on jax_enable_x64."
+            )
 
 
 class Source(Configurable):

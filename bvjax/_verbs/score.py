@@ -174,9 +174,10 @@ def _evidence(
         spreads = evolve(spreads, train_error=None)
     if reference is not None:
         reference = jax.vmap(mean_of_groups, (0, None))(reference[0], reference[1][:, None])
-    return jax.vmap(lambda *own: unless_rounded_away(Evidence(scoring, *own)))(
-        spreads, reference, sample
-    )
+    evidence = jax.vmap(lambda *own: Evidence(scoring, *own))(spreads, reference, sample)
+    if sample is None:
+        return evidence
+    return jax.vmap(unless_rounded_away, (0, None))(evidence, study.pooled)
 
 
 def _predict(fits: Fits, rows: Data) -> Array:

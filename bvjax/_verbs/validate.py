@@ -13,6 +13,7 @@ from bvjax._core.moments import Estimate, Spread, cause_of, count_causes, mean_o
 from bvjax._core.pytree import Pytree, evolve
 from bvjax._core.status import Status
 from bvjax._core.tangents import map_intact
+from bvjax._results.errors import unless_rounded_away
 from bvjax._results.terms import Evidence, Validation
 from bvjax._sources.source import Study
 from bvjax._verbs import engine
@@ -91,9 +92,8 @@ def _evidence(study: Study, loss: Family, sums: _Sums) -> Evidence:
         is_scored = sums.scored.any(axis=0)
         held_out = mean_of_groups(sums.deviance, sums.scored)
         spread = Spread(None, None, training(sums), jnp.array(False), sums.outcomes)
-        return Validation(
-            evolve(scoring, weight=scoring.weight * is_scored), spread, held_out=held_out
-        )
+        own = evolve(scoring, weight=scoring.weight * is_scored)
+        return unless_rounded_away(Validation(own, spread, held_out=held_out), study.test)
 
     def training(sums: _Sums) -> Estimate:
         return mean_of_groups(sums.train_error, sums.count)
