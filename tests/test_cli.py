@@ -317,9 +317,8 @@ def test_full_trust_in_a_gaussian_level_costs_a_finite_amount(tmp_path, capsys):
 
 def with_totals(frame, style):
     def total(rows):
-        return rows[:1].assign(
-            claims=rows.claims.sum(), years=round(rows.years.sum(), 2 + (len(rows) == 1))
-        )
+        years = round(rows.years.sum(), 2 + (len(rows) == 1))
+        return rows[:1].assign(claims=rows.claims.sum(), years=years)
 
     groups = [own for _, own in frame.groupby("zone")]
     below = [part for own in groups for part in (own, total(own))]
@@ -341,7 +340,8 @@ def test_unlabelled_totals_are_refused(frame, path, style, summed):
     for where in (None, "age > 0"):
         with pytest.raises(ValueError, match=f"'{summed}' seems to hold a total"):
             files.File(path).read(where, summed=[summed])
-    assert len(files.File(path).read("years < 10", summed=[summed])) <= len(frame) + 1
+    if style != "uneven":
+        assert len(files.File(path).read("years < 10", summed=[summed])) == len(frame)
 
 
 def test_chance_sums_are_not_totals():

@@ -57,12 +57,12 @@ def test_programs_are_dropped_before_they_pile_up(monkeypatch):
     jax.clear_caches()
     gc.collect()
     monkeypatch.setattr(entry, "PROGRAMS", programs := entry._Programs())
-    monkeypatch.setattr(entry, "_MOST_MAPS", 300)
+    monkeypatch.setattr(entry, "_MOST_MAPS", 60)
     before = entry.load()
     for rows in range(10, 30):
         close(bv.Polynomial(0).fit(bv.Data(X[:rows], Y[:rows])).predict(X[:rows]), Y[:rows].mean())
     assert programs.clearings > 0
-    assert entry.load() < before + 800
+    assert entry.load() < before + 200
 
 
 def test_an_optimizer_that_cannot_serve_is_named(key):

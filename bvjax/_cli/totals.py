@@ -56,7 +56,7 @@ def _anywhere(values: np.ndarray, unit: float) -> np.ndarray:
     sums, counts = np.cumsum(ordered[:-1]), np.cumsum(ordered[:-1] != 0)
     for times in (1, 2) if ordered[0] >= 0 else ():
         near, chances = _matches((values.sum() - sums) / times, sums, counts, unit)
-        chances *= sums[near] * ordered[near] ** 2 / ordered[near + 1] ** 3
+        chances *= sums[near] * (ordered[near] / ordered[near + 1]) ** 3 / ordered[near + 1]
         if (is_total := (chances < _MOST_CHANCE) & (counts[near] > 2)).any():
             return order[near[is_total][0] + 1 :]
     return order[:0]

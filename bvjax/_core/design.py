@@ -57,10 +57,6 @@ class Design(Pytree):
         return xp.where(code[picked] > 0, dummies, self.shifted[:, place[picked]])
 
     @property
-    def is_known(self) -> Array:
-        return jnp.isfinite(self.shifted).all(axis=1) & (self.codes >= 0).all(axis=1)
-
-    @property
     def names(self) -> tuple[str, ...]:
         return self.schema.names
 

@@ -144,16 +144,15 @@ class Model(Pytree):
         A stack of models gives `(replicates, points)`. A model that failed predicts NaN.
         """
         offset, x = self._layout.accept_offset(x, offset), self.accept(x, "x")
-        is_known = x.is_known if isinstance(x, Design) else None
-        if is_known is None:
+        if not isinstance(x, Design):
             require(x, "x", REAL)
         if offset is not None:
             offset = as_column(offset, "offset", len(x))
-            require(offset, "offset", REAL, weight=is_known)
+            require(offset, "offset", REAL, weight=_is_known(x))
         means = _predict(current(self, is_fitted=True), x, offset)
-        if not is_traced(means) and self.status.ndim == 0 and int(self.status) == Status.OK:
-            is_nan = np.isnan(np.asarray(means)) & (is_known is None or np.asarray(is_known))
-            refuse_rows(is_nan, "The model has no estimate", UNDETERMINED)
+        is_plain = not is_traced(means) and self.status.ndim == 0 and int(self.status) == Status.OK
+        if is_plain and (is_nan := np.isnan(np.asarray(means))).any():
+            refuse_rows(is_nan & _is_known(x), "The model has no estimate", UNDETERMINED)
         return means
 
     def trained_on(self, data: Data) -> "Model":
@@ -210,11 +209,19 @@ class Model(Pytree):
         return jnp.where((self.status == Status.OK).T, values.T, jnp.nan).T
 
 
+def _is_known(x: Points) -> Any:
+    """The rows that could be encoded."""
+    if not isinstance(x, Design):
+        return True
+    xp: Any = jnp if is_traced(x) else np
+    shifted, codes = xp.asarray(x.shifted), xp.asarray(x.codes)
+    return xp.isfinite(shifted).all(axis=1) & (codes >= 0).all(axis=1)
+
+
 @jax.jit
 def _predict(model: Model, x: Points, offset: Array | None) -> Array:
     if model.status.ndim == 0:
-        means = model.unless_failed(model.mean(x, offset))
-        return jnp.where(x.is_known, means, jnp.nan) if isinstance(x, Design) else means
+        return jnp.where(_is_known(x), model.unless_failed(model.mean(x, offset)), jnp.nan)
     predict_each = jax.vmap(lambda one: _predict(one, x, offset))
     return map_blocks(predict_each, model, 2**22 // max(math.prod(x.shape), len(x), 1))
 

@@ -151,15 +151,13 @@ def _weighting(estimator: Any, weight: np.ndarray, is_routed: bool) -> dict[str,
     """Without routing, a search or a target's transformer passes on what a pipeline must prefix."""
     prefix = ""
     while not is_routed and not has_fit_parameter(estimator, "sample_weight"):
+        inner = getattr(estimator, "estimator", getattr(estimator, "regressor", None))
         if isinstance(estimator, Pipeline):
-            name, estimator = estimator.steps[-1]
+            name, inner = estimator.steps[-1]
             prefix += f"{name}__"
-        elif (
-            inner := getattr(estimator, "estimator", getattr(estimator, "regressor", None))
-        ) is not None:
-            estimator = inner
-        else:
+        if inner is None:
             break
+        estimator = inner
     passes_on = inspect.getfullargspec(inspect.unwrap(estimator.fit)).varkw is not None
     if (weight != 1).any() and (passes_on or has_fit_parameter(estimator, "sample_weight")):
         return {f"{prefix}sample_weight": weight}

@@ -73,8 +73,8 @@ def amount(value: float) -> str:
 
 def with_error(value: float, error: float) -> tuple[str, str]:
     """A value and its standard error, both to the error's second digit."""
-    if math.isnan(value) or math.isnan(error):
-        return amount(value), "–" if math.isnan(value) else "?"
+    if math.isnan(error) and not math.isnan(value):
+        return amount(value), "?"
     if not (math.isfinite(value) and 1e-7 * abs(value) < error < math.inf):
         return number(value), f"{error:.2g}"
     places = 1 - math.floor(math.log10(error))

@@ -175,7 +175,7 @@ def _evidence(
     if reference is not None:
         reference = jax.vmap(mean_of_groups, (0, None))(reference[0], reference[1][:, None])
     evidence = jax.vmap(lambda *own: Evidence(scoring, *own))(spreads, reference, sample)
-    if sample is None:
+    if sample is None or study.pooled is None:
         return evidence
     return jax.vmap(unless_rounded_away, (0, None))(evidence, study.pooled)
 
