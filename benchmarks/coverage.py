@@ -62,7 +62,6 @@ def uneven_levels(key, rows):
 
 WORLDS = {
     "200 × 10": World(200, columns(10)),
-    "5,000 × 10": World(5000, columns(10)),
     "100 × 30": World(100, columns(30)),
     "mean of 500": World(500, columns(0)),
     "1,000 rows in 10 levels": World(1000, uneven_levels),
@@ -170,8 +169,8 @@ def simulation(x, noise, trials):
         both = bv.sweep(bv.Polynomial(), world, {"degree": [1, 2]}, **run)
         return figures(both[0], *names) | {"vs_best": difference(both)}
 
-    points = jax.random.normal(jax.random.key(3), (150 * trials,)) if callable(x) else x
-    truth = trial(jax.random.key(4), world.replace(test=points), 40 * trials)
+    points = jax.random.normal(jax.random.key(3), (250 * trials,)) if callable(x) else x
+    truth = trial(jax.random.key(4), world.replace(test=points), 75 * trials)
     return {name: covered(*pair, truth[name][0]) for name, pair in repeat(trial, trials).items()}
 
 

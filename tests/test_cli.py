@@ -375,6 +375,17 @@ def test_levels_that_differ_only_in_case_are_refused(frame, path, run, term):
     assert "'R1' and 'r1'" in run(path, formula=f"claims ~ {term}")[2]
 
 
+def test_parquet_is_checked_as_csv_is(frame, path, run):
+    faults = {
+        "'zone' has no value in row 0": frame.assign(zone=["", *frame.zone[1:]]),
+        "'age' looks numeric": frame.assign(age=frame.age.astype(str).astype("category")),
+        "a total": with_totals(frame, "last").set_index("zone", drop=False),
+    }
+    for message, rows in faults.items():
+        rows.to_parquet(file := path.with_suffix(".parquet"))
+        assert message in run(file)[2]
+
+
 def test_integers_and_booleans_are_read_as_such(path):
     path.write_text("id,urban\n202601010000000001,TRUE\n202601010000000002,false\n")
     read = files.File(path).read()

@@ -42,28 +42,24 @@ class File:
         bare: Collection[str] = (),
         summed: Collection[str] = (),
     ) -> Any:
-        """The rows for which `where` holds, indexed by their place."""
+        """The rows for which `where` holds, indexed by their place. The rest are column names."""
         if not self.path.is_file():
             raise ValueError(f"There is no file {str(self.path)!r}. Check the path.")
         kind = _KINDS.get(self.path.suffix.lower(), "CSV")
         for option, kinds in _OPTIONS.items():
             if getattr(self, option) is not None and kind not in kinds:
                 raise ValueError(f"{self.path.name} is read as {kind}, which takes no --{option}.")
-        if kind == "Parquet":
-            frame = self._explaining(kind, self._parquet)
-        else:
-            text, separator = self._explaining(kind, self._csv if kind == "CSV" else self._sheet)
-            decimal = self.decimal or fields.decimal_mark(text, self.wanted, separator)
-            frame = fields.typed(text, decimal, *(() if where else (labels, bare)))
-        if where is not None:
-            refuse_totals(frame, summed, is_kept := chosen(frame, where).to_numpy())
-            # Typed again, since the choice may have left out the text among a column's numbers.
-            is_typed = kind == "Parquet"
-            frame = (
-                frame[is_kept] if is_typed else fields.typed(text[is_kept], decimal, labels, bare)
-            )
-        refuse_totals(frame, summed)
-        return frame
+        readers = {"CSV": self._csv, "a workbook": self._sheet, "Parquet": self._parquet}
+        rows, separator = self._explaining(kind, readers[kind])
+        is_text = kind != "Parquet"
+        decimal = is_text and (self.decimal or fields.decimal_mark(rows, self.wanted, separator))
+        if where is not None:  # before the final types: it may leave out the text among numbers
+            whole = fields.typed(rows, decimal) if decimal else rows
+            refuse_totals(whole, summed, is_kept := chosen(whole, where).to_numpy())
+            rows = rows[is_kept]
+        rows = fields.typed(rows, decimal, labels, bare) if decimal else rows
+        refuse_totals(rows, summed)
+        return rows
 
     def _explaining(self, kind: str, reader: Any) -> Any:
         try:
@@ -84,11 +80,8 @@ class File:
         extras.load("pyarrow")
         frame = extras.load("pandas").read_parquet(self.path)
         frame = frame.reset_index(drop=set(frame.index.names) <= {None, *frame.columns})
-        return frame.apply(
-            lambda own: (
-                own.mask(own == "") if own.dtype.kind == "O" and own.name in self.wanted else own
-            )
-        )
+        texts = frame.filter(self.wanted).select_dtypes(["object", "string", "category"])
+        return frame.assign(**{name: own.mask(own == "") for name, own in texts.items()}), None
 
     def _csv(self) -> Any:
         pandas = extras.load("pandas")

@@ -35,10 +35,10 @@ def recentred(features: Features, x: Design, weight: Array, fit: Solution) -> So
     return evolve(fit, coef=coef)
 
 
-def credibilities(
+def effective_weights(
     features: Features, x: Design, fisher_weight: Array, k: Mapping[str, Array]
 ) -> dict[str, Array]:
-    """Each level's h / (h + k), where h is its Fisher weight.
+    """The h of each level's credibility h / (h + k): usually its Fisher weight.
 
     A parent is known only through its children, whose own effects blur it. Its h is then
     Jewell's: the sum of their k·Z.
@@ -49,20 +49,22 @@ def credibilities(
     def by_level(name: str, values: Array) -> Array:
         return sum_by_level(values, x.codes_of(factors[name]), len(factors[name]))
 
-    def per_unit(weight: Array) -> Array:
+    def reciprocal(weight: Array) -> Array:
         return jnp.where(weight > 0, 1 / jnp.where(weight > 0, weight, 1), 0)
 
-    z: dict[str, Array] = {}
+    effective: dict[str, Array] = {}
     weights = {name: by_level(name, fisher_weight) for name in factors}
+    # A child has more parents than any of them has, and so comes first.
     for name in sorted(factors, key=lambda name: sum(child == name for _, child in nesting))[::-1]:
         below = {child for parent, child in nesting if parent == name}
-        variance = own = per_unit(weights[name])
+        variance = own = reciprocal(weights[name])
         for child in sorted(below - {inner for outer, inner in nesting if outer in below}):
-            kept = k[child] * z[child] * per_unit(weights[child])
+            z = effective[child] / (effective[child] + k[child])
+            kept = k[child] * z * reciprocal(weights[child])
             rows = fisher_weight * jnp.take(kept, x.codes_of(factors[child]), mode="clip")
-            variance += per_unit(by_level(name, rows)) - own
-        z[name] = jnp.where(weights[name] > 0, 1 / (1 + k[name] * variance), 0)
-    return {name: z[name] for name in k}
+            variance += reciprocal(by_level(name, rows)) - own
+        effective[name] = reciprocal(variance) if below else weights[name]
+    return effective
 
 
 def effect_variances(

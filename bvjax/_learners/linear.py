@@ -20,7 +20,7 @@ from bvjax._core.pytree import evolve, identity, signature, static
 from bvjax._core.status import Status
 from bvjax._host.messages import listing
 from bvjax._host.schema import CredTerm
-from bvjax._learners.effects import credibilities, effect_variances, recentred
+from bvjax._learners.effects import effect_variances, effective_weights, recentred
 from bvjax._learners.features import Features, Setting
 from bvjax._learners.rating import Rating, between_variance, overshrinking
 from bvjax._learners.summary import Summary, goodness_of_fit
@@ -191,50 +191,47 @@ class LinearModel(Model):
     def ratings(self, data: Any) -> dict[str, Rating]:
         if not self._features.factors:
             return {}
-        summary, link, live = self.summary(data), self._likelihood.link, np.asarray(data.weight) > 0
-        data = data.take(np.flatnonzero(live))
-        weight, mu = np.asarray(data.weight, float), self.predict(data.x, data.offset)
-        unit = "relativity" if self._likelihood.link_name == "log" else "effect"
-        curvature = weight * np.asarray(self._likelihood.expected_curvature(link.forward(mu)))
-        k, dispersion = (
-            self._features.by_factor(self._penalty.l2),
-            float(summary.dispersion * summary.overdispersion),
-        )
+        summary, likelihood = self.summary(data), self._likelihood
+        data = data.take(np.flatnonzero(np.asarray(data.weight)))
+        mu, link = self.predict(data.x, data.offset), likelihood.link.forward
+        by_row = np.array([jnp.ones_like(mu), data.y, mu, likelihood.expected_curvature(link(mu))])
+        by_row = by_row * np.asarray(data.weight, float)
+        unit = "relativity" if likelihood.link_name == "log" else "effect"
 
-        def rating(factor: CredTerm) -> Rating:
+        def rating(factor: CredTerm, effect: np.ndarray) -> Rating:
             codes, size, name = np.asarray(data.x.codes_of(factor)), len(factor), factor.name
-            sums = [
-                np.bincount(codes, weight * np.asarray(v), size + 1)[:size] for v in (1, data.y, mu)
-            ]
-            actual, expected = (link.forward(jnp.divide(own, sums[0])) for own in sums[1:])
-            effect, z = np.asarray(self.effects[name], float), np.asarray(summary.z[name], float)
-            fisher = np.bincount(codes, curvature, size + 1)[:size]
-            with np.errstate(all="ignore"):
-                effective = np.asarray(k[name], float) * z / (1 - z)
-                blur = np.where(z < 0.999, fisher / effective, 1)  # beyond 1 only in a parent
-                own = effect + np.asarray(actual - expected) * blur
-                variance = dispersion / np.where(z < 0.999, effective, fisher)
-                between = between_variance(effect / z, variance)
-            error = (
-                np.asarray(summary.effect_error[name], float) * float(summary.overdispersion) ** 0.5
+            weight, actual, expected, fisher = (np.bincount(codes, own, size) for own in by_row)
+            z, error, level_weight = (
+                np.asarray(own[name], float)
+                for own in (summary.z, summary.effect_error, summary.level_weight)
             )
-            error = np.sqrt(error**2 + overshrinking(z, variance, between) + between / size)
-            figures = {"z": z, "own": own, "estimate": effect, "error": error}
-            return Rating.of(name, factor.levels, unit, complement=0, weight=sums[0], **figures)
+            with np.errstate(all="ignore"):
+                observed, fitted = np.asarray(
+                    link(jnp.asarray([actual / weight, expected / weight]))
+                )
+                own = effect + (observed - fitted) * fisher / level_weight
+                variance = float(summary.dispersion * summary.overdispersion) / level_weight
+                between = between_variance(effect / z, variance)
+            square = error**2 * float(summary.overdispersion) + between / size
+            error = np.sqrt(square + overshrinking(z, variance, between))
+            figures = {"weight": weight, "z": z, "own": own, "estimate": effect, "error": error}
+            return Rating.of(name, factor.levels, unit, complement=0, **figures)
 
-        found = {factor.name: rating(factor) for factor in self._features.factors}
-        return {name: found[name] for name in self.effects}
+        factors = {factor.name: factor for factor in self._features.factors}
+        return {name: rating(factors[name], np.asarray(own)) for name, own in self.effects.items()}
 
     def _credibilities(
         self, x: Any, hessian: Hessian, inverse: Inverse, dispersion: Array
-    ) -> tuple[dict[str, Array], dict[str, Array]]:
-        """Each factor's Z, and the errors of its effects against their mean."""
+    ) -> tuple[dict[str, Array], ...]:
+        """Each factor's Z, its effects' errors against their mean, and its levels' weights."""
         if not (features := self._features).factors:
-            return {}, {}
-        z = credibilities(features, x, hessian.weight, features.by_factor(self._penalty.l2))
+            return ()
+        k = features.by_factor(self._penalty.l2)
+        weights = effective_weights(features, x, hessian.weight, k)
+        z = {name: weights[name] / (weights[name] + k[name]) for name in k}
         variances = effect_variances(features, self._solution.scaling, hessian, inverse)
         errors = {name: jnp.sqrt(dispersion * own) for name, own in variances.items()}
-        return jax.tree.map(self.unless_failed, (z, errors))
+        return jax.tree.map(self.unless_failed, (z, errors, weights))
 
 
 def all_but_penalty(learner: Any) -> Hashable:

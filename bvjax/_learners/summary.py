@@ -36,6 +36,7 @@ class Summary(Tabular, Pytree):
     _link: str = static()
     z: dict[str, Array] = dataclasses.field(default_factory=dict)
     effect_error: dict[str, Array] = dataclasses.field(default_factory=dict)
+    level_weight: dict[str, Array] = dataclasses.field(default_factory=dict)  # the h in h / (h + k)
 
     def table(self) -> Table | None:
         if is_traced(self) or self.deviance.ndim:

@@ -22,14 +22,8 @@ def standard_errors(evidence: Evidence, terms: dict[str, Term]) -> dict[str, Arr
     # First-order errors vanish with the bias, where the centroid's own error takes over.
     variance = means.get("variance", jnp.zeros(()))
     floor = jnp.where(evidence.survivors > 0, 2**0.5 * variance / evidence.survivors, 0)
-    parts = {
-        name: [
-            scoring.standard_error(
-                term, floor * (name in ("bias2", "bias2_plus_noise", "variance"))
-            )
-        ]
-        for name, term in terms.items()
-    }
+    floors = dict.fromkeys(("bias2", "bias2_plus_noise", "variance"), floor)
+    parts = {name: [scoring.standard_error(terms[name], floors.get(name, 0))] for name in terms}
     if train_error is not None:
         parts["train_error"] = [norm(train_error.errors)]
     if isinstance(evidence, Validation):
