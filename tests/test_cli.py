@@ -11,10 +11,15 @@ from support import close, trees_close
 
 import bvjax as bv
 from bvjax._cli import files, totals
+from bvjax._cli.fields import Use
 from bvjax._cli.main import main
 
 FORMULA = "claims ~ age + zone"
 POISSON = ["--family", "poisson", "--exposure", "years", "--replicates", "40"]
+
+
+def read(path, where=None, **uses):
+    return files.File(path, uses).read(where)
 
 
 @pytest.fixture
@@ -113,9 +118,9 @@ def test_a_thin_level_is_named(frame, path, run):
 )
 def test_files_as_people_save_them(frame, path, options):
     frame.to_csv(path, index=False, **options)
-    read = files.File(path).read()
-    assert read.zone.tolist() == frame.zone.tolist()
-    close(read.drop(columns="zone"), frame.drop(columns="zone"))
+    rows = read(path, years=Use.NUMBER)
+    assert rows.zone.tolist() == frame.zone.tolist()
+    close(rows.drop(columns="zone"), frame.drop(columns="zone"))
 
 
 @pytest.mark.parametrize(
@@ -123,15 +128,15 @@ def test_files_as_people_save_them(frame, path, options):
 )
 @pytest.mark.parametrize("newline", ["\n", "\r"])
 def test_a_title_is_passed_over_and_counted(frame, path, run, title, newline):
-    clean = files.File(path).read()
+    clean = read(path)
     path.write_text(title + path.read_text("utf-8"), "utf-8", newline=newline)
-    read = files.File(path, ["claims", "age"]).read()
-    pd.testing.assert_frame_equal(read.set_index(read.index - title.count("\n")), clean)
+    rows = read(path, claims=Use.AMOUNT, age=Use.TERM)
+    pd.testing.assert_frame_equal(rows.set_index(rows.index - title.count("\n")), clean)
 
 
 def test_another_encoding_can_be_named(frame, path):
     frame.to_csv(path, index=False, sep="\t", encoding="utf-16")
-    assert files.File(path, encoding="utf-16").read().zone.tolist() == frame.zone.tolist()
+    assert files.File(path, {}, encoding="utf-16").read().zone.tolist() == frame.zone.tolist()
 
 
 def test_a_workbook_equals_its_csv(frame, path, run):
@@ -146,7 +151,7 @@ def test_a_workbook_equals_its_csv(frame, path, run):
 
     save("2025")
     assert run(book, "--json")[1] == run(path, "--json")[1] != ""
-    assert files.File(book, ["claims"]).read().index[0] == 4
+    assert read(book, claims=Use.AMOUNT).index[0] == 4
     save("2025", "2026")
     assert "2025, 2026. Choose with --sheet" in run(book)[2]
     assert run(book, "--sheet", "2026")[0] == 0
@@ -162,7 +167,7 @@ def test_a_name_with_spaces_needs_backticks(frame, path, run):
 
 def test_text_that_is_left_out_does_not_make_a_factor(frame, path):
     path.write_text(path.read_text("utf-8") + "1,1,unknown,Asia\n", "utf-8")
-    close(files.File(path).read("zone != 'Asia'").age, frame.age)
+    close(read(path, "zone != 'Asia'").age, frame.age)
 
 
 def test_points_beside_decimal_commas_are_ambiguous(path, run):
@@ -170,7 +175,7 @@ def test_points_beside_decimal_commas_are_ambiguous(path, run):
     assert "'age' looks numeric, but has no plain number in lines 2 ('1.234')" in run(path)[2]
     path.write_text("claims;years;age;zone\n1;1;1.234;a\n2;1;250;b\n")
     assert "--decimal" in run(path)[2]
-    close(files.File(path, decimal=".").read().age, [1.234, 250])
+    close(files.File(path, {}, decimal=".").read().age, [1.234, 250])
 
 
 @pytest.mark.parametrize(
@@ -339,9 +344,9 @@ def test_unlabelled_totals_are_refused(frame, path, style, summed):
     with_totals(frame, style).to_csv(path, index=False)
     for where in (None, "age > 0"):
         with pytest.raises(ValueError, match=f"'{summed}' seems to hold a total"):
-            files.File(path).read(where, summed=[summed])
+            read(path, where, **{summed: Use.AMOUNT})
     if style != "uneven":
-        assert len(files.File(path).read("years < 10", summed=[summed])) == len(frame)
+        assert len(read(path, "years < 10", **{summed: Use.AMOUNT})) == len(frame)
 
 
 def test_chance_sums_are_not_totals():
@@ -350,6 +355,21 @@ def test_chance_sums_are_not_totals():
         draws = [rng.poisson(2, rows), rng.normal(size=rows), rng.lognormal(6, 2, rows).round(2)]
         draws += [1000 * (1 + np.arange(rows) % 3), rng.integers(2, size=rows)]
         totals.refuse_totals(pd.DataFrame(dict(enumerate(draws))), range(5))
+
+
+@pytest.mark.parametrize("rows", [6, 60, 3000])
+def test_amounts_that_are_all_but_constant_are_not_totals(rows):
+    ones = np.ones(rows)
+    amounts = [ones, 0 * ones, 365 * ones, np.r_[1 - 1e-9, ones[1:]], ones + 1e-7 * np.arange(rows)]
+    totals.refuse_totals(pd.DataFrame(dict(enumerate(amounts))), range(5))
+    with pytest.raises(ValueError, match="a total"):
+        totals.refuse_totals(pd.DataFrame({"years": np.r_[np.ones(60), 60]}), ["years"])
+
+
+def test_a_separator_may_end_each_row(frame, path):
+    header, *lines = path.read_text("utf-8").splitlines()
+    path.write_text("\n".join([header, *(line + "," for line in lines)]), "utf-8")
+    close(read(path).age, frame.age)
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".parquet"])
@@ -388,15 +408,15 @@ def test_parquet_is_checked_as_csv_is(frame, path, run):
 
 def test_integers_and_booleans_are_read_as_such(path):
     path.write_text("id,urban\n202601010000000001,TRUE\n202601010000000002,false\n")
-    read = files.File(path).read()
-    assert (read.id % 10).tolist() == [1, 2]
-    assert (~read.urban).tolist() == [False, True]
+    rows = read(path)
+    assert (rows.id % 10).tolist() == [1, 2]
+    assert (~rows.urban).tolist() == [False, True]
 
 
 @pytest.mark.parametrize("suffix", [".csv.gz", ".zip", ".csv.xz"])
 def test_a_compressed_file_is_read(frame, path, suffix):
     frame.to_csv(packed := path.with_suffix(suffix), index=False)
-    pd.testing.assert_frame_equal(files.File(packed).read(), files.File(path).read())
+    pd.testing.assert_frame_equal(read(packed), read(path))
 
 
 def test_codes_that_are_one_number_are_not_merged_silently(frame, tmp_path, run):

@@ -1,10 +1,10 @@
 """From a file's text to numbers and levels, refusing what could be either."""
 
+import contextlib
+import enum
 import re
 from collections.abc import Collection
 from typing import Any
-
-import numpy as np
 
 from bvjax._host import extras
 from bvjax._host.labels import folded
@@ -17,66 +17,53 @@ _LEVEL = re.compile(
     r"\D*|[^\W\d]+\d{1,3}[^\W\d]*|[<>≤≥].*|.*\+|\(.*,.*\]|\[.*,.*[\])]"
     r"|(?!\d{4}-\d\d?$|\d\d?-\d{4}$)[\d.,]+\s*([-–_]|to)\s*[\d.,]+\D*"
 )
+# A number whose mark, the one group, stands where it could not part thousands.
+_PLAIN_DECIMAL = re.compile(r"-?(?:0?|\d{4,}|\d+(?![.,]\d{3}$))([.,])\d+")
 
 
-def decimal_mark(text: Any, wanted: Collection[str], separator: str | None) -> str:
-    """The one that the wanted columns plainly use, or else the others, or else the usual one.
+class Use(enum.IntEnum):
+    """How a model reads a column. Of several uses, the greatest holds."""
 
-    The other mark in a number is then an error, and never read as parting thousands.
-    """
-    used = text.loc[:, text.columns.isin(wanted)] if wanted else text
-    for part in [used] if separator in (",", None) else [used, text]:
-        if len(marks := [mark for mark in ".," if _is_plainly_decimal(mark, part)]) == 1:
-            return marks[0]
-    return "," if separator == ";" else "."
+    LABEL = 0  # in C(), cred() or --groups
+    TEXT = 1  # in an expression that handles text
+    NUMBER = 2  # in any other, or as the offset
+    TERM = 3  # on its own, where text would make it a factor
+    AMOUNT = 4  # as the response, the exposure or the weight, which a row of totals adds up
 
 
-def _is_plainly_decimal(mark: str, text: Any) -> bool:
-    """Whether it stands in some number where it could not part thousands."""
-    pattern = rf"\s*-?((0?|\d{{4,}})[{mark}]\d+|\d+[{mark}](\d{{1,2}}|\d{{4,}}))\s*"
-    return any(
-        own.cat.categories.astype(str).str.fullmatch(pattern).any() for _, own in text.items()
-    )
+def plain_decimal_mark(text: Any) -> str | None:
+    """The mark that these columns show to be the decimal one, if only one does."""
+    values = (value for _, column in text.items() for value in column.cat.categories.tolist())
+    marks = {found[1] for value in values if (found := _PLAIN_DECIMAL.fullmatch(value.strip()))}
+    return marks.pop() if len(marks) == 1 else None
 
 
-def typed(text: Any, decimal: str, labels: Collection[str] = (), bare: Collection[str] = ()) -> Any:
-    """`labels` are codes, and a `bare` column may be. They stay text if numbers would lose some."""
-    pandas, columns = extras.load("pandas"), []
-    for name, column in text.items():
-        column = column.cat.remove_unused_categories()
-        values = column.cat.categories.astype(str).str.strip().str.normalize("NFC")
-        found = _numbers(values, decimal)
-        if found is not None and (name in labels or name in bare):
-            spellings = values[found == found]
-            is_merged = name in labels and spellings.nunique() > len(set(found[found == found]))
-            found = None if is_merged or spellings.str.fullmatch(r"0\d+|\d{19,}").any() else found
-        found = values.where(values != "") if found is None else found
-        columns.append(pandas.Series(found[column.cat.codes.to_numpy()], column.index))
-    return pandas.concat(columns, axis=1).set_axis(text.columns, axis=1)
+def typed(text: Any, decimal: str, use: Use) -> Any:
+    """A column as numbers if it is all numbers, unless they would lose part of a code."""
+    text = text.cat.remove_unused_categories()
+    values = text.cat.categories.astype(str).str.strip().str.normalize("NFC")
+    numbers = _numbers(values, decimal)
+    if numbers is not None and use in (Use.LABEL, Use.TERM):
+        spellings = values[numbers.notna()]
+        is_merged = use is Use.LABEL and spellings.nunique() > numbers.nunique()
+        numbers = None if is_merged or spellings.str.fullmatch(r"0\d+|\d{19,}").any() else numbers
+    distinct = values.where(values != "").to_series() if numbers is None else numbers
+    return distinct.take(text.cat.codes).set_axis(text.index)
 
 
-def _numbers(values: Any, decimal: str) -> np.ndarray | None:
-    """Booleans, integers or floats, if every value is one or is missing."""
-    missing = (lower := values.str.lower()).isin(_MISSING)
-    if not missing.all() and lower[~missing].isin(["true", "false"]).all():
-        return np.where(missing, np.nan, lower == "true") if missing.any() else lower == "true"
-    plain = values.where(~missing, "nan").tolist()
-    if decimal == ",":  # then a point separates thousands, or the file contradicts itself
-        plain = [value.translate(str.maketrans(",.", ".,")) for value in plain]
-    if missing.all() or not all(map(_is_number, plain)):
+def _numbers(values: Any, decimal: str) -> Any:
+    """Integers, floats or booleans, if every value is one or is missing."""
+    plain = values.where(~values.str.lower().isin(_MISSING))
+    if decimal == ",":  # a point then parts thousands, or the file contradicts itself
+        plain = plain.str.translate(str.maketrans(",.", ".,"))
+    arrow, numbers = extras.load("pyarrow"), None
+    with contextlib.suppress(arrow.ArrowInvalid):
+        is_boolean = plain.dropna().str.lower().isin(["true", "false"]).all()
+        for kind in ["bool"] if is_boolean else ["float64", "int64"]:  # the last that fits
+            numbers = arrow.array(plain, arrow.string(), from_pandas=True).cast(kind).to_pandas()
+    if numbers is None or numbers.isna().all():
         return None
-    try:
-        return np.array(plain, np.int64)
-    except (ValueError, OverflowError):
-        return np.array(plain, float)
-
-
-def _is_number(text: str) -> bool:
-    try:
-        float(text)
-    except ValueError:
-        return False
-    return "_" not in text  # Python reads the age band 18_25 as 1825
+    return numbers.astype(float) if numbers.hasnans else numbers
 
 
 def refuse_doubtful(column: Any) -> None:
@@ -84,14 +71,15 @@ def refuse_doubtful(column: Any) -> None:
     column = column.astype(str).where(column.notna())
     values = [own for own in column.dropna().unique() if own.lower() not in _MISSING]
     if values and 2 * sum(not _LEVEL.fullmatch(value.strip()) for value in values) >= len(values):
-        odd = [value for value in values if not _is_number(value)] or values
+        is_odd = column.isin(values) & extras.load("pandas").to_numeric(column, "coerce").isna()
         problem = f"Column {column.name!r} looks numeric, but has no plain number"
         remedy = (
             "Store a number as a number, with one decimal mark (see --decimal), and no unit, "
             "leading zero or thousands separator. From a date, derive a number. "
             f"If it is a factor, write C({column.name})."
         )
-        refuse_rows(column.isin(odd), problem, remedy, column, column.index)
+        bad = is_odd if is_odd.any() else column.isin(values)
+        refuse_rows(bad, problem, remedy, column, column.index)
 
 
 def refuse_alike(name: str, levels: Collection[Any]) -> None:

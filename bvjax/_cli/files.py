@@ -6,20 +6,21 @@ import io
 import itertools
 import unicodedata
 import warnings
-from collections.abc import Collection
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bvjax._cli import fields
+from bvjax._cli.fields import Use
 from bvjax._cli.totals import refuse_totals
 from bvjax._cli.where import chosen
 from bvjax._host import extras
 from bvjax._host.messages import listing, suggestion
 
 _SEPARATORS = ",;\t|"
-_MOST_TITLE_LINES = 30
+_TOP = 31  # the lines among which the header is sought
 _KINDS = dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], "a workbook")
 _KINDS |= dict.fromkeys([".parquet", ".pq"], "Parquet")
 _OPTIONS = {"encoding": ["CSV"], "sheet": ["a workbook"], "decimal": ["CSV", "a workbook"]}
@@ -27,122 +28,104 @@ _OPTIONS = {"encoding": ["CSV"], "sheet": ["a workbook"], "decimal": ["CSV", "a 
 
 @dataclasses.dataclass(frozen=True)
 class File:
-    """`wanted` are the columns that the model uses, by which the header is found."""
+    """`uses` has the columns that the model reads, by which the header is found."""
 
     path: Path
-    wanted: Collection[str] = ()
+    uses: Mapping[str, Use]
     encoding: str | None = None
     sheet: str | None = None
     decimal: str | None = None
 
-    def read(
-        self,
-        where: str | None = None,
-        labels: Collection[str] = (),
-        bare: Collection[str] = (),
-        summed: Collection[str] = (),
-    ) -> Any:
-        """The rows for which `where` holds, indexed by their place. The rest are column names."""
-        if not self.path.is_file():
-            raise ValueError(f"There is no file {str(self.path)!r}. Check the path.")
-        kind = _KINDS.get(self.path.suffix.lower(), "CSV")
-        for option, kinds in _OPTIONS.items():
-            if getattr(self, option) is not None and kind not in kinds:
-                raise ValueError(f"{self.path.name} is read as {kind}, which takes no --{option}.")
-        readers = {"CSV": self._csv, "a workbook": self._sheet, "Parquet": self._parquet}
-        rows, separator = self._explaining(kind, readers[kind])
-        is_text = kind != "Parquet"
-        decimal = is_text and (self.decimal or fields.decimal_mark(rows, self.wanted, separator))
+    def read(self, where: str | None = None) -> Any:
+        """The rows for which `where` holds, indexed by their place."""
+        rows, decimal = self._open()
+        amounts = [name for name, use in self.uses.items() if use is Use.AMOUNT]
         if where is not None:  # before the final types: it may leave out the text among numbers
-            whole = fields.typed(rows, decimal) if decimal else rows
-            refuse_totals(whole, summed, is_kept := chosen(whole, where).to_numpy())
+            whole = _typed(rows, decimal, {})
+            refuse_totals(whole, amounts, is_kept := chosen(whole, where).to_numpy())
             rows = rows[is_kept]
-        rows = fields.typed(rows, decimal, labels, bare) if decimal else rows
-        refuse_totals(rows, summed)
+        refuse_totals(rows := _typed(rows, decimal, self.uses), amounts)
         return rows
 
-    def _explaining(self, kind: str, reader: Any) -> Any:
+    def _open(self) -> tuple[Any, str | None]:
+        """The file's columns, and their decimal mark if they are still text."""
+        if not self.path.is_file():
+            raise ValueError(f"There is no file {str(self.path)!r}. Check the path.")
+        kind, name = _KINDS.get(self.path.suffix.lower(), "CSV"), self.path.name
+        for option, kinds in _OPTIONS.items():
+            if getattr(self, option) is not None and kind not in kinds:
+                raise ValueError(f"{name} is read as {kind}, which takes no --{option}.")
         try:
-            return reader()
+            return {"CSV": self._csv, "a workbook": self._sheet, "Parquet": self._parquet}[kind]()
         except UnicodeError:
             raise ValueError(
-                f"{self.path.name} is not {self.encoding or 'UTF-8'} text. Save it as CSV UTF-8, "
+                f"{name} is not {self.encoding or 'UTF-8'} text. Save it as CSV UTF-8, "
                 "or name its encoding, as in --encoding cp1252 or --encoding utf-16."
             ) from None
         except (ImportError, MemoryError):
             raise
         except Exception as error:  # each reader has errors of its own
-            raise ValueError(
-                f"Cannot read {self.path.name} as {kind}: {str(error).strip()}"
-            ) from None
+            raise ValueError(f"Cannot read {name} as {kind}: {str(error).strip()}") from None
 
-    def _parquet(self) -> Any:
+    def _parquet(self) -> tuple[Any, None]:
         extras.load("pyarrow")
         frame = extras.load("pandas").read_parquet(self.path)
         frame = frame.reset_index(drop=set(frame.index.names) <= {None, *frame.columns})
-        texts = frame.filter(self.wanted).select_dtypes(["object", "string", "category"])
+        texts = frame.filter(self.uses).select_dtypes(["object", "string", "category"])
         return frame.assign(**{name: own.mask(own == "") for name, own in texts.items()}), None
 
-    def _csv(self) -> Any:
+    def _csv(self) -> tuple[Any, str]:
         pandas = extras.load("pandas")
         with (
             pandas.io.common.get_handle(self.path, "rb", compression="infer", is_text=False) as raw,
             io.TextIOWrapper(raw.handle, self.encoding or "utf-8-sig") as file,
-            warnings.catch_warnings(),
+            warnings.catch_warnings(action="error", category=pandas.errors.ParserWarning),
         ):
-            lines = list(itertools.islice(file, _MOST_TITLE_LINES + 1))
-            starts = {
-                sep: list(csv.reader(lines, delimiter=sep, skipinitialspace=True))
-                for sep in _SEPARATORS
-            }
-            separator = max(
-                starts, key=lambda sep: max(map(self._likeness, starts[sep]), default=())
-            )
-            place, names = self._header(starts[separator])
+            lines, dialect = list(itertools.islice(file, _TOP)), {"skipinitialspace": True}
+            tops = {sep: list(csv.reader(lines, delimiter=sep, **dialect)) for sep in _SEPARATORS}
+            separator = max(tops, key=lambda sep: self._best_likeness(tops[sep]))
+            place = self._header(tops[separator])
             file.seek(0)
-            warnings.simplefilter("error", pandas.errors.ParserWarning)  # of fields that it drops
+            layout = {"skiprows": place, "index_col": False, "skip_blank_lines": False}
             # Everything is read as text: pandas would take the region NA for a missing value.
             text = pandas.read_csv(
-                file,
-                sep=separator,
-                skiprows=place,
-                dtype=str,
-                na_filter=False,
-                index_col=False,
-                skip_blank_lines=False,
-                skipinitialspace=True,
+                file, sep=separator, dtype=object, na_filter=False, **dialect, **layout
             )
-        _refuse_swallowed(text := _labelled(text, names, place), separator)
-        return text, separator
+        _refuse_swallowed(text := _labelled(text, tops[separator], place), separator)
+        return text, self._decimal_mark(text, separator)
 
-    def _sheet(self) -> Any:
+    def _sheet(self) -> tuple[Any, str]:
         extras.load("python_calamine")
         options = {"header": None, "dtype": str, "na_filter": False, "engine": "calamine"}
         sheets = extras.load("pandas").read_excel(self.path, sheet_name=None, **options)
         if self.sheet is not None and self.sheet not in sheets:
             raise ValueError(f"it has no sheet {self.sheet!r}. {suggestion(self.sheet, sheets)}")
-        starts = {
-            name: own[: _MOST_TITLE_LINES + 1].to_numpy().tolist()
-            for name, own in sheets.items()
-            if self.sheet in (None, name)
-        }
-        found = {
-            name: max(map(self._likeness, own), default=(-1,))[0] for name, own in starts.items()
-        }
-        name, *others = (name for name in found if found[name] == max(found.values()))
-        if others:
-            raise ValueError(
-                f"the data could be in {listing([name, *others])}. Choose with --sheet."
-            )
-        place, names = self._header(starts[name])
-        return _labelled(sheets[name][place + 1 :].fillna(""), names, place), None
+        names = sheets if self.sheet is None else [self.sheet]
+        tops = {name: sheets[name][:_TOP].to_numpy().tolist() for name in names}
+        found = {name: self._best_likeness(tops[name])[:1] for name in names}
+        best = [name for name in names if found[name] == max(found.values())]
+        if len(best) > 1:
+            raise ValueError(f"the data could be in {listing(best)}. Choose with --sheet.")
+        place = self._header(top := tops[best[0]])
+        text = _labelled(sheets[best[0]][place + 1 :].fillna(""), top, place)
+        return text, self._decimal_mark(text, ",")
+
+    def _decimal_mark(self, text: Any, separator: str) -> str:
+        """The other mark in a number is then an error, and never read as parting thousands."""
+        mark = self.decimal or fields.plain_decimal_mark(text.loc[:, text.columns.isin(self.uses)])
+        if separator != ",":  # between commas, an unused "1,2" is more likely a list
+            mark = mark or fields.plain_decimal_mark(text)
+        return mark or ("," if separator == ";" else ".")
 
     def _likeness(self, row: list[str]) -> tuple[int, int]:
-        """How much a row looks like the header."""
-        return len(set(names := _names(row)) & set(self.wanted)), sum(map(bool, names))
+        """How much a row looks like the header: its used names, and then its width."""
+        return len(set(names := _names(row)) & set(self.uses)), sum(map(bool, names))
 
-    def _header(self, rows: list[list[str]]) -> tuple[int, list[str]]:
-        """Its place and its names. What stands above it must be too narrow to be data."""
+    def _best_likeness(self, rows: list[list[str]]) -> tuple[int, ...]:
+        return max(map(self._likeness, rows), default=())
+
+    def _header(self, rows: list[list[str]]) -> int:
+        """Its place. What stands above it must be too narrow to be data."""
         if not any(map(any, rows)):
             raise ValueError("it is empty.")
         place = rows.index(max(rows, key=self._likeness))
@@ -153,19 +136,26 @@ class File:
                     f"the header seems to be line {place + 1}, but line {number} is too full for a "
                     "title. Remove what stands above the header."
                 )
-        return place, _names(rows[place])
+        return place
 
 
 def _names(row: list[str]) -> list[str]:
     return [unicodedata.normalize("NFC", str(name)).strip() for name in row]
 
 
-def _labelled(text: Any, names: list[str], place: int) -> Any:
+def _labelled(text: Any, top: list[list[str]], place: int) -> Any:
     """The rows below the header that are not blank, indexed by line."""
-    text = text.astype("category").set_axis(names, axis=1)
+    text = text.astype("category").set_axis(_names(top[place]), axis=1)
     text.index = extras.load("pandas").RangeIndex(place + 2, place + 2 + len(text), name="line")
     filled = [(own.cat.categories.str.strip() != "")[own.cat.codes] for _, own in text.items()]
     return text[np.any(filled, axis=0)]
+
+
+def _typed(rows: Any, decimal: str | None, uses: Mapping[str, Use]) -> Any:
+    if decimal is None:
+        return rows
+    columns = [fields.typed(own, decimal, uses.get(name, Use.NUMBER)) for name, own in rows.items()]
+    return extras.load("pandas").concat(columns, axis=1).set_axis(rows.columns, axis=1)
 
 
 def _refuse_swallowed(text: Any, separator: str) -> None:

@@ -3,75 +3,74 @@
 import argparse
 import re
 import sys
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax import Array
 
 from bvjax._cli import fields, files
 from bvjax._cli.arguments import ROLES, family_of
+from bvjax._cli.fields import Use
 from bvjax._core.data import Data
 from bvjax._core.design import schema_of
 from bvjax._host import extras
 from bvjax._host.messages import refuse_rows
 from bvjax._host.tables import printable
 
-
-class _Uses(NamedTuple):
-    """The columns that a command reads, by how it reads them."""
-
-    every: list[str]
-    summed: list[str]  # the response, the exposure and the weight
-    labels: set[str]  # only in C(), cred() or --groups
-    bare: set[str]  # terms on their own, which are factors if they are text
-    numeric: set[str]  # those, and all others that are not handled as text
-
-    @classmethod
-    def of(cls, options: argparse.Namespace, *formulas: str) -> "_Uses":
-        module = extras.load(".formulas")
-        parsed = [module.parse(formula) for formula in formulas]
-        summed = [*module.variables(parsed[0].response), options.exposure, options.weight]
-        predictors = [name for own in parsed for name in own.predictors]
-        every = dict.fromkeys(filter(None, [*summed, *predictors, options.offset, options.groups]))
-        bare, numeric, unmarked = set(), {*summed, options.offset}, {*summed, options.offset}
-        for program in (each for own in parsed for each in module.programs(own.terms).values()):
-            if not program.steps or not program.source.startswith("C("):
-                unmarked |= (names := set(program.columns.values()))
-                is_text = program.steps and re.search(r"""['"]|\.str\b""", program.source)
-                numeric |= set() if is_text else names
-                bare |= set() if program.steps else names
-        return cls(list(every), summed, set(every) - unmarked, bare, numeric)
+if TYPE_CHECKING:
+    from bvjax._host.programs import Program
 
 
 def frame(options: argparse.Namespace) -> Any:
     """The file's rows. How each column was read goes to standard error."""
-    truth = [f"y ~ {options.truth.rpartition('~')[2]}"] if getattr(options, "truth", None) else []
-    uses = _Uses.of(options, options.formula, *truth)
-    file = files.File(options.file, uses.every, options.encoding, options.sheet, options.decimal)
-    rows = file.read(options.where, uses.labels, uses.bare, uses.summed)
-    used = (columns := extras.load(".columns")).select(rows, uses.every)
+    uses, columns = _uses(options), extras.load(".columns")
+    file = files.File(options.file, uses, options.encoding, options.sheet, options.decimal)
+    used = columns.select(rows := file.read(options.where), uses)
     for name, column in used.items():
-        if name in uses.numeric and columns.kind_of(column) == "text":
+        if uses[name] >= Use.NUMBER and columns.kind_of(column) == "text":
             fields.refuse_doubtful(column)
     if options.groups is not None:
         fields.refuse_alike(options.groups, rows[options.groups].unique())
-    readings = ", ".join(_reading(used[name], name in uses.labels) for name in used)
+    readings = ", ".join(_reading(used[name], use) for name, use in uses.items())
     print(printable(f"bvjax: read {len(rows):,} rows: {readings}"), file=sys.stderr)
     return rows
 
 
-def _reading(column: Any, is_label: bool) -> str:
+def _uses(options: argparse.Namespace) -> dict[str, Use]:
+    formulas = extras.load(".formulas")
+    parsed = [formulas.parse(options.formula)]
+    if getattr(options, "truth", None):
+        parsed.append(formulas.parse(f"y ~ {options.truth.rpartition('~')[2]}"))
+    amounts = [*formulas.variables(parsed[0].response), options.exposure, options.weight]
+    found = [(name, Use.AMOUNT) for name in amounts]
+    for own in parsed:
+        found += [(name, Use.LABEL) for name in own.predictors]
+        for program in formulas.programs(own.terms).values():
+            found += [(name, _use_by(program)) for name in program.columns.values()]
+    found += [(options.offset, Use.NUMBER), (options.groups, Use.LABEL)]
+    return {name: max(use for other, use in found if other == name) for name, _ in found if name}
+
+
+def _use_by(program: "Program") -> Use:
+    if not program.steps:
+        return Use.TERM
+    if program.source.startswith("C("):
+        return Use.LABEL
+    return Use.TEXT if re.search(r"""['"]|\.str\b""", program.source) else Use.NUMBER
+
+
+def _reading(column: Any, use: Use) -> str:
     kind = extras.load(".columns").kind_of(column)
-    if is_label or kind == "text" or column.dtype == "category":
+    if use is Use.LABEL or kind == "text" or column.dtype == "category":
         return f"{column.name} (factor with {(n := column.nunique()):,} level{'s' * (n != 1)})"
     return f"{column.name} ({'date' if kind == 'dates' else 'number'})"
 
 
 def predictors(frame: Any, options: argparse.Namespace) -> dict[str, Any]:
     """The columns that the formula's terms read, with factors as categories."""
-    labels = _Uses.of(options, options.formula).labels
+    uses = _uses(options)
     return {
-        name: frame[name].astype("category") if name in labels else frame[name]
+        name: frame[name].astype("category") if uses[name] is Use.LABEL else frame[name]
         for name in extras.load(".formulas").parse(options.formula).predictors
     }
 

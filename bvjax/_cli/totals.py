@@ -19,7 +19,7 @@ def refuse_totals(frame: Any, summed: Collection[str], is_kept: Any = True) -> N
         bad = np.zeros(len(frame), bool)
         if name in summed and len(frame) and extras.load(".columns").kind_of(column) == "numbers":
             values = np.nan_to_num(column.to_numpy(float, na_value=0), posinf=0, neginf=0)
-            unit = np.diff(np.unique(values)).min(initial=np.ptp(values))
+            unit = np.diff(np.unique(np.append(values, 0))).min(initial=np.abs(values).max())
             bad[_in_order(values, unit)] = bad[_anywhere(values, unit)] = True
         elif len(frame) > 1 and str(last := column.iloc[-1]).lower().strip(":").endswith("total"):
             bad[-1] = (column == last).sum() == 1
@@ -57,7 +57,8 @@ def _anywhere(values: np.ndarray, unit: float) -> np.ndarray:
     for times in (1, 2) if ordered[0] >= 0 else ():
         near, chances = _matches((values.sum() - sums) / times, sums, counts, unit)
         chances *= sums[near] * (ordered[near] / ordered[near + 1]) ** 3 / ordered[near + 1]
-        if (is_total := (chances < _MOST_CHANCE) & (counts[near] > 2)).any():
+        is_few = counts[near] > 2 * (len(values) - 1 - near)  # each total has several rows
+        if (is_total := (chances < _MOST_CHANCE) & is_few).any():
             return order[near[is_total][0] + 1 :]
     return order[:0]
 
