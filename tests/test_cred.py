@@ -158,3 +158,11 @@ def test_bad_use_is_named(frame):
     for message, fault in faults.items():
         with pytest.raises(ValueError, match=message):
             fault()
+
+
+def test_a_warning_points_at_the_callers_line():
+    frame = pd.DataFrame({"a": ["p", "q"] * 10, "y": np.arange(20.0)})
+    model = bv.GLM(k=1).fit(bv.Data.from_frame(frame, "y ~ cred(a)"))
+    with pytest.warns(UserWarning, match="1 new level") as caught:
+        model.predict(pd.DataFrame({"a": ["r"]}))
+    assert [own.filename for own in caught] == [__file__]

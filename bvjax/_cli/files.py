@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import functools
 import io
 import itertools
 import unicodedata
@@ -81,15 +82,16 @@ class File:
             io.TextIOWrapper(raw.handle, self.encoding or "utf-8-sig") as file,
             warnings.catch_warnings(action="error", category=pandas.errors.ParserWarning),
         ):
-            lines, dialect = list(itertools.islice(file, _TOP)), {"skipinitialspace": True}
-            tops = {sep: list(csv.reader(lines, delimiter=sep, **dialect)) for sep in _SEPARATORS}
+            lines = list(itertools.islice(file, _TOP))
+            split = functools.partial(csv.reader, lines, skipinitialspace=True)
+            tops = {sep: list(split(delimiter=sep)) for sep in _SEPARATORS}
             separator = max(tops, key=lambda sep: self._best_likeness(tops[sep]))
             place = self._header(tops[separator])
             file.seek(0)
             layout = {"skiprows": place, "index_col": False, "skip_blank_lines": False}
             # Everything is read as text: pandas would take the region NA for a missing value.
             text = pandas.read_csv(
-                file, sep=separator, dtype=object, na_filter=False, **dialect, **layout
+                file, sep=separator, dtype=object, na_filter=False, skipinitialspace=True, **layout
             )
         _refuse_swallowed(text := _labelled(text, tops[separator], place), separator)
         return text, self._decimal_mark(text, separator)

@@ -261,6 +261,13 @@ def renumbered(labels: Array) -> Array:
     return jnp.unique(labels, return_inverse=True, size=len(labels))[1]
 
 
+def by_unit(groups: Array | None, values: Array) -> Array:
+    """The sum over each group of rows, padded with zeros; without groups, the rows' own values."""
+    if groups is None:
+        return values
+    return jnp.bincount(renumbered(groups), values, length=len(values))
+
+
 @jax.jit
 def _units(weight: Array, groups: Array | None) -> Array:
     group = jnp.arange(len(weight)) if groups is None else renumbered(groups)

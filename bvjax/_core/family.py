@@ -25,7 +25,6 @@ from bvjax._core.compiling import wide_jit
 from bvjax._core.entry import entry_point
 from bvjax._core.pytree import Pytree
 
-MOST_ROUNDING = 0.02  # of means, as a share of a variance that is to be measured
 _DRAWS_PER_BLOCK = 2**16
 _INTEGRALS_PER_BLOCK = 2**10
 

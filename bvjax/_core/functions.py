@@ -122,30 +122,38 @@ def watched(function: Callable[..., Any], name: str) -> Partial:
     return Partial(_box(_Identity(own.func), name)[0], *own.args, **own.keywords)
 
 
-def current(tree: T, *, is_fitted: bool = False) -> T:
-    """`tree`, in which a watched function has a new identity if its behaviour has changed.
+def current(tree: T) -> T:
+    """`tree`, in which a watched function has a new identity if its behaviour has changed."""
+    for own in {own.latest[0] for own in _watched_in(tree)}:
+        if len(own.seen) > _MOST_CALLS or own.has_changed():
+            own.latest[0] = _Watched(own.__wrapped__, own.name)
+    return _renewed(tree)
 
-    A model that `is_fitted` cannot follow a change in its basis, to which its coefficients belong.
-    """
-    versions = {node.func for node in jax.tree.leaves(tree, _is_watched) if _is_watched(node)}
-    changed = {own for own in {own.latest[0] for own in versions} if own.has_changed()}
-    for own in versions if is_fitted else ():
-        has_changed = own in changed if own is own.latest[0] else own.has_changed()
-        if own.name == "basis" and has_changed and own.is_repeatable():
+
+def as_fitted(model: T) -> T:
+    """`current`, but for a basis: the coefficients belong to it as it was, so a change raises."""
+    bases = [own for own in _watched_in(model) if own.name == "basis"]
+    model = current(model)
+    for own in bases:
+        if own is not own.latest[0] and own.has_changed() and own.is_repeatable():
             raise ValueError(
                 "`basis` reads a variable that has changed since this model was fitted. Fit it "
                 "again, or bind the value with functools.partial."
             )
-    for own in {own.latest[0] for own in versions}:
-        if own in changed or len(own.seen) > _MOST_CALLS:
-            own.latest[0] = _Watched(own.__wrapped__, own.name)
+    return model
 
-    def renewed(node: Any) -> Any:
+
+def _watched_in(tree: Any) -> set[_Watched]:
+    return {node.func for node in jax.tree.leaves(tree, _is_watched) if _is_watched(node)}
+
+
+def _renewed(tree: T) -> T:
+    def renew(node: Any) -> Any:
         is_old = _is_watched(node) and node.func is not node.func.latest[0]
         return Partial(node.func.latest[0], *node.args, **node.keywords) if is_old else node
 
-    is_current = all(own is own.latest[0] for own in versions)
-    return tree if is_current else jax.tree.map(renewed, tree, is_leaf=_is_watched)
+    is_current = all(own is own.latest[0] for own in _watched_in(tree))
+    return tree if is_current else jax.tree.map(renew, tree, is_leaf=_is_watched)
 
 
 def _is_watched(node: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Whether real outcomes are so far from 0 that rounding would show in what a study measures."""
+"""Whether outcomes are so far from 0 that rounding would show in what a study measures."""
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +8,15 @@ from jax import Array
 from bvjax._core.arrays import SAFE, is_traced
 from bvjax._core.blocks import weighted_mean
 from bvjax._core.data import Data
-from bvjax._core.family import MOST_ROUNDING, Family
+from bvjax._core.family import Family
 
 _FAR = 100  # standard deviations of the outcomes
+_MOST_ROUNDING = 0.02  # of means, as a share of the variance that is to be measured
+
+
+def rounding_shows(rounding: Array, noise: Array, rows: Array) -> Array:
+    """Whether a deviance from `rounding` is felt beside the variance of a mean of so many rows."""
+    return rounding > _MOST_ROUNDING * noise / rows
 
 
 def is_far_from_zero(data: Data) -> bool:
@@ -23,7 +29,7 @@ def is_far_from_zero(data: Data) -> bool:
 
 @jax.jit
 def is_rounded_away(loss: Family, data: Data, noise: Array | None = None) -> Array:
-    """Beside the variance of a mean. The `noise` of a row is at most the outcomes' own scatter."""
+    """`rounding_shows` for real data. If its `noise` is not known, all its scatter counts."""
     data, noise = jax.lax.stop_gradient((data, noise))
     y = jnp.where(data.weight > 0, data.y, SAFE)
     mean = weighted_mean(y, data.share)
@@ -31,4 +37,4 @@ def is_rounded_away(loss: Family, data: Data, noise: Array | None = None) -> Arr
     noise = variance / loss.variance_function(mean) if noise is None else noise
     varies = ((data.weight > 0) & (y != y[data.weight.argmax()])).any()
     is_far = varies & (mean**2 > _FAR**2 * variance)
-    return is_far & (loss.rounding(mean) > MOST_ROUNDING * noise / data.copies.sum())
+    return is_far & rounding_shows(loss.rounding(mean), noise, data.copies.sum())

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +9,7 @@ import pandas as pd
 
 from bvjax._host import columns
 from bvjax._host.labels import folded, nests
-from bvjax._host.messages import refuse_rows
+from bvjax._host.messages import refuse_rows, warn
 from bvjax._host.schema import CredTerm
 
 
@@ -75,7 +74,7 @@ def new_codes(crossings: Sequence[Crossing], frame: pd.DataFrame) -> list[np.nda
             )
     if notes:
         message = " ".join([*notes, "A level that the training data lacked gets the complement."])
-        warnings.warn(message, UserWarning, stacklevel=2)
+        warn(message, UserWarning)
     return codes
 
 

@@ -12,7 +12,6 @@ import io
 import pickle
 import re
 import threading
-import warnings
 from typing import Any, NamedTuple
 
 import joblib
@@ -23,6 +22,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
 from bvjax._host import machine
+from bvjax._host.messages import warn
 
 _FITS_PER_WORKER = 4
 _BATCHES_KEPT = machine.workers() + 1  # one for each lane, and one more
@@ -123,7 +123,7 @@ def predict(fit: Any, x: np.ndarray) -> np.ndarray:
         try:
             return np.reshape(fit.predict(x), len(x))
         except Exception as error:
-            warnings.warn(complaint(error), RuntimeWarning, stacklevel=1)
+            warn(complaint(error))
     return np.full(len(x), np.nan)
 
 

@@ -1,6 +1,8 @@
 """Error messages that point at rows and names."""
 
 import difflib
+import inspect
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -26,6 +28,14 @@ def refuse_rows(
     raise ValueError(
         f"{problem} in {noun}{'s' * (len(rows) > 1)} {', '.join(shown)}{more}. {remedy}"
     )
+
+
+def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
+    """Warn at the line that called into bvjax, however deep this is."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("bvjax."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)
 
 
 def listing(names: Iterable[Any], most: int = 20) -> str:

@@ -11,7 +11,7 @@ from bvjax._core.arrays import as_count
 from bvjax._core.data import Data
 from bvjax._core.design import Points
 from bvjax._core.family import Family
-from bvjax._core.model import Layout
+from bvjax._core.layout import Layout
 from bvjax._core.pytree import static
 from bvjax._core.tangents import map_intact
 from bvjax._learners.ensemble import (

@@ -13,8 +13,8 @@ from bvjax._core.data import Data
 from bvjax._core.design import Points
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family, as_family
+from bvjax._core.layout import Layout
 from bvjax._core.links import Likelihood
-from bvjax._core.model import Layout
 from bvjax._core.pytree import evolve, static
 from bvjax._core.status import Status
 from bvjax._core.tangents import intact

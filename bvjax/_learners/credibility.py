@@ -20,7 +20,8 @@ from bvjax._core.data import Data
 from bvjax._core.design import Design, Points
 from bvjax._core.entry import entry_point
 from bvjax._core.families import Gaussian
-from bvjax._core.model import Layout, Model
+from bvjax._core.layout import Layout
+from bvjax._core.model import Model
 from bvjax._core.pytree import evolve, static
 from bvjax._core.status import Status
 from bvjax._host.messages import refuse_rows, suggestion

@@ -14,7 +14,8 @@ from bvjax._core.data import Data, as_data, refuse_offset
 from bvjax._core.design import Points, refuse_factors, values_of
 from bvjax._core.families import Gaussian
 from bvjax._core.functions import watched
-from bvjax._core.model import Layout, Model
+from bvjax._core.layout import Layout
+from bvjax._core.model import Model
 from bvjax._core.pytree import Pytree, brief, evolve, static, with_leaves
 from bvjax._core.status import Status
 from bvjax._core.tangents import with_absent_rows

@@ -1,15 +1,21 @@
 """The levels of a linear model's `cred` factors: their effects, credibility and errors."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from bvjax._core.arrays import aligned
 from bvjax._core.blocks import dot, sum_by_level
 from bvjax._core.design import Design
+from bvjax._core.links import Likelihood
 from bvjax._core.pytree import evolve
+from bvjax._host.schema import CredTerm
 from bvjax._learners.features import Features
+from bvjax._learners.rating import Rating, between_variance, overshrinking
+from bvjax._learners.summary import Summary
 from bvjax._solvers import inference
 from bvjax._solvers.columns import Scaling
 from bvjax._solvers.hessian import Hessian, Inverse
@@ -76,3 +82,36 @@ def effect_variances(
     shares = [jnp.zeros_like(scale).at[own].set(1 / len(own)) for own in places.values()]
     found = inference.variances_around(hessian, inverse, scale, shares)
     return {name: own[places[name]] for name, own in zip(places, found, strict=True)}
+
+
+def rate_levels(
+    effects: Mapping[CredTerm, Array],
+    summary: Summary,
+    likelihood: Likelihood,
+    data: Any,
+    mu: Array,
+) -> dict[str, Rating]:
+    """A table for each factor, from the training rows that have weight and their fitted means."""
+    link = likelihood.link.forward
+    by_row = np.array([jnp.ones_like(mu), data.y, mu, likelihood.expected_curvature(link(mu))])
+    by_row = by_row * np.asarray(data.weight, float)
+    unit = "relativity" if likelihood.link_name == "log" else "effect"
+
+    def rating(factor: CredTerm, effect: np.ndarray) -> Rating:
+        codes, size, name = np.asarray(data.x.codes_of(factor)), len(factor), factor.name
+        weight, actual, expected, fisher = (np.bincount(codes, own, size) for own in by_row)
+        z, error, level_weight = (
+            np.asarray(own[name], float)
+            for own in (summary.z, summary.effect_error, summary.level_weight)
+        )
+        with np.errstate(all="ignore"):
+            observed, fitted = np.asarray(link(jnp.asarray([actual / weight, expected / weight])))
+            own = effect + (observed - fitted) * fisher / level_weight
+            variance = float(summary.dispersion * summary.overdispersion) / level_weight
+            between = between_variance(effect / z, variance)
+        square = error**2 * float(summary.overdispersion) + between / size
+        error = np.sqrt(square + overshrinking(z, variance, between))
+        figures = {"weight": weight, "z": z, "own": own, "estimate": effect, "error": error}
+        return Rating.of(name, factor.levels, unit, complement=0, **figures)
+
+    return {factor.name: rating(factor, np.asarray(own)) for factor, own in effects.items()}

@@ -14,15 +14,15 @@ from bvjax._core.data import Data
 from bvjax._core.design import Design, Points
 from bvjax._core.entry import entry_point
 from bvjax._core.family import Family
+from bvjax._core.layout import Layout
 from bvjax._core.links import Likelihood
-from bvjax._core.model import Layout, Model
+from bvjax._core.model import Model
 from bvjax._core.pytree import evolve, identity, signature, static
 from bvjax._core.status import Status
 from bvjax._host.messages import listing
-from bvjax._host.schema import CredTerm
-from bvjax._learners.effects import effect_variances, effective_weights, recentred
+from bvjax._learners.effects import effect_variances, effective_weights, rate_levels, recentred
 from bvjax._learners.features import Features, Setting
-from bvjax._learners.rating import Rating, between_variance, overshrinking
+from bvjax._learners.rating import Rating
 from bvjax._learners.summary import Summary, goodness_of_fit
 from bvjax._solvers import inference
 from bvjax._solvers.columns import Standardized, sum_of_effects
@@ -191,34 +191,11 @@ class LinearModel(Model):
     def ratings(self, data: Any) -> dict[str, Rating]:
         if not self._features.factors:
             return {}
-        summary, likelihood = self.summary(data), self._likelihood
-        data = data.take(np.flatnonzero(np.asarray(data.weight)))
-        mu, link = self.predict(data.x, data.offset), likelihood.link.forward
-        by_row = np.array([jnp.ones_like(mu), data.y, mu, likelihood.expected_curvature(link(mu))])
-        by_row = by_row * np.asarray(data.weight, float)
-        unit = "relativity" if likelihood.link_name == "log" else "effect"
-
-        def rating(factor: CredTerm, effect: np.ndarray) -> Rating:
-            codes, size, name = np.asarray(data.x.codes_of(factor)), len(factor), factor.name
-            weight, actual, expected, fisher = (np.bincount(codes, own, size) for own in by_row)
-            z, error, level_weight = (
-                np.asarray(own[name], float)
-                for own in (summary.z, summary.effect_error, summary.level_weight)
-            )
-            with np.errstate(all="ignore"):
-                observed, fitted = np.asarray(
-                    link(jnp.asarray([actual / weight, expected / weight]))
-                )
-                own = effect + (observed - fitted) * fisher / level_weight
-                variance = float(summary.dispersion * summary.overdispersion) / level_weight
-                between = between_variance(effect / z, variance)
-            square = error**2 * float(summary.overdispersion) + between / size
-            error = np.sqrt(square + overshrinking(z, variance, between))
-            figures = {"weight": weight, "z": z, "own": own, "estimate": effect, "error": error}
-            return Rating.of(name, factor.levels, unit, complement=0, **figures)
-
-        factors = {factor.name: factor for factor in self._features.factors}
-        return {name: rating(factors[name], np.asarray(own)) for name, own in self.effects.items()}
+        summary, data = self.summary(data), data.take(np.flatnonzero(np.asarray(data.weight)))
+        effects = {factor: self.effects[factor.name] for factor in self._features.factors}
+        return rate_levels(
+            effects, summary, self._likelihood, data, self.predict(data.x, data.offset)
+        )
 
     def _credibilities(
         self, x: Any, hessian: Hessian, inverse: Inverse, dispersion: Array

@@ -10,7 +10,8 @@ from bvjax._core.arrays import POSITIVE, Numbers, as_count, as_scalar, finite_or
 from bvjax._core.data import Data
 from bvjax._core.design import Points
 from bvjax._core.families import Gaussian
-from bvjax._core.model import Layout, Model
+from bvjax._core.layout import Layout
+from bvjax._core.model import Model
 from bvjax._core.pytree import evolve, static
 from bvjax._core.status import Status
 from bvjax._learners.dial import Dial, no_gradient

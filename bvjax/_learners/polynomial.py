@@ -13,7 +13,8 @@ from bvjax._core.blocks import dot, norm
 from bvjax._core.data import Data
 from bvjax._core.design import Points
 from bvjax._core.families import Gaussian
-from bvjax._core.model import Layout, Model
+from bvjax._core.layout import Layout
+from bvjax._core.model import Model
 from bvjax._core.pytree import evolve, static
 from bvjax._core.status import Status
 from bvjax._learners.learner import Cohort, Fits, Learner

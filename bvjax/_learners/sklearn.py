@@ -1,6 +1,5 @@
 """Any scikit-learn regressor as a learner."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
@@ -13,10 +12,12 @@ from bvjax._core.arrays import finite_or_zero
 from bvjax._core.data import Data, refuse_offset
 from bvjax._core.design import Points, matrix_of, refuse_factors
 from bvjax._core.families import Gaussian
-from bvjax._core.model import Layout, Model
+from bvjax._core.layout import Layout
+from bvjax._core.model import Model
 from bvjax._core.pytree import static
 from bvjax._core.status import Status
 from bvjax._host import extras
+from bvjax._host.messages import warn
 from bvjax._learners.dial import Dial, no_gradient
 from bvjax._learners.learner import Learner
 
@@ -110,9 +111,7 @@ class Sklearn(Learner):
             fits = self._workshop.fits(digests := list(map(_host().digest, sets)), sets, anew=True)
             errors = [isinstance(each, Exception) for each in fits]
             if any(errors) and sets[errors.index(True)].copies.any():
-                warnings.warn(
-                    _host().complaint(fits[errors.index(True)]), RuntimeWarning, stacklevel=1
-                )
+                warn(_host().complaint(fits[errors.index(True)]))
             return [
                 np.append(np.frombuffer(d, np.uint32), e)
                 for d, e in zip(digests, errors, strict=True)

@@ -8,7 +8,7 @@ from jax import Array
 
 from bvjax._core.arrays import SAFE, is_traced
 from bvjax._core.blocks import norm
-from bvjax._core.data import Data, renumbered
+from bvjax._core.data import Data, by_unit
 from bvjax._core.family import Family
 from bvjax._core.pytree import Pytree, static
 from bvjax._host.tables import Table, Tabular, number
@@ -78,9 +78,7 @@ def goodness_of_fit(
     if data.groups is None and not family.has_unit_dispersion:
         return deviance, dispersion, freedom, jnp.ones(())
     # Unlike Pearson's ratio, this one is not carried by rows of tiny exposure.
-    residual = data.weight * (y - mu) / jnp.sqrt(jnp.maximum(data.copies, 1))
-    if data.groups is not None:
-        residual = jnp.bincount(renumbered(data.groups), residual, length=len(data))
+    residual = by_unit(data.groups, data.weight * (y - mu) / jnp.sqrt(jnp.maximum(data.copies, 1)))
     expected = dispersion * jnp.sum(data.weight * family.variance_function(mu))
     ratio = (norm(residual) / jnp.sqrt(expected)) ** 2 * data.copies.sum() / freedom
     return deviance, dispersion, freedom, jnp.where((ratio > 1) & (freedom > 0), ratio, 1)

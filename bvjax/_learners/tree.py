@@ -13,7 +13,8 @@ from bvjax._core.data import Data
 from bvjax._core.design import Points
 from bvjax._core.families import Gaussian, PowerFamily
 from bvjax._core.family import Family, as_family
-from bvjax._core.model import Layout, Model
+from bvjax._core.layout import Layout
+from bvjax._core.model import Model
 from bvjax._core.pytree import evolve, static
 from bvjax._core.sorting import argsort
 from bvjax._core.status import Status

@@ -1,6 +1,5 @@
 """Results in words and tables."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from bvjax._core.arrays import is_traced
 from bvjax._core.families import Gaussian
 from bvjax._core.status import CAUSES
-from bvjax._host.messages import listing
+from bvjax._host.messages import listing, warn
 from bvjax._host.tables import Table, plus_minus, with_error
 from bvjax._results.terms import Validation
 
@@ -94,7 +93,7 @@ def warn_of_failures(result: Any, labels: Callable[[], list[str]] | None = None)
     if is_traced(result.failed):
         return
     if np.any(np.asarray(result._is_overstated)):
-        warnings.warn(_OVERSTATED, RuntimeWarning, stacklevel=4)
+        warn(_OVERSTATED)
     if np.any(failed := np.asarray(result.failed)):
         where = ""
         if labels is not None:
@@ -104,13 +103,13 @@ def warn_of_failures(result: Any, labels: Callable[[], list[str]] | None = None)
             f"{failed.sum():,} of {np.sum(result.replicates):,} replicates failed{where}, so the "
             f"terms are NaN. {_causes(result)} drop_failed() gives the figures over the others."
         )
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        warn(message)
 
 
 def warn_of_void_risk(outcomes: Any) -> None:
     if not is_traced(outcomes) and (failed := np.asarray(outcomes)[1:].sum()):
         message = f"{failed:,} of the replicates failed, so the risk is NaN. {causes(outcomes)}"
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        warn(message)
 
 
 def _shown_terms(result: Any) -> list[str]:

@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 
 from bvjax._core.arrays import SAFE, aligned
 from bvjax._core.blocks import dot, norm
-from bvjax._core.data import renumbered
+from bvjax._core.data import by_unit
 from bvjax._core.family import Family
 from bvjax._core.moments import Estimate, Spread
 from bvjax._core.pytree import Pytree, evolve, static
@@ -57,12 +57,9 @@ class Scoring(Pytree):
         error = jnp.maximum(norm(term.errors), least)
         if not self.is_sample:
             return error
-        pull, weight = self.share * (term.pointwise - self.mean(term)), self.weight
-        if self.groups is not None:
-            groups = renumbered(self.groups)
-            pull, weight = (jnp.bincount(groups, v, length=len(v)) for v in (pull, weight))
-        units = jnp.sum(weight > 0)
-        return jnp.hypot(error, norm(pull) * jnp.sqrt(units / (units - 1)))
+        deviations = by_unit(self.groups, self.share * (term.pointwise - self.mean(term)))
+        units = jnp.sum(by_unit(self.groups, self.weight) > 0)
+        return jnp.hypot(error, norm(deviations) * jnp.sqrt(units / (units - 1)))
 
 
 class Sample(Pytree):

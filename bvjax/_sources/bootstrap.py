@@ -7,7 +7,7 @@ from jax import Array
 
 from bvjax._core.arrays import is_traced
 from bvjax._core.data import Data, as_data
-from bvjax._core.model import Layout
+from bvjax._core.layout import Layout
 from bvjax._core.pytree import static
 from bvjax._core.samplers import multinomial
 from bvjax._sources.source import Resampling, Source, Study

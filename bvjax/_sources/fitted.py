@@ -16,7 +16,7 @@ from bvjax._core.design import Points, as_design_or_points
 from bvjax._core.entry import entry_point
 from bvjax._core.families import PowerFamily
 from bvjax._core.family import Family
-from bvjax._core.functions import current
+from bvjax._core.functions import as_fitted
 from bvjax._core.model import Model
 from bvjax._core.pytree import evolve
 from bvjax._core.status import Status
@@ -107,11 +107,11 @@ def _ratios(model: Model, data: Data) -> ResampledRatios | None:
         raise ValueError("Resampling ratios needs concrete rows. Pass `dispersion` under jit.")
     model.family.require_outcomes(data.y, "y", data.weight)
     with jax.ensure_compile_time_eval():
-        return ResampledRatios.of(model.family, data, _mean(current(model, is_fitted=True), data))
+        return ResampledRatios.of(model.family, data, _mean(as_fitted(model), data))
 
 
 def _with_means(model: Model, rows: Data) -> Data:
-    return evolve(rows, y=_mean(current(model, is_fitted=True), rows))
+    return evolve(rows, y=_mean(as_fitted(model), rows))
 
 
 @jax.jit

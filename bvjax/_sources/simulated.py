@@ -11,8 +11,9 @@ from bvjax._core.arrays import SAFE, is_traced
 from bvjax._core.bits import fold_in
 from bvjax._core.data import Data
 from bvjax._core.families import Gaussian
-from bvjax._core.family import MOST_ROUNDING, Family
+from bvjax._core.family import Family
 from bvjax._core.pytree import evolve, static
+from bvjax._core.resolution import rounding_shows
 from bvjax._core.sizes import is_in_range, require_in_range
 from bvjax._sources.outcomes import Outcomes
 from bvjax._sources.snapshot import Snapshot
@@ -91,4 +92,4 @@ def _resolution(outcomes: Outcomes, test: Data, weight: Array) -> tuple[Array, A
     noise = jnp.sqrt(dispersion) / jnp.sqrt(weight.max()) * (family == Gaussian())
     size = jnp.maximum(jnp.abs(means * (test.weight > 0)).max(), noise)
     rounding = jnp.sum(test.share * family.rounding(means))
-    return size, (dispersion > 0) & (rounding > MOST_ROUNDING * dispersion / weight.sum())
+    return size, (dispersion > 0) & rounding_shows(rounding, dispersion, weight.sum())

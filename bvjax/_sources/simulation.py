@@ -28,7 +28,8 @@ from bvjax._core.entry import entry_point
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family, as_family
 from bvjax._core.functions import as_pytree
-from bvjax._core.model import Layout, Model, require_same_columns
+from bvjax._core.layout import Layout, require_same_columns
+from bvjax._core.model import Model
 from bvjax._core.pytree import evolve, static
 from bvjax._host.labels import column_names
 from bvjax._sources.fitted import FittedSimulation

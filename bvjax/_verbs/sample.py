@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from bvjax._core.arrays import SAFE, is_traced
 from bvjax._core.blocks import norm
-from bvjax._core.data import Data, renumbered
+from bvjax._core.data import Data, by_unit
 from bvjax._core.family import Family
 from bvjax._learners.learner import Learner
 from bvjax._results.terms import Sample, Scoring, Term
@@ -32,18 +32,15 @@ def _counts_too_many(learner: Learner, data: Data) -> Array:
 def describe_sample(loss: Family, data: Data, fitted: Float[Array, "learners rows"]) -> Sample:
     """For each learner, from its `fitted` values. Its parameters are not counted yet."""
     scoring = Scoring(loss, data.weight, groups=data.groups, is_sample=True)
-    groups = None if data.groups is None else renumbered(data.groups)
-
-    def by_unit(values: Array) -> Array:
-        return values if groups is None else jnp.bincount(groups, values, length=len(values))
+    is_unit = by_unit(data.groups, data.weight) > 0
 
     def describe(mu: Array) -> Sample:
         is_scored = (data.weight > 0) & loss.means.holds(mu)
         y, mu = (jnp.where(is_scored, own, SAFE) for own in (data.y, mu))
         # The variance is about a sum of these squares, and as uncertain as that sum.
-        pull = by_unit(data.share * (y - mu) / jnp.sqrt(loss.variance_function(mu)))
-        is_unit, length = by_unit(data.weight) > 0, norm(pull)
-        shares = (pull / jnp.where(length > 0, length, 1)) ** 2
+        residuals = by_unit(data.groups, data.share * (y - mu) / loss.variance_function(mu) ** 0.5)
+        length = norm(residuals)
+        shares = (residuals / jnp.where(length > 0, length, 1)) ** 2
         scatter = norm(jnp.where(is_unit, shares - 1 / is_unit.sum(), 0))
         # Residuals of 0, as from a fit that interpolates, say nothing: normal ones stand in.
         relative_error = jnp.where(length > 0, scatter, jnp.sqrt(2 / is_unit.sum()))
