@@ -11,7 +11,7 @@ from support import FAMILIES, close, figures, trees_close
 from test_contract import LEARNERS, arrays, narrowed, world
 
 import bvjax as bv
-from bvjax._core import backend
+from bvjax._core import backend, blocks
 
 
 @pytest.fixture
@@ -34,6 +34,36 @@ def test_large_blocks_give_the_same_answers(as_accelerator, key):
         studies = zip(learners, sources, strict=True)
         found = [figures(bv.decompose(*study, key=key, replicates=40)) for study in studies]
         return found, bv.Tweedie(1.5).sample(key, means)
+
+    expected = run()
+    as_accelerator()
+    trees_close(run(), expected, 1e-7)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("size", [5, 64, 100, 5000])
+def test_each_form_of_a_sum_equals_numpys(platform, size, monkeypatch):
+    monkeypatch.setattr(backend, "platform", lambda: platform)
+    values = jnp.asarray(np.random.default_rng(0).normal(size=(size, 3)))
+    by_remainder = np.zeros((32, 3))
+    np.add.at(by_remainder, (3 * size + np.arange(size)) % 32, values)
+    close(blocks.sum_by_remainder(values, jnp.array(3 * size), 32), by_remainder)
+    close(blocks.total(values), np.sum(values, axis=0))
+    close(blocks.running_sum(values.T), np.cumsum(values.T, axis=1))
+    in_blocks = blocks.sum_short_blocks(lambda block, fresh: fresh @ block, values, 48)
+    close(in_blocks, np.sum(values, axis=0))
+
+
+def test_large_fits_and_their_gradients_are_the_same(as_accelerator, key):
+    frame = pd.DataFrame(bv.motor_portfolio(40_000)).assign(Town=np.arange(40_000) % 100)
+
+    def run():
+        plain, rated = (
+            bv.Data.from_frame(frame, f"ClaimNb ~ Area + DrivAge{town}", exposure="Exposure")
+            for town in ("", " + cred(Town)")
+        )
+        slope = jax.grad(lambda k: bv.GLM(bv.Poisson(), k=k).fit(rated).coef.sum())(9.0)
+        return bv.GLM(bv.Poisson()).fit(plain).coef, slope
 
     expected = run()
     as_accelerator()

@@ -162,7 +162,7 @@ def test_bad_use_is_named(frame):
 
 def test_a_warning_points_at_the_callers_line():
     frame = pd.DataFrame({"a": ["p", "q"] * 10, "y": np.arange(20.0)})
-    model = bv.GLM(k=1).fit(bv.Data.from_frame(frame, "y ~ cred(a)"))
+    model = bv.GLM(bv.Gaussian(), k=1).fit(bv.Data.from_frame(frame, "y ~ cred(a)"))
     with pytest.warns(UserWarning, match="1 new level") as caught:
         model.predict(pd.DataFrame({"a": ["r"]}))
     assert [own.filename for own in caught] == [__file__]

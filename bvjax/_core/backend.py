@@ -6,11 +6,14 @@ import jax
 
 from bvjax._host import machine
 
-_ACCELERATOR_BLOCKS = 256  # as many cache-sized blocks as keep an accelerator busy
+# On an accelerator, a block is as many times larger as its memory has of these.
+_MEMORY_PER_CACHE = 2**26
 
 
 def platform() -> str:
-    return jax.default_backend()
+    """That of the default device, which `jax.default_device` can change."""
+    device = jax.config.jax_default_device
+    return getattr(device, "platform", device) or jax.default_backend()
 
 
 def is_cpu() -> bool:
@@ -19,7 +22,12 @@ def is_cpu() -> bool:
 
 def block_size(in_cache: int) -> int:
     """The size of a block of work, given the one that suits a CPU's cache."""
-    return in_cache if is_cpu() else in_cache * _ACCELERATOR_BLOCKS
+    return in_cache if is_cpu() else in_cache * max(memory() // _MEMORY_PER_CACHE, 1)
+
+
+def unrolling(turns: int) -> int:
+    """How many turns of a loop of small steps to write out. Each costs an accelerator launches."""
+    return 1 if is_cpu() else min(turns, 12)
 
 
 def memory(device: Any = None) -> int:

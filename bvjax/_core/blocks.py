@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
-from bvjax._core.backend import block_size
+from bvjax._core.backend import block_size, is_cpu
 from bvjax._core.pytree import with_leaves
 
 T = TypeVar("T")
@@ -28,7 +28,9 @@ def inner(a: Array, b: Array) -> Array:
 
 
 def total(values: Array) -> Array:
-    """The sum along the first axis, as a product: XLA's CPU reduces a broadcast very slowly."""
+    """The sum along the first axis. XLA's CPU is much faster at it as a product."""
+    if not is_cpu():
+        return values.sum(axis=0)
     return jnp.tensordot(jnp.ones(len(values), values.dtype), values, 1, precision="highest")
 
 
@@ -58,6 +60,8 @@ def once(values: Array) -> Array:
 
     This one is free: LLVM, unlike XLA, sees that it is by 1.
     """
+    if not is_cpu():
+        return values
     bits = lax.bitcast_convert_type(values, f"uint{8 * values.dtype.itemsize}")
     return lax.div(values, ((bits | 1) & 1).astype(values.dtype))
 
@@ -87,8 +91,7 @@ def fold_blocks(step: Callable[[T, "Block"], T], state: T, length: int, most: in
 
     @jax.checkpoint
     def advance(state: T, first: Array) -> tuple[T, None]:
-        start = jnp.minimum(first, length - size)
-        return step(state, Block(start, start + jnp.arange(size) >= first)), None
+        return step(state, Block.at(first, size, length)), None
 
     return lax.scan(advance, state, jnp.arange(0, length, size))[0]
 
@@ -102,6 +105,11 @@ class Block(NamedTuple):
 
     start: Array | int
     fresh: Array
+
+    @classmethod
+    def at(cls, first: Array, size: int, length: int) -> "Block":
+        start = jnp.minimum(first, length - size)
+        return cls(start, start + jnp.arange(size) >= first)
 
     def of(self, tree: T, axis: int = -1) -> T:
         size = len(self.fresh)
@@ -125,6 +133,38 @@ def sum_blocks(summand: Callable[[Any, Array], T], rows: Any, most: int, axis: i
     return fold_blocks(lambda s, b: jax.tree.map(jnp.add, s, block_sum(b)), zeros, length, most)
 
 
+def sum_short_blocks(summand: Callable[[Any, Array], T], rows: Any, most: int, axis: int = 0) -> T:
+    """`sum_blocks`, for blocks that keep float32 sums accurate and so cannot grow.
+
+    An accelerator takes them all at once.
+    """
+    length = jax.tree.leaves(rows)[0].shape[axis]
+    if is_cpu() or (size := even_size(length, most, multiple=32)) == length:
+        return sum_blocks(summand, rows, most, axis)
+
+    def block_sum(first: Array) -> T:
+        block = Block.at(first, size, length)
+        return summand(block.of(rows, axis), block.fresh)
+
+    return jax.tree.map(total, jax.vmap(block_sum)(jnp.arange(0, length, size)))
+
+
+def sum_by_remainder(values: Array, first: Array, modulus: int, *, is_cheap: bool = False) -> Array:
+    """Sum the entries along the first axis whose numbers, from `first`, leave each remainder.
+
+    `first` is a multiple of their count. `is_cheap` says that they take little work to make.
+    """
+    size = len(values)
+    if not is_cpu():
+        padded = jnp.pad(values, [(0, -size % modulus)] + [(0, 0)] * (values.ndim - 1))
+        sums = padded.reshape(-1, modulus, *values.shape[1:]).sum(axis=0)
+        return jnp.roll(sums, first % modulus, axis=0) if size % modulus else sums
+    if size % modulus == 0 and size <= (32 if is_cheap else 2) * modulus:
+        return functools.reduce(jnp.add, jnp.split(values, size // modulus))  # these fuse
+    members = (first + jnp.arange(size)[None]) % modulus == jnp.arange(modulus)[:, None]
+    return jnp.tensordot(members.astype(values.dtype), values, 1, precision="highest")
+
+
 def sum_by_level(values: Array, codes: Array, levels: int) -> Array:
     """`segment_sum`, in blocks: one long run of float32 additions can be off by a percent."""
 
@@ -141,7 +181,9 @@ def sum_by_level(values: Array, codes: Array, levels: int) -> Array:
 
 
 def running_sum(values: Array) -> Array:
-    """`cumsum` along the last axis, by products, which XLA's CPU does several times faster."""
+    """`cumsum` along the last axis. XLA's CPU is several times faster at it by products."""
+    if not is_cpu():
+        return jnp.cumsum(values, axis=-1)
     length, triangle = values.shape[-1], jnp.triu(jnp.ones((_RUN, _RUN), values.dtype))
     if length <= _RUN:
         return dot(values, triangle[:length, :length])

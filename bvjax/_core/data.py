@@ -22,7 +22,7 @@ from bvjax._core.arrays import (
     is_traced,
     require,
 )
-from bvjax._core.blocks import dot, sum_blocks
+from bvjax._core.blocks import dot, sum_short_blocks
 from bvjax._core.design import Design, Points, as_design_or_points, stored_values
 from bvjax._core.entry import entry_point
 from bvjax._core.family import Family
@@ -207,7 +207,7 @@ class Data(Pytree):
             weight = jnp.where(fresh, block.prior_weight, 0)
             return summand(evolve(block, prior_weight=weight))
 
-        return sum_blocks(masked, self, most, axis)
+        return sum_short_blocks(masked, self, most, axis)
 
     def is_mildly_absent(self, family: Family) -> Array:
         """The rows of weight 0 that can stay in a sum, so that their weights have a derivative."""

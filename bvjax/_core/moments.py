@@ -5,7 +5,6 @@ For any anchor a, E d(a, g) = d(a, c) + E d(c, g), where c is the centroid. So p
 prediction, which keeps the subtraction from cancelling.
 """
 
-import functools
 import math
 
 import jax
@@ -15,7 +14,15 @@ from jaxtyping import Bool, Float, Int
 
 from bvjax._core.arrays import SAFE, aligned
 from bvjax._core.backend import block_size
-from bvjax._core.blocks import Block, dot, fold_blocks, sum_blocks, sum_of_few, total
+from bvjax._core.blocks import (
+    Block,
+    dot,
+    fold_blocks,
+    sum_blocks,
+    sum_by_remainder,
+    sum_of_few,
+    total,
+)
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family
 from bvjax._core.pytree import Pytree, evolve, select
@@ -203,7 +210,7 @@ class Tally(Pytree):
                     is_added = ok[..., None] & _is_scored(loss, weight, values)
                     values = jnp.where(is_added, values, anchor)
                 parts = loss.natural_gap(values, anchor), loss.unit_deviance(anchor, values)
-                grouped = (self._by_group(first, part, fuse=is_light) for part in parts)
+                grouped = (self._by_group(first, part, is_cheap=is_light) for part in parts)
                 return list(map(block.add, sums, grouped))
 
             return fold_blocks(add_block, [self.natural, self.deviance], len(share), most)
@@ -224,14 +231,8 @@ class Tally(Pytree):
         distances = _weighted_sum(loss.unit_deviance(self.anchor[None], suspects), share)
         return evolve(self, farthest=_pick(suspects, distances.argmax(axis=0)))
 
-    def _by_group(self, first: Array, values: Array, *, fuse: bool = False) -> Array:
-        """Each group's sum over a chunk of replicates. `first` is a multiple of their number."""
-        size, groups = len(values), len(self.count)
-        if size % groups == 0 and size <= (32 if fuse else 2) * groups:
-            # Sums of slices fuse with what makes the values, which pays only if that is light.
-            return functools.reduce(jnp.add, jnp.split(values, size // groups))
-        members = (first + jnp.arange(size)[None]) % groups == jnp.arange(groups)[:, None]
-        return jnp.tensordot(members.astype(values.dtype), values, 1, precision="highest")
+    def _by_group(self, first: Array, values: Array, *, is_cheap: bool = False) -> Array:
+        return sum_by_remainder(values, first, len(self.count), is_cheap=is_cheap)
 
     def _moved_to(self, loss: Family, anchor: Array) -> "Tally":
         """d(b, g) = d(b, a) + d(a, g) + 2(a − b)(θ(g) − θ(a)) moves the anchor from a to b."""

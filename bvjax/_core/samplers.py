@@ -174,6 +174,8 @@ def _invert(
 
     left = jnp.maximum(stream.uniform(mean) - jnp.where(mean < 1, 0, mass_at_zero), 0)
     start = jnp.zeros((), mean.dtype), mass_at_zero, left
+    if not is_cpu():  # outside the loop, the first pass fuses with the hash
+        start = add_terms(start)
     return jnp.abs(lax.while_loop(lambda s: in_any_replicate(s[2] > 0), add_terms, start)[2])
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from bvjax._core.blocks import dot, inner, sum_blocks
+from bvjax._core.blocks import dot, inner, sum_short_blocks
 from bvjax._core.pytree import Pytree, evolve, static
 from bvjax._solvers.columns import Columns, Inputs, Scaling, gram
 
@@ -75,7 +75,7 @@ class CellColumns(Columns):
             return summand(evolve(self, z=z, cell=cell), *(each * fresh for each in own))
 
         most = max(self.rows_per_block, 2 * self.table.shape[1])
-        return sum_blocks(on_block, (self.z, self.cell, *values), most, axis=-1)
+        return sum_short_blocks(on_block, (self.z, self.cell, *values), most, axis=-1)
 
     def _by_cell(self, values: Array) -> Array:
         return jax.ops.segment_sum(values, self.cell, self.table.shape[1], mode="promise_in_bounds")

@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from bvjax._core.arrays import NON_NEGATIVE, finite_or_zero
-from bvjax._core.blocks import dot, inner, sum_blocks
+from bvjax._core.blocks import dot, inner, sum_short_blocks
 from bvjax._core.pytree import Pytree, evolve, static
 
 ROWS_PER_BLOCK = 4096
@@ -93,7 +93,7 @@ class Columns(Pytree):
         def on_block(block: tuple[Any, ...], fresh: Array) -> Any:
             return summand(block[0], *(each * fresh for each in block[1:]))
 
-        return sum_blocks(on_block, (self, *values), self.rows_per_block, axis=-1)
+        return sum_short_blocks(on_block, (self, *values), self.rows_per_block, axis=-1)
 
     def level_sums(self, values: Float[Array, " n"]) -> Array:
         pairs = zip(self.codes, self.levels, strict=True)
@@ -124,7 +124,7 @@ class Scaling(Pytree):
             def summand(block: tuple[Array, Array], fresh: Array) -> list[Array]:
                 return [dot(block[1] * fresh, of(finite_or_zero(block[0]))) for of in functions]
 
-            return sum_blocks(summand, rows, ROWS_PER_BLOCK)
+            return sum_short_blocks(summand, rows, ROWS_PER_BLOCK)
 
         (mean,) = means(lambda x: x)
         centre = mean * intercept

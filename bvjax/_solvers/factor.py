@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from bvjax._core.arrays import aligned
+from bvjax._core.backend import unrolling
 from bvjax._core.blocks import dot, even_size
 from bvjax._core.pytree import Pytree
 
@@ -62,7 +63,7 @@ def factorize(
             below = multiples(row, j, row[j])
             return panel - lax.dynamic_slice_in_dim(below, first, height)[:, None] * row[None]
 
-        return lax.fori_loop(0, jnp.int32(height), eliminate, panel)
+        return lax.fori_loop(0, height, eliminate, panel, unroll=unrolling(height))
 
     def eliminate_panel(number: Array, table: Array) -> Array:
         first = number * height

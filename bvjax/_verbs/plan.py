@@ -171,5 +171,5 @@ def _chunk_size(
     if count <= min(most, _FEW) and devices.count(chosen) == 1:
         return count  # lanes would each read the design for almost nothing
     per_lane = -(-count // side_by_side)
-    is_many = most >= GROUPS and per_lane > 4 * most
+    is_many = most >= GROUPS and (per_lane > 4 * most or not backend.is_cpu())
     return even_size(per_lane, most, multiple=GROUPS if is_many else 1)
