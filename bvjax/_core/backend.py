@@ -12,7 +12,7 @@ _MEMORY_PER_CACHE = 2**26
 
 def platform() -> str:
     """That of the default device, which `jax.default_device` can change."""
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
     return getattr(device, "platform", device) or jax.default_backend()
 
 
