@@ -29,6 +29,7 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/mypy
 
 bench: $(VENV)/.bench
+	$(VENV)/bin/python -m benchmarks.first_answer
 	$(VENV)/bin/python -m benchmarks
 
 # The environment, with one extra installed.

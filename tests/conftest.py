@@ -17,6 +17,7 @@ if jax.__version_info__ < (0, 11):
     _QUICK += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _QUICK)
 os.environ["MPLBACKEND"] = "agg"
+os.environ["BVJAX_CACHE"] = "off"
 gc.set_threshold(200_000, 50, 100)  # tracing makes objects faster than the default expects
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")

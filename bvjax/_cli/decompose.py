@@ -1,7 +1,6 @@
 """Decompose the error of a GLM on a CSV, Excel or Parquet file."""
 
 import argparse
-import sys
 import warnings
 from typing import Any
 
@@ -55,22 +54,23 @@ def run(options: argparse.Namespace) -> Page | None:
     with warnings.catch_warnings():
         if not options.json:  # the table says it all
             warnings.filterwarnings("ignore", ".*(replicates failed|Resamples overstate)")
-        warnings.showwarning = lambda text, *_: print(f"bvjax: warning: {text}", file=sys.stderr)
         keywords = {"key": key, "replicates": options.replicates}
         result = (
             sweep(learner, source, over, **keywords)
             if over
             else decompose(learner, source, **keywords)
         )
-    if not over and isinstance(source, Bootstrap) and result.failed == result.replicates:
+    failed = np.asarray(result.failed)
+    is_void = np.all(failed == np.asarray(result.replicates))
+    if not over and isinstance(source, Bootstrap) and is_void:
         learner.fit(source.data)  # raises, and names the columns
-    if np.any(result.failed) and (thin := model.thin_levels(learner, train)):
+    if failed.any() and (thin := model.thin_levels(learner, train)):
         heading += f" Levels with few claims or rows, in which fits can fail: {listing(thin)}."
     if options.json:
         show_json(_figures(result) | ({} if learner.k is None else {"k": learner.k}))
     else:
         show(printable(heading), result)
-    if np.all(result.failed == result.replicates):
+    if is_void:
         raise ValueError("Every replicate failed, so there are no figures.")
     if options.report is None:
         return None

@@ -6,12 +6,14 @@ import hashlib
 import io
 import shlex
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 import jax
 
-from bvjax._cli import decompose, demo, tune
+from bvjax._cli import cache, decompose, demo, tune
+from bvjax._core.compiling import single_use
 from bvjax._core.status import FitError
 from bvjax._host.tables import printable
 from bvjax._report import sections
@@ -27,6 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.add_argument("--seed", type=int, default=0, help="of all random draws (default 0)")
         command.add_argument("--report", type=Path, metavar="FILE.html", help="write a full report")
+        command.add_argument("--no-cache", action="store_true", help="keep no compiled programs")
         command.set_defaults(run=module.run)
         if module is not demo:
             module.add_arguments(command)
@@ -36,7 +39,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     options = parser.parse_args(arguments)
     try:
-        with jax.enable_x64(True):
+        with (
+            jax.enable_x64(True),
+            single_use(),
+            cache.kept_programs(not options.no_cache),
+            warnings.catch_warnings(),
+        ):
+            warnings.showwarning = _show_warning
             _run(options, arguments)
     except (ValueError, OverflowError, FitError, ImportError, OSError, MemoryError) as error:
         print(f"bvjax: error: {printable(str(error))}", file=sys.stderr)
@@ -45,6 +54,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("bvjax: interrupted", file=sys.stderr)
         return 130
     return 0
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    if not cache.mends(str(message)):
+        print(f"bvjax: warning: {printable(str(message))}", file=sys.stderr)
 
 
 def _run(options: argparse.Namespace, arguments: list[str]) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from bvjax._cli import arguments, loading, model
 from bvjax._cli.output import show, show_json
+from bvjax._core.compiling import minor_jit
 from bvjax._core.data import Data
 from bvjax._core.links import Likelihood
 from bvjax._core.status import FitError
@@ -124,7 +125,7 @@ def _scoring(learner: GLM, test: Data) -> Scoring:
     return Scoring(learner.family, test.weight, groups=test.groups, is_sample=True)
 
 
-@jax.jit
+@minor_jit
 def _held_out(fitted: Any, test: Data) -> Term:
     return Term(deviances(fitted.family, fitted.mean, test), jnp.zeros(0))
 

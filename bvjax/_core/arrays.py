@@ -77,14 +77,23 @@ def aligned(*arrays: Array | np.ndarray) -> list[Array]:
     return [jax.lax.expand_dims(own, range(rank - jnp.ndim(own))) for own in arrays]
 
 
+def to_device(values: Any) -> Any:
+    """Concrete JAX arrays, even under `jit`. They may share memory with the NumPy ones given.
+
+    Unlike `jnp.asarray`, this compiles no program for each new shape.
+    """
+    with jax.core.eval_context():
+        return jax.device_put(values)
+
+
 def as_floats(values: Numbers, name: str) -> Array:
     """Convert to the working precision. Integers convert on the host: they may overflow int32."""
     if isinstance(values, jax.Array) and values.dtype == float_type() and not values.weak_type:
         return values
     if is_traced(values):
         return jnp.asarray(values, float_type())
-    with jax.ensure_compile_time_eval(), np.errstate(over="ignore"):
-        return jnp.asarray(_host_floats(values, name).astype(float_type(), copy=False))
+    with np.errstate(over="ignore"):
+        return to_device(_host_floats(values, name).astype(float_type()))
 
 
 def as_resolved(values: Numbers, name: str, *, by_column: bool = False) -> Array:

@@ -9,8 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from bvjax._core.arrays import is_traced
 from bvjax._core.blocks import once
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
@@ -54,9 +56,17 @@ def fold_in(key: Array, number: Any) -> Array:
     return jax.random.wrap_key_data(once(words), impl="threefry2x32")
 
 
-@jax.jit
-def _threefry(words: Array, a: Array, b: Array) -> tuple[Array, Array]:
-    keys = words[0], words[1], words[0] ^ words[1] ^ jnp.uint32(_PARITY)
+def draw_lots(keys: Array, count: int) -> Any:
+    """`jax.random.bits` for each Threefry key. Concrete keys give NumPy's, and compile nothing."""
+    xp: Any = jnp if is_traced(keys) else np
+    words = xp.asarray(jax.random.key_data(keys))
+    places = xp.arange(count, dtype=np.uint32)[None]
+    high, low = _rounds(words.reshape(-1, 2).T[..., None], 0 * places, places)
+    return (high ^ low).reshape(*keys.shape, count)
+
+
+def _rounds(words: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    keys = words[0], words[1], words[0] ^ words[1] ^ np.uint32(_PARITY)
     a, b = a + keys[0], b + keys[1]
     for group in range(5):
         for turn in _ROTATIONS[group % 2]:
@@ -64,3 +74,6 @@ def _threefry(words: Array, a: Array, b: Array) -> tuple[Array, Array]:
             b = a ^ (b << turn | b >> (32 - turn))
         a, b = a + keys[(group + 1) % 3], b + keys[(group + 2) % 3] + (group + 1)
     return a, b
+
+
+_threefry = jax.jit(_rounds)

@@ -83,6 +83,12 @@ def even_size(length: int, most: int, multiple: int = 1) -> int:
     return min(length, -(-length // (parts * multiple)) * multiple)
 
 
+def standard_size(length: int) -> int:
+    """The least of 16 sizes in each doubling that holds `length`. They are at least 64 apart."""
+    step = max(2 ** (length - 1).bit_length() // 32, 64)
+    return -(-length // step) * step
+
+
 def fold_blocks(step: Callable[[T, "Block"], T], state: T, length: int, most: int) -> T:
     """Fold `step` over blocks of about `most` that cover `length` positions."""
     size = even_size(length, most, multiple=32)

@@ -1,9 +1,11 @@
 """Compiling the calls that users make bare."""
 
+import contextlib
+import contextvars
 import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -11,6 +13,9 @@ from jax import lax
 
 from bvjax._core import backend
 from bvjax._core.arrays import is_traced
+
+# Optimizing takes most of the time to compile. On so few numbers it saves about a millisecond.
+_MOST_UNOPTIMIZED = contextvars.ContextVar("most_unoptimized", default=2**16)
 
 
 def is_transformed(arguments: Any) -> bool:
@@ -22,30 +27,64 @@ def is_under_jit() -> bool:
     return is_traced(lax.neg(0))  # there, even this is traced
 
 
-def wide_jit(function: Callable[..., Any], *, serial: bool = False, **jit_options: Any) -> Any:
-    """`jax.jit` with the CPU's widest vectors, which only an outermost call may ask for.
+@contextlib.contextmanager
+def single_use() -> Iterator[None]:
+    """For a process that makes each call once: much larger programs then go unoptimized."""
+    token = _MOST_UNOPTIMIZED.set(2**22)
+    try:
+        yield
+    finally:
+        _MOST_UNOPTIMIZED.reset(token)
 
-    `serial` keeps each loop on one core, for callers that have other work for the rest.
+
+def bare_jit(
+    function: Callable[..., Any],
+    *,
+    serial: bool = False,
+    is_minor: bool = False,
+    **jit_options: Any,
+) -> Any:
+    """`jax.jit` with options for a CPU's compiler, which only an outermost call may give.
+
+    `serial` keeps each loop on one core, for callers that have other work for the rest. A program
+    `is_minor` if it runs once beside many refits, and is not optimized if its arguments are small.
     """
-    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-    if serial:
-        # The option replaces the user's list, and does not add to it.
-        own = re.findall(r"--xla_disable_hlo_passes=(\S+)", os.environ.get("XLA_FLAGS", ""))
-        options["xla_disable_hlo_passes"] = ",".join([*own, "cpu-parallel-task-assigner"])
     nested = jax.jit(function, **jit_options)
-    outermost = jax.jit(function, compiler_options=options, **jit_options)
+    optimized, unoptimized = (
+        jax.jit(function, compiler_options=_cpu_options(serial, level), **jit_options)
+        for level in (True, False)
+    )
 
-    def bare() -> Any:  # not chosen on import, which must not start a back end
-        return outermost if backend.is_cpu() else nested
+    def outermost(arguments: Any) -> Any:  # not chosen on import, which must not start a back end
+        if not backend.is_cpu():
+            return nested
+        sizes = (getattr(leaf, "size", 1) for leaf in jax.tree.leaves(arguments))
+        return unoptimized if is_minor and sum(sizes) <= _MOST_UNOPTIMIZED.get() else optimized
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         if is_under_jit():
             return nested(*jax.tree.map(_hidden_if_large, arguments))
-        return (nested if is_traced(arguments) else bare())(*arguments)
+        return (nested if is_traced(arguments) else outermost(arguments))(*arguments)
 
-    call.trace = lambda *arguments: bare().trace(*arguments)  # type: ignore[attr-defined]
+    call.trace = lambda *arguments: outermost(arguments).trace(*arguments)  # type: ignore[attr-defined]
     return call
+
+
+minor_jit = functools.partial(bare_jit, is_minor=True)
+
+
+def _cpu_options(serial: bool, is_optimized: bool) -> dict[str, Any]:
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+    if jax.__version_info__ < (0, 11):  # its older code generator compiles a third sooner
+        options["xla_cpu_use_fusion_emitters"] = False
+    if not is_optimized:
+        options["xla_backend_optimization_level"] = 0
+    if serial:
+        # The option replaces the user's list, and does not add to it.
+        own = re.findall(r"--xla_disable_hlo_passes=(\S+)", os.environ.get("XLA_FLAGS", ""))
+        options["xla_disable_hlo_passes"] = ",".join([*own, "cpu-parallel-task-assigner"])
+    return options
 
 
 def _hidden_if_large(leaf: Any) -> Any:

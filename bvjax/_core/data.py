@@ -21,7 +21,9 @@ from bvjax._core.arrays import (
     float_type,
     is_traced,
     require,
+    to_device,
 )
+from bvjax._core.bits import draw_lots
 from bvjax._core.blocks import dot, sum_short_blocks
 from bvjax._core.design import Design, Points, as_design_or_points, stored_values
 from bvjax._core.entry import entry_point
@@ -152,7 +154,7 @@ class Data(Pytree):
                 f"{'rows' if self.groups is None else 'groups'}. Pass a share between 0 and 1."
             )
         with jax.ensure_compile_time_eval():
-            lots = jax.random.bits(as_key(key), (units,), jnp.uint32)
+            lots = draw_lots(as_key(key), units)
         xp: Any = jnp if is_traced(lots) else np  # NumPy sorts several times faster than XLA
         order = xp.argsort(xp.asarray(lots), stable=True)
         if self.groups is not None:
@@ -165,8 +167,15 @@ class Data(Pytree):
         """The rows at these positions."""
         if is_traced((self, rows)):
             return jax.tree.map(lambda leaf: leaf[rows], self)
-        with jax.ensure_compile_time_eval():
-            return jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)[rows]), self)
+        return to_device(jax.tree.map(lambda leaf: np.asarray(leaf)[rows], self))
+
+    def padded(self, rows: int) -> "Data":
+        """Concrete data, filled out to so many rows by copies of the last one at weight 0."""
+        if rows == len(self):
+            return self
+        longer = self.take(np.minimum(np.arange(rows), len(self) - 1))
+        weight = np.pad(np.asarray(self.prior_weight), (0, rows - len(self)))
+        return evolve(longer, prior_weight=to_device(weight))
 
     def counted(self, count: Array, most_rows: int | None = None) -> "Data":
         """With each row taken `count` times."""
@@ -186,8 +195,10 @@ class Data(Pytree):
         """How many rows each of `units` stands for, if that is concrete."""
         if is_traced((self.prior_weight, self.count, self.groups)):
             return None
-        with jax.ensure_compile_time_eval():
-            return np.bincount(self.units() + 1, np.asarray(self.copies))[1:].astype(int)
+        copies = (np.asarray(self.prior_weight) > 0) * np.asarray(
+            1 if self.count is None else self.count
+        )
+        return np.bincount(self.units() + 1, copies)[1:].astype(int)
 
     def scrubbed(self) -> "Data":
         """With `x` and `offset` finite in rows of weight 0, whose NaN would reach gradients."""
@@ -279,5 +290,4 @@ def _group_codes(groups: Any, rows: int) -> Array:
     """Labels as integers below `rows`."""
     if is_traced(groups):
         return renumbered(as_column(groups, "groups", rows))
-    with jax.ensure_compile_time_eval():
-        return jnp.asarray(encode_labels(groups, "groups", rows)[1], jnp.int32)
+    return to_device(encode_labels(groups, "groups", rows)[1].astype(np.int32))

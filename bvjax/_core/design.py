@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import Numbers, aligned, as_points, float_type
+from bvjax._core.arrays import Numbers, aligned, as_points, float_type, to_device
 from bvjax._core.pytree import Pytree, static
 from bvjax._host.schema import CredTerm, Schema
 
@@ -34,8 +34,7 @@ class Design(Pytree):
 
     @classmethod
     def of(cls, shifted: np.ndarray, codes: np.ndarray, schema: Schema) -> "Design":
-        with jax.ensure_compile_time_eval():
-            return cls(jnp.asarray(shifted), jnp.asarray(codes), schema)
+        return cls(to_device(shifted), to_device(codes), schema)
 
     def codes_of(self, factor: CredTerm) -> Array:
         """Each row's level, or the number of levels where it is unseen."""

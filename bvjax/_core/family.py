@@ -21,7 +21,7 @@ from bvjax._core.arrays import (
 from bvjax._core.backend import block_size, is_cpu
 from bvjax._core.bits import Stream
 from bvjax._core.blocks import even_size, map_blocks, once
-from bvjax._core.compiling import wide_jit
+from bvjax._core.compiling import bare_jit
 from bvjax._core.entry import entry_point
 from bvjax._core.pytree import Pytree
 
@@ -155,7 +155,7 @@ def _centroid(family: Family, predictions: Array) -> Array:
     return family.from_natural_gap(gaps.mean(axis=0), anchor)
 
 
-@wide_jit
+@bare_jit
 def _noise(family: Family, mu: Array, dispersion: Array, weight: Array) -> Array:
     mu, dispersion, weight = jnp.broadcast_arrays(mu, dispersion, weight)
     random, safe_mu, scale = _random_entries(family, mu, dispersion, weight)
@@ -165,7 +165,7 @@ def _noise(family: Family, mu: Array, dispersion: Array, weight: Array) -> Array
     return jnp.where(random, noise.reshape(mu.shape), otherwise)
 
 
-@wide_jit
+@bare_jit
 def _sample(family: Family, key: Array, mu: Array, dispersion: Array, weight: Array) -> Array:
     shape = np.broadcast_shapes(mu.shape, dispersion.shape, weight.shape)
     # Blocks stay in cache, and are whole vectors: XLA leaves a short row unvectorized.

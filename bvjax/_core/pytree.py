@@ -32,9 +32,8 @@ class Pytree:
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(frozen=True, eq=False, repr=False, init="__init__" not in vars(cls))(
-            cls
-        )
+        needs_init = bool(inspect.get_annotations(cls)) and "__init__" not in vars(cls)
+        dataclasses.dataclass(frozen=True, eq=False, repr=False, init=needs_init)(cls)
         fields = dataclasses.fields(cls)
         fixed = [field.name for field in fields if field.metadata.get("static")]
         leaves = [field.name for field in fields if field.name not in fixed]

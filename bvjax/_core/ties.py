@@ -1,10 +1,9 @@
 """Merging rows that have the same predictors."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from bvjax._core.arrays import SAFE
+from bvjax._core.arrays import SAFE, to_device
 from bvjax._core.data import Data
 from bvjax._core.pytree import evolve
 
@@ -24,7 +23,7 @@ def weighted(data: Data) -> np.ndarray:
 
 def weight_and_mean(weight: np.ndarray, total: np.ndarray) -> tuple[jax.Array, jax.Array]:
     mean = np.divide(total, weight, np.full_like(total, SAFE), where=weight > 0)
-    return jnp.asarray(weight), jnp.asarray(mean)
+    return to_device(weight), to_device(mean)
 
 
 def _number_ties(arrays: list[jax.Array]) -> tuple[np.ndarray, np.ndarray]:

@@ -31,7 +31,7 @@ from bvjax._learners.learner import Cohort, Fits, Learner
 from bvjax._learners.linear import LinearModel, all_but_penalty, penalty_of, pose
 from bvjax._learners.penalties import null_sizes, penalty_dial
 from bvjax._solvers import glm
-from bvjax._solvers.problem import Penalty, Problem, Solution
+from bvjax._solvers.problem import Method, Penalty, Problem, Solution
 
 _MOST_COLUMNS = 20_000
 
@@ -61,6 +61,7 @@ class GLM(Learner):
     intercept: bool = static()
     basis: Callable[[Array], Array] | None
     terms: tuple[str, ...] | None = static()
+    _method: Method = static(default=Method(), kw_only=True)
 
     def __init__(
         self,
@@ -85,6 +86,7 @@ class GLM(Learner):
             intercept=bool(intercept),
             basis=None if basis is None else watched(basis, "basis"),
             terms=None if terms is None else (terms,) if isinstance(terms, str) else tuple(terms),
+            _method=Method(),
         )
 
     @property
@@ -140,6 +142,16 @@ class GLM(Learner):
         problem = self.pose(data)[1]
         return (design := problem.standardize()), glm.blank_pilot(problem, design)
 
+    def specialized(self) -> "GLM":
+        return self._for_lasso([self.l1])
+
+    def lean(self) -> "GLM":
+        return evolve(self, _method=self._method._replace(is_careful=False))
+
+    def _for_lasso(self, l1: list[Setting]) -> "GLM":
+        has_l1 = is_traced(l1) or any(np.asarray(own).any() for own in jax.tree.leaves(l1))
+        return evolve(self, _method=self._method._replace(has_l1=has_l1))
+
     def dial(self, name: str, data: Data) -> Dial:
         if name not in ("penalty", "l1", "k"):
             return super().dial(name, data)
@@ -151,6 +163,10 @@ class GLM(Learner):
     def merges_ties(self) -> bool:
         return True
 
+    @property
+    def takes_padding(self) -> bool:
+        return self.basis is None  # which may read all the rows at once
+
     def most_parameters(self, data: Data) -> float:
         return Features.of(data.x, self.basis, self.terms, self.intercept).size + self.intercept
 
@@ -161,8 +177,10 @@ class GLM(Learner):
                 f"GLM takes at most {_MOST_COLUMNS:,} columns, not {len(features.names):,}. "
                 "Use Ridge, or cred() for a factor of many levels."
             )
-        penalty = penalty_of(features, self.penalty, self.l1, self.k)
-        return features, pose(data, features, penalty, self.likelihood, self.intercept)
+        l1 = self.l1 if self._method.has_l1 else jax.tree.map(jnp.zeros_like, self.l1)
+        penalty = penalty_of(features, self.penalty, l1, self.k)
+        problem = pose(data, features, penalty, self.likelihood, self.intercept)
+        return features, evolve(problem, method=self._method)
 
     def cohort_key(self) -> Hashable:
         return all_but_penalty(self)
@@ -170,7 +188,8 @@ class GLM(Learner):
     def cohort(self, learners: Sequence["GLM"]) -> Cohort:
         if len(learners) == 1:
             return super().cohort(learners)
-        return _Penalties(self, len(learners), stack([(g.penalty, g.l1, g.k) for g in learners]))
+        settings = stack([(own.penalty, own.l1, own.k) for own in learners])
+        return _Penalties(self._for_lasso([settings[1]]), len(learners), settings)
 
 
 class _Penalties(Cohort):

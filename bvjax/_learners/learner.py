@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from bvjax._core.arrays import POSITIVE, REAL, as_key, is_traced
-from bvjax._core.compiling import wide_jit
+from bvjax._core.compiling import bare_jit
 from bvjax._core.data import Data, as_data
 from bvjax._core.design import Points
 from bvjax._core.entry import entry_point
@@ -20,10 +20,22 @@ from bvjax._core.model import Model
 from bvjax._core.pytree import Configurable, Pytree, evolve, static
 from bvjax._core.status import CAUSES, FitError, Status
 from bvjax._learners.dial import Dial, no_gradient
+from bvjax._learners.lean import lean_first
+
+_SHORTCUTS = {"rehearse", "warm_up", "specialized", "lean", "cohort_key", "cohort"}
+_SHORTCUTS |= {"merges_ties", "takes_padding", "is_linear", "most_parameters", "drawing_columns"}
 
 
 class Learner(Configurable):
     """Turns data into a model. A new learner needs only `solve`."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        parent = next(base for base in cls.__bases__ if issubclass(base, Learner))
+        if parent.solve not in (cls.solve, Learner.solve):
+            # The parent's shortcuts would bypass the new `solve`, or presume what it does.
+            for name in _SHORTCUTS - vars(cls).keys():
+                setattr(cls, name, vars(Learner)[name])
 
     @entry_point
     def fit(self, data: Data, key: Array | None = None) -> Model:
@@ -33,7 +45,8 @@ class Learner(Configurable):
         """
         self.check(as_data(data, "data"))
         self.check_settings(data.x)
-        model = _solve(current(self), data, None if key is None else as_key(key))
+        work = current(self).specialized(), data, None if key is None else as_key(key)
+        model = lean_first(_solve, work, lambda model: model.status)
         if not is_traced(model.status) and (status := Status(int(model.status))) != Status.OK:
             cause, remedy = CAUSES[status]
             raise FitError(f"The fit is {cause}.{model.explanation()} {remedy}", status)
@@ -53,6 +66,14 @@ class Learner(Configurable):
     def warm_up(self, data: Data) -> Any:
         """An `earlier` for the first rehearsal, so that all of them compile as one."""
         return None
+
+    def specialized(self) -> "Learner":
+        """A copy that does not compile what its concrete settings leave unused. They must stay."""
+        return self
+
+    def lean(self) -> "Learner":
+        """A copy without safeguards, whose fits fail where they would need one."""
+        return self
 
     def setting(self, name: str) -> Any:
         self.require_settings([name])
@@ -95,6 +116,11 @@ class Learner(Configurable):
         return False
 
     @property
+    def takes_padding(self) -> bool:
+        """Whether spare replicates and rows of weight 0 may be added, so as to reuse a program."""
+        return False
+
+    @property
     def is_random(self) -> bool:
         """Whether a fit may depend on its key."""
         return False
@@ -117,7 +143,7 @@ class Learner(Configurable):
         return id(self)
 
     def cohort(self, learners: Sequence[Any]) -> "Cohort":
-        return _Copies(self, len(learners))
+        return _Copies(self.specialized(), len(learners))
 
 
 class Fits(NamedTuple):
@@ -169,6 +195,7 @@ def as_learner(value: Any, name: str) -> Learner:
     return value
 
 
-@wide_jit
-def _solve(learner: Learner, data: Data, key: Array | None) -> Model:
+@bare_jit
+def _solve(work: tuple[Learner, Data, Array | None]) -> Model:
+    learner, data, key = work
     return learner.solve(data, key).trained_on(data)

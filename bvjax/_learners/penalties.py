@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from bvjax._core.arrays import NON_NEGATIVE
+from bvjax._core.compiling import minor_jit
 from bvjax._core.data import Data
 from bvjax._learners.dial import Dial, breadth, typical
 from bvjax._learners.features import Features
@@ -38,7 +38,7 @@ def penalty_dial(name: str, value: Any, features: Features, sizes: tuple[Array, 
     return Dial(value, NON_NEGATIVE, size_of(every), breadth(every))
 
 
-@jax.jit
+@minor_jit
 def null_sizes(learner: Any, data: Data) -> tuple[Array, Array]:
     """The curvature of the deviance in each coefficient, and the size of its gradient there.
 

@@ -98,6 +98,10 @@ class Polynomial(Learner):
         fit = polynomial.solve(self.degree, x, y, weight)
         return PolynomialModel(_status(valid, fit.resolved.all()), layout, fit)
 
+    @property
+    def takes_padding(self) -> bool:
+        return True
+
     def most_parameters(self, data: Data) -> float:
         return self.degree + 1
 

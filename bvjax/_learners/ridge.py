@@ -65,6 +65,10 @@ class Ridge(Learner):
     def merges_ties(self) -> bool:
         return True
 
+    @property
+    def takes_padding(self) -> bool:
+        return self.basis is None  # which may read all the rows at once
+
     def most_parameters(self, data: Data) -> float:
         return Features.of(data.x, self.basis, None, self.intercept).size + self.intercept
 

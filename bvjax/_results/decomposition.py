@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from bvjax._core.arrays import is_traced
+from bvjax._core.compiling import minor_jit
 from bvjax._core.entry import entry_point
 from bvjax._core.pytree import Pytree, evolve, static
 from bvjax._host import extras
@@ -135,7 +136,7 @@ class Decomposition(Result):
         return describe.decomposition(self.drop_failed() if self.failed else self)
 
 
-@functools.partial(jax.jit, static_argnames="conditional")
+@functools.partial(minor_jit, static_argnames="conditional")
 def _conclude(evidence: Evidence, conditional: bool) -> dict[str, Any]:
     if evidence.spread.outcomes.ndim > 1:
         return jax.vmap(lambda one: _conclude(one, conditional))(evidence)

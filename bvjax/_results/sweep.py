@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from bvjax._core.arrays import is_traced
+from bvjax._core.compiling import minor_jit
 from bvjax._core.entry import entry_point
 from bvjax._core.pytree import brief, static
 from bvjax._core.status import FitError
@@ -131,7 +132,7 @@ class Sweep(Result):
         return _least(self._error, self.failed, 0 * self._grid.sources)[0]
 
 
-@jax.jit
+@minor_jit
 def _least(error: Array, failed: Array, sources: Array) -> Array:
     """For each entry, the first with the least error among those of its source, or −1."""
     size, eligible = len(error), (failed == 0) & ~jnp.isnan(error)
@@ -146,7 +147,7 @@ def _pick(stacked: Decomposition, index: Array) -> Decomposition:
     return jax.tree.map(lambda leaf: leaf[index], stacked)
 
 
-@jax.jit
+@minor_jit
 def _paired(evidence: Evidence, best: Array, errors: Array) -> tuple[Array, Array]:
     def error(one: Evidence) -> Term:
         terms = one.terms()

@@ -1,11 +1,14 @@
 """From the spread of predictions to the terms of the decomposition and their standard errors."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from bvjax._core.arrays import SAFE, aligned
+from bvjax._core.arrays import SAFE, aligned, to_device
 from bvjax._core.blocks import dot, norm
 from bvjax._core.data import by_unit
 from bvjax._core.family import Family
@@ -136,6 +139,19 @@ class Evidence(Pytree):
         return evolve(
             self, scoring=evolve(self.scoring, weight=weight), spread=spread, sample=sample
         )
+
+    def at_first(self, points: int) -> "Evidence":
+        """Concrete evidence without the later points, which must have no weight."""
+
+        def cut(part: Any) -> Any:
+            return to_device(jax.tree.map(lambda leaf: np.asarray(leaf)[..., :points], part))
+
+        def with_cut(tree: Any, *names: str) -> Any:
+            return evolve(tree, **{name: cut(getattr(tree, name)) for name in names})
+
+        spread = with_cut(self.spread, "centroid", "variance", "seed_variance")
+        own = vars(self).keys() & {"scoring", "reference", "held_out"}
+        return with_cut(evolve(self, spread=spread), *own)
 
     def replicates_total(self) -> Term:
         """The replicates' own mean deviance from the outcomes."""

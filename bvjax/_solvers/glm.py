@@ -74,6 +74,8 @@ def _solve_each(axes: list[Any], block: list[Any]) -> Solution:
     if head_start is not None or problem.x.levels or problem.likelihood.has_edge:
         return carefully()
     solution, is_sound = jax.vmap(quick.attempt, axes[:1])(problem)
+    if not problem.method.is_careful:
+        return solution.abandoned(~is_sound)
     return lax.cond(is_sound.all(), lambda: solution, carefully)
 
 

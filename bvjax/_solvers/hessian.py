@@ -131,8 +131,10 @@ class Hessian(Pytree):
             gradient=quadratic.gradient - dot(quadratic.level_gradient[:count], following),
         )
 
-    def resolve(self, first: Quadratic, allowed: Array, score: Array, pull: Array) -> Inverse:
-        """Invert over the `allowed` columns, given the first reading."""
+    def resolve(
+        self, first: Quadratic, allowed: Array, score: Array, pull: Array, may_reread: bool = True
+    ) -> Inverse:
+        """Invert over the `allowed` columns, given the first reading of the data."""
         size, eps = len(allowed), jnp.finfo(score.dtype).eps
 
         def factor(quadratic: Quadratic, allowed: Array, flat: Array | float) -> Inverse:
@@ -151,10 +153,13 @@ class Hessian(Pytree):
             inverse = factor(quadratic, last.kept, flatness() ** 2 * last.cancellation())
             return readings + 1, evolve(inverse, root=dot(last.root, inverse.root))
 
+        inverse = factor(first, allowed, 0)
+        if not may_reread:
+            return inverse
         return lax.while_loop(
             lambda state: state[1].doubtful.any() & (state[0] <= _MOST_READINGS),
             read_again,
-            (jnp.int32(1), factor(first, allowed, 0)),
+            (jnp.int32(1), inverse),
         )[1]
 
 

@@ -57,9 +57,9 @@ def newton(
         )
         coef = jnp.where(end.status == Status.OK, end.coef, 0)
         null = jnp.where(end.status == Status.OK, end.null, 0)
-        null = estimable.in_tolerances(
-            null, objective.move(jnp.zeros_like(coef).at[:size].set(null))
-        )
+        if problem.method.is_careful:
+            on_rows = objective.move(jnp.zeros_like(coef).at[:size].set(null))
+            null = estimable.in_tolerances(null, on_rows)
         diagnosed = ~end.kept, end.blamed, end.iterations, end.status
         return Solution(coef, design.scaling, *diagnosed, null), end.matrix
 
@@ -101,8 +101,6 @@ def _iterate(objective: Objective, scaling: Scaling, state: _State) -> _State:
     aliased = is_first & step.dependent & ~step.inverse.kept
     kept = state.kept & ~aliased.at[0].min(not scaling.intercept)
     is_free = aliased.at[0].set(False)
-    null = estimable.null_vector(step.hessian, step.matrix, step.inverse, is_free)
-    null = jnp.where(is_first & is_free.any(), null, state.null)
     lost = kept & step.dependent & (step.is_settled | is_first)
     lost |= is_first & diagnosis.grainy(step.inverse.whitening, step.hessian.weight, scaling)
     is_stuck = lost.any() | ~jnp.isfinite(step.change).all()
@@ -120,11 +118,17 @@ def _iterate(objective: Objective, scaling: Scaling, state: _State) -> _State:
     resistance, eps = diagnosis.resistance(objective, step), jnp.finfo(eta.dtype).eps
     streak = jnp.where(resistance <= 4 * jnp.sqrt(eps), state.streak + 1, 0)
     separated = (resistance <= max(16 * eps, 6e-8)) | (streak >= 8)
-    blamed = jnp.where(separated, diagnosis.running_away(step, scaling), lost)
+    null, blamed, gives_up = state.null, state.blamed, ~jnp.isfinite(state.value)
+    if objective.method.is_careful:
+        found = estimable.null_vector(step.hessian, step.matrix, step.inverse, is_free)
+        null = jnp.where(is_first & is_free.any(), found, null)
+        blamed = jnp.where(separated, diagnosis.running_away(step, scaling), lost)
+    else:
+        gives_up |= is_free.any() | step.inverse.doubtful.any()
 
     iterations = state.iterations + 1
     status = _first_that_holds(
-        (~jnp.isfinite(state.value), Status.NOT_CONVERGED),
+        (gives_up, Status.NOT_CONVERGED),
         (separated, Status.SEPARATED),
         (iterations >= _MAX_ITERATIONS, Status.NOT_CONVERGED),
         (retry, _RUNNING),

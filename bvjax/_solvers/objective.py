@@ -6,7 +6,7 @@ from jax import Array, lax
 from bvjax._core.links import Likelihood
 from bvjax._core.pytree import Pytree, static
 from bvjax._solvers.columns import Columns, Standardized
-from bvjax._solvers.problem import Penalty, Problem
+from bvjax._solvers.problem import Method, Penalty, Problem
 
 _MAX_HALVINGS = 50
 _LONGEST_STEP = 8.0  # in η: beyond it a quadratic model of an exponential says nothing
@@ -21,12 +21,13 @@ class Objective(Pytree):
     offset: Array
     penalty: Penalty
     likelihood: Likelihood = static()
+    method: Method = static()
 
     @classmethod
     def of(cls, problem: Problem, design: Standardized) -> "Objective":
         rows = problem.at(problem.data, jnp.zeros(len(problem.data)))
         penalty = problem.penalty.scaled(design.scaling)
-        return cls(design.columns, *rows, penalty, problem.likelihood)
+        return cls(design.columns, *rows, penalty, problem.likelihood, problem.method)
 
     def value(self, coef: Array, eta: Array) -> Array:
         return jnp.sum(self.weight * self.likelihood.loss(self.y, eta)) + self.penalty.value(coef)

@@ -1,6 +1,6 @@
 """The penalized deviance that linear learners minimize, and its gradient."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,6 +10,7 @@ from bvjax._core.arrays import NON_NEGATIVE, SAFE
 from bvjax._core.data import Data
 from bvjax._core.links import Likelihood
 from bvjax._core.pytree import Pytree, evolve, static
+from bvjax._core.status import Status
 from bvjax._solvers.columns import Columns, Inputs, Scaling, Standardized
 from bvjax._solvers.hessian import Hessian
 
@@ -47,6 +48,17 @@ class Solution(Pytree):
     status: Int[Array, ""]
     null: Float[Array, " k"]  # a row whose product with it exceeds 1 cannot be estimated
 
+    def abandoned(self, where: Array) -> "Solution":
+        """A stack of fits, of which some are marked as unfinished."""
+        return evolve(self, status=jnp.where(where, jnp.int32(Status.NOT_CONVERGED), self.status))
+
+
+class Method(NamedTuple):
+    """What a solver must be ready for. Anything else is left out of its program."""
+
+    has_l1: bool = True
+    is_careful: bool = True  # if not, a fit that needs a safeguard ends as NOT_CONVERGED
+
 
 class Problem(Pytree):
     """Minimize ½ Σ w·d(y, μ) plus the penalty, where `data.x` is an `Inputs`."""
@@ -55,6 +67,7 @@ class Problem(Pytree):
     penalty: Penalty
     likelihood: Likelihood = static()
     intercept: bool = static()
+    method: Method = static(default=Method())
 
     @property
     def x(self) -> Inputs:

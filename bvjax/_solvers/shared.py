@@ -64,7 +64,10 @@ def solve_batch(problem: Problem, varies: Data, design: Standardized, pilot: Pil
     end = _search(standardized, pilot.solution.coef, guide, eligible)
     each = evolve(pilot.solution, coef=None, scaling=None, iterations=end.passes)
     each = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(eligible), *leaf.shape)), each)
-    return _replace_where(~(end.error <= 1), solve_one, evolve(each, coef=end.coef.T))
+    fits, pending = evolve(each, coef=end.coef.T), ~(end.error <= 1)
+    if not problem.method.is_careful:
+        return fits.abandoned(pending)
+    return _replace_where(pending, solve_one, fits)
 
 
 def _search(problem: Problem, start: Array, guide: Guide, eligible: Array) -> _Search:
@@ -80,9 +83,11 @@ def _search(problem: Problem, start: Array, guide: Guide, eligible: Array) -> _S
             moved, distance = _with_level_steps(
                 *smoothly(), gradient[size:], level_curvature, problem
             )
-        else:
+        elif problem.method.has_l1:
             by_lasso = functools.partial(_proximal_step, search, gradient, guide, problem.penalty)
             moved, distance = lax.cond(problem.penalty.l1.any(), by_lasso, smoothly)
+        else:
+            moved, distance = smoothly()
         # Sizes are root mean squares of η, weighted by the pooled curvature.
         slopes = search.coef[:size]
         unit = _norm(dot(root.T, slopes)[1:]) + problem.likelihood.is_unitless * root[0, 0]

@@ -32,18 +32,21 @@ def newton_step(objective: Objective, coef: Array, eta: Array, kept: Array, fish
     score, pull = objective.weight * likelihood.score(objective.y, eta), penalty.gradient(coef)
 
     quadratic, active = hessian.quadratic(score, pull), kept & penalty.is_smooth_at(coef)[:size]
-    inverse = hessian.resolve(quadratic, active, score, pull)
+    inverse = hessian.resolve(quadratic, active, score, pull, objective.method.is_careful)
     change = quadratic.step(jnp.zeros(size)) - dot(inverse.whitening, inverse.gradient)
     if not hessian.inverts_exactly:
         left = objective.columns.sums(score) + pull + hessian.times(change)
         change -= hessian.solve(inverse, left)
 
     l1, dependent = penalty.l1[:size], (active & ~inverse.kept) | inverse.doubtful
-    change, is_partial, is_settled = lax.cond(
-        l1.any(),
-        lambda: _with_lasso(change, coef[:size], l1, dependent, quadratic, inverse),
-        lambda: (change, False, True),
-    )
+    smooth = change, jnp.array(False), jnp.array(True)
+    change, is_partial, is_settled = smooth
+    if objective.method.has_l1:
+        change, is_partial, is_settled = lax.cond(
+            l1.any(),
+            lambda: _with_lasso(smooth[0], coef[:size], l1, dependent, quadratic, inverse),
+            lambda: smooth,
+        )
     flags = is_partial, is_settled, dependent & (l1 == 0)
     return Step(change, objective.move(change), *flags, hessian, quadratic.matrix, inverse)
 

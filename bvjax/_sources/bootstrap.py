@@ -1,14 +1,16 @@
 """Resampling real data."""
 
-import jax
+from typing import Any, Self
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import is_traced
+from bvjax._core.arrays import is_traced, to_device
+from bvjax._core.bits import fold_in
 from bvjax._core.data import Data, as_data
 from bvjax._core.layout import Layout
-from bvjax._core.pytree import static
+from bvjax._core.pytree import evolve, static
 from bvjax._core.samplers import multinomial
 from bvjax._sources.source import Resampling, Source, Study
 
@@ -27,8 +29,9 @@ class Bootstrap(Source):
         data = self.data
         test, most = self.test.scrubbed(), _most_rows(data)
         if data.groups is None and not is_traced(data.weight) and np.asarray(data.weight).all():
-            return _BootstrapStudy(test, data, None, most)
-        return _BootstrapStudy(test, data, jnp.asarray(data.units()), most)
+            return _BootstrapStudy(test, data, None, np.int32(len(data)), most)
+        units = data.units()
+        return _BootstrapStudy(test, data, jnp.asarray(units), units.max() + 1, most)
 
 
 def _most_rows(data: Data) -> int:
@@ -40,12 +43,18 @@ def _most_rows(data: Data) -> int:
 
 class _BootstrapStudy(Resampling):
     units: Array | None  # what each row is drawn with, or −1; by default each row on its own
-    most_rows: int = static()
+    draws: Any  # how many units there are
+    most_rows: int | None = static()
 
     def draw(self, key: Array, index: Array) -> Data:
-        key, rows = jax.random.fold_in(key, index), len(self.pooled)
-        if self.units is None:
-            count = multinomial(key, rows, rows)
-        else:
-            count = multinomial(key, self.units.max() + 1, rows)[self.units] * (self.units >= 0)
+        count = multinomial(fold_in(key, index), self.draws, len(self.pooled))
+        if self.units is not None:
+            count = count[self.units] * (self.units >= 0)
         return self.pooled.counted(count, self.most_rows)
+
+    def padded(self) -> Self:
+        longer = evolve(super().padded(), most_rows=None)
+        if self.units is None:
+            return longer
+        spare = len(longer.pooled) - len(self.pooled)
+        return evolve(longer, units=to_device(np.pad(self.units, (0, spare), constant_values=-1)))

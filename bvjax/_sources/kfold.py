@@ -1,6 +1,6 @@
 """Cross-validation."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from bvjax._core.arrays import SAFE, as_count, is_traced
+from bvjax._core.arrays import SAFE, as_count, is_traced, to_device
+from bvjax._core.bits import draw_lots
 from bvjax._core.data import Data, as_data
 from bvjax._core.family import Family
 from bvjax._core.pytree import evolve, static
@@ -46,7 +47,7 @@ class KFold(Source):
     def study(self, key: Array) -> Study:
         data, units = self.data.scrubbed(), self.data.units()
         with jax.ensure_compile_time_eval():
-            lots = _lots(key, self.repeats, len(data))
+            lots = draw_lots(jax.random.split(key, self.repeats), len(data))
         xp: Any = jnp if is_traced((lots, units)) else np  # NumPy sorts several times faster
         absent = xp.arange(len(data)) > units.max()
         order = xp.argsort(xp.where(absent, np.uint32(2**32 - 1), xp.asarray(lots)), stable=True)
@@ -54,7 +55,7 @@ class KFold(Source):
         return _Folds(
             data,
             data,
-            jnp.asarray(fold.astype(np.min_scalar_type(self.folds))),
+            jax.device_put(fold.astype(np.min_scalar_type(self.folds))),
             self.folds,
             self._most_rows(),
         )
@@ -66,18 +67,12 @@ class KFold(Source):
         return int(np.sort(sizes)[len(sizes) // self.folds :].sum())
 
 
-def _lots(key: Array, repeats: int, rows: int) -> Array:
-    return jax.vmap(lambda key: jax.random.bits(key, (rows,), jnp.uint32))(
-        jax.random.split(key, repeats)
-    )
-
-
 class _Folds(Resampling):
     """Replicate number repeat·folds + f leaves out fold f."""
 
     fold: Int[Array, "repeats rows"]
     folds: int = static()
-    most_rows: int = static()
+    most_rows: int | None = static()
 
     @property
     def partitions(self) -> tuple[int, int]:
@@ -88,6 +83,11 @@ class _Folds(Resampling):
 
     def scored(self, index: Array) -> Data:
         return self.pooled.counted(self._is_held(index))
+
+    def padded(self) -> Self:
+        longer = super().padded()
+        fold = np.pad(self.fold, ((0, 0), (0, len(longer.pooled) - len(self.pooled))))
+        return evolve(longer, fold=to_device(fold), most_rows=None)
 
     def _is_held(self, index: Array) -> Array:
         return self.fold[index // self.folds] == (index % self.folds).astype(self.fold.dtype)

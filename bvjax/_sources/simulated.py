@@ -9,6 +9,7 @@ from jax import Array
 
 from bvjax._core.arrays import SAFE, is_traced
 from bvjax._core.bits import fold_in
+from bvjax._core.compiling import minor_jit
 from bvjax._core.data import Data
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family
@@ -84,7 +85,7 @@ class SimulatedStudy(Study):
         return loss.outcomes.covers(self.outcomes.family.outcomes)
 
 
-@jax.jit
+@minor_jit
 def _resolution(outcomes: Outcomes, test: Data, weight: Array) -> tuple[Array, Array]:
     """The outcomes' size, and whether their rounding would show in the variance of their mean."""
     dispersion, test, weight = jax.lax.stop_gradient((outcomes.dispersion, test, weight))

@@ -21,7 +21,7 @@ from bvjax._core.arrays import (
 )
 from bvjax._core.bits import fold_in
 from bvjax._core.blocks import once
-from bvjax._core.compiling import wide_jit
+from bvjax._core.compiling import bare_jit
 from bvjax._core.data import Data
 from bvjax._core.design import Points, as_design_or_points, values_of
 from bvjax._core.entry import entry_point
@@ -191,7 +191,7 @@ class Simulation(Source):
         return self._rows(x, weight, offset, "test")
 
 
-@wide_jit
+@bare_jit
 def _from_many_calls(draw: Snapshot, key: Array) -> tuple[Array, Array]:
     """Point i is row i of call i mod 50, so that a grid stays whole. Also each point's call."""
 

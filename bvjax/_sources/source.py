@@ -1,13 +1,14 @@
 """What every source offers, and all that the verbs know of one."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 from jax import Array
 
+from bvjax._core.blocks import standard_size
 from bvjax._core.data import Data
 from bvjax._core.family import Family
-from bvjax._core.pytree import Configurable, Pytree
+from bvjax._core.pytree import Configurable, Pytree, evolve
 from bvjax._core.resolution import is_far_from_zero, is_rounded_away
 
 
@@ -54,6 +55,10 @@ class Study(Pytree):
         """The points of `test` that this replicate is scored on."""
         return self.test
 
+    def padded(self) -> "Study":
+        """With rows of weight 0 added, so that studies of nearby sizes share their programs."""
+        return self
+
     def merged(self, loss: Family) -> tuple["Study", float]:
         """A study with tied rows merged, and what that takes off the total. It must be concrete."""
         return self, 0.0
@@ -95,6 +100,10 @@ class Resampling(Study):
     @property
     def drawn_cells(self) -> int:
         return len(self.pooled) // 2 + 1  # counts are bytes, but are drawn from wider numbers
+
+    def padded(self) -> Self:
+        test, pooled = (rows.padded(standard_size(len(rows))) for rows in (self.test, self.pooled))
+        return evolve(self, test=test, pooled=pooled)
 
     def check(self, loss: Family) -> None:
         loss.require_outcomes(self.pooled.y, "data.y", self.pooled.weight)

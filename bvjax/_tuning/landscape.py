@@ -18,7 +18,6 @@ from bvjax._core.pytree import evolve, with_leaves
 from bvjax._learners.dial import Dial
 from bvjax._learners.learner import Learner
 from bvjax._verbs.job import Schedule
-from bvjax._verbs.plan import rehearse
 from bvjax._verbs.risk import Risk, mean_risk, value_and_slopes
 
 
@@ -90,16 +89,14 @@ class Landscape:
         return with_leaves(self.job.learner, own)
 
     def visit(self, angles: np.ndarray) -> Point:
-        job, learner = self.job, self.learner(angles)
-        head_start = rehearse(learner, job.study, job.streams, job.head_start)
-        job = evolve(job, learner=learner, head_start=head_start)
+        job = self.job.rehearsed(self.learner(angles))
         (total, outcomes), slopes = jax.device_get(
             value_and_slopes(job, tuple(self._shapes), self._schedule)
         )
         slope = np.concatenate([np.ravel(slopes[i]) for i in self._shapes]) * self._rates(angles)
         if outcomes[1:].any() or not np.isfinite(slope).all():
             return Point(angles, np.inf, np.zeros_like(angles), outcomes)
-        self.job = job
+        self.job = evolve(self.job, head_start=job.head_start)
         count = self._schedule.replicates
         return Point(angles, float(total) / count, slope / count, outcomes)
 

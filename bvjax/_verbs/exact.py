@@ -43,7 +43,7 @@ def exact(learner: Learner, source: Source) -> Decomposition:
             f"`exact` takes at most {_MOST_CELLS:,} coefficients × rows, not {size:,} × {rows:,}. "
             "Use decompose."
         )
-    return conclude(_evidence(current(learner), study))
+    return conclude(_evidence(current(learner).specialized(), study))
 
 
 def _response(learner: Learner, design: Data, weight: Array) -> Array:

@@ -19,6 +19,7 @@ class Schedule:
     replicates: int
     chunk: int
     devices: tuple[Any, ...] | None = None
+    is_short: bool = False  # so that running it twice costs about as little as compiling
 
     @property
     def chunks(self) -> int:

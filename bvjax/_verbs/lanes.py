@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bvjax._core import backend
-from bvjax._core.compiling import wide_jit
+from bvjax._core.compiling import bare_jit, minor_jit
 from bvjax._host import machine
 from bvjax._host.messages import size_in_bytes
 from bvjax._verbs import devices, room
@@ -28,7 +28,7 @@ def count(chosen: tuple[Any, ...] | None) -> int:
 
 
 def run(job: Job, schedule: Schedule) -> Any:
-    method = _at_once if schedule.chunks == 1 else _on_cores
+    method = _at_once if schedule.chunk == schedule.replicates else _on_cores
     try:
         if schedule.devices is None:
             return method(job, schedule)
@@ -73,7 +73,7 @@ def _at_once(job: Job, schedule: Schedule) -> Any:
 def _on_cores(job: Job, schedule: Schedule) -> Any:
     span = schedule.span(count(None))
     firsts = range(0, schedule.chunks, span)
-    program = _ADVANCE[len(firsts) == machine.cores()]
+    program = _ADVANCE[count(None) == machine.cores()]
     lanes = _separate_lanes(program, job, schedule, firsts, span)
     arguments = job, schedule.replicates, schedule.chunk, lanes[0].state, 0, 0, 0
     takes_turns = _vet(program, schedule, len(lanes), *arguments)
@@ -121,22 +121,22 @@ def _advance_each(
 
 # By whether the lanes fill the machine.
 _ADVANCE = {
-    full: wide_jit(advance, serial=full, static_argnames="chunk", donate_argnames="state")
+    full: bare_jit(advance, serial=full, static_argnames="chunk", donate_argnames="state")
     for full in (False, True)
 }
 _ADVANCE_EACH = {
-    full: wide_jit(_advance_each, serial=full, static_argnums=(0, 4), donate_argnums=5)
+    full: bare_jit(_advance_each, serial=full, static_argnums=(0, 4), donate_argnums=5)
     for full in (False, True)
 }
 
 
-@functools.partial(wide_jit, static_argnames="chunk")
+@functools.partial(bare_jit, static_argnames="chunk")
 def _one_chunk(job: Job, replicates: int, chunk: int) -> Any:
     indices = jnp.arange(chunk)
     return job.step(job.start(chunk), indices, indices < replicates, jnp.zeros((), int))
 
 
-@functools.partial(jax.jit, static_argnames="size")
+@functools.partial(minor_jit, static_argnames="size")
 def _start(job: Job, size: int) -> Any:
     return job.start(size)
 
@@ -151,6 +151,6 @@ def _merge(job: Job, states: Any) -> Any:
     return job.merge(states)
 
 
-@jax.jit
+@minor_jit
 def _merge_list(job: Job, states: list[Any]) -> Any:
     return job.merge(jax.tree.map(lambda *leaves: jnp.stack(leaves), *states))

@@ -1,26 +1,29 @@
 """What all sampling verbs share: their keywords, their keys, and their schedule."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 
 from bvjax._core import backend
 from bvjax._core.arrays import as_count, as_key
 from bvjax._core.blocks import even_size
-from bvjax._core.compiling import is_transformed, wide_jit
+from bvjax._core.compiling import bare_jit, is_transformed, minor_jit
 from bvjax._core.data import Data
 from bvjax._core.families import Gaussian
 from bvjax._core.family import Family, as_family
 from bvjax._core.moments import GROUPS
 from bvjax._core.pytree import Pytree, static
 from bvjax._host.messages import listing
+from bvjax._learners.lean import lean_first
 from bvjax._learners.learner import Cohort, Learner
 from bvjax._sources.source import Source, Study
-from bvjax._verbs import devices, lanes, room
+from bvjax._verbs import devices, engine, lanes, room
 from bvjax._verbs.job import Job, Schedule
 
 MOST_REPLICATES = 10**8  # beyond it, float32 sums would stop growing
@@ -29,8 +32,9 @@ _CELLS_IN_CACHE = 2**17
 _CELLS_IN_MEMORY = 2**26
 _BYTES_PER_CELL = 128  # on an accelerator, where few temporaries are cut into blocks
 _MOST_AT_ONCE = 2**17
+_CELLS_IF_SHORT = 2**28
 _ROOM_ON_ANY_HOST = 2**33  # hosts must choose one chunk, whatever their own memory
-_WIDE_ENOUGH = 128  # replicates, for a product with a shared design to run at full speed
+_WIDE_ENOUGH = 100  # replicates, for a product with a shared design to run at full speed
 
 
 class Streams(Pytree):
@@ -53,7 +57,7 @@ class Streams(Pytree):
         return jax.random.fold_in(self.rehearsal_key, index)
 
 
-@jax.jit
+@minor_jit
 def _split(key: Array) -> Streams:
     return Streams(*jax.random.split(key, 4))
 
@@ -94,19 +98,22 @@ class Request:
             raise ValueError(f"`replicates` can be at most {MOST_REPLICATES:,}, not {count:,}.")
         chosen = devices.as_devices(self.devices)
         if self.chunk is None:
-            chunk = _chunk_size(learner, study, count, predictions, chosen)
+            # Without a loss, the caller's own function runs on each replicate.
+            may_pad = loss is not None and learner.takes_padding
+            chunk = _chunk_size(learner, study, count, predictions, chosen, may_pad)
         else:
             chunk = min(as_count(self.chunk, "chunk", least=1), -(-count // devices.count(chosen)))
         work = learner, study, streams
         if devices.spans_hosts(chosen) and not is_transformed(work):
             devices.require_same_on_all_hosts(work, f"{learner} {loss} {count} {chunk}")
-        return Schedule(count, chunk, chosen)
+        is_short = count * (study.drawn_cells + predictions) <= backend.block_size(_CELLS_IF_SHORT)
+        return Schedule(count, chunk, chosen, is_short and not devices.spans_hosts(chosen))
 
 
 def reference_schedule(learner: Learner, schedule: Schedule) -> Schedule:
     """That of the fits to the real data which give a bootstrap's total, each with its own key."""
     if not learner.is_random:
-        return Schedule(1, 1)
+        return Schedule(1, 1, is_short=True)
     return Schedule(min(schedule.replicates, GROUPS), 1, schedule.devices)
 
 
@@ -134,22 +141,41 @@ def check_run(learners: Sequence[Learner], study: Study, loss: Family | None) ->
         learner.check_settings(study.test.x)
 
 
-@wide_jit
+def run_fits(job: Job, schedule: Schedule, outcomes: Callable[[Any], Array]) -> Any:
+    """The final state of a job, from which `outcomes` picks the counts of how its fits ended."""
+    if not schedule.is_short:
+        return engine.run(job, schedule)
+    run = functools.partial(engine.run, schedule=schedule)
+    return lean_first(run, job, lambda state: np.asarray(outcomes(state))[..., 1:])
+
+
 def rehearse(learner: Learner, study: Study, streams: Streams, earlier: Any = None) -> Any:
     """A head start for fits to the study's design, if it has only one."""
     if study.pooled is None:
         return None
-    learner, data = lax.stop_gradient((learner, study.pooled))
-    return learner.rehearse(data, streams.rehearsal_key, earlier)[1]
+    work = learner, study.pooled, streams.rehearsal_key, earlier
+    return lean_first(_rehearse, work, lambda found: found[0])[1]
 
 
-@wide_jit
+@bare_jit
+def _rehearse(work: tuple[Learner, Data, Array, Any]) -> tuple[Array | None, Any]:
+    learner, data, key, earlier = lax.stop_gradient(work)
+    model, head_start = learner.rehearse(data, key, earlier)
+    return None if head_start is None else model.status, head_start
+
+
+@minor_jit
 def warm_up(learner: Learner, study: Study) -> Any:
     return None if study.pooled is None else learner.warm_up(study.pooled)
 
 
 def _chunk_size(
-    learner: Learner, study: Study, count: int, predictions: int, chosen: tuple[Any, ...] | None
+    learner: Learner,
+    study: Study,
+    count: int,
+    predictions: int,
+    chosen: tuple[Any, ...] | None,
+    may_pad: bool,
 ) -> int:
     """One that fits the cache where it can, and memory where it cannot."""
     width = math.prod(study.test.x.shape[1:])
@@ -171,5 +197,10 @@ def _chunk_size(
     if count <= min(most, _FEW) and devices.count(chosen) == 1:
         return count  # lanes would each read the design for almost nothing
     per_lane = -(-count // side_by_side)
+    if backend.is_cpu() and may_pad:
+        # One size then serves many counts, for the price of a few replicates that are not wanted.
+        usual = most if most in (_FEW, _WIDE_ENOUGH) else most // GROUPS * GROUPS or most
+        if 2 * per_lane > usual or usual * cells <= _CELLS_IN_CACHE:
+            return usual
     is_many = most >= GROUPS and (per_lane > 4 * most or not backend.is_cpu())
     return even_size(per_lane, most, multiple=GROUPS if is_many else 1)

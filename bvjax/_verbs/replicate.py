@@ -43,7 +43,7 @@ def replicate(
     request = Request(replicates, chunk, devices)
     kept = jax.tree_util.Partial(_model) if keep is None else watched(keep, "keep")
     (learner, kept), count = current((learner, kept)), request.count(study)
-    job = _Collector(learner, None, study, streams, kept)
+    job = _Collector(learner := learner.specialized(), None, study, streams, kept)
     room.require_room(
         count * sum(v.size * v.dtype.itemsize for v in jax.tree.leaves(_one.eval_shape(job))),
         f"What is kept of {count:,} replicates",

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from bvjax._core import tangents
-from bvjax._core.compiling import wide_jit
+from bvjax._core.compiling import minor_jit
 from bvjax._core.entry import entry_point
 from bvjax._core.family import Family
 from bvjax._core.functions import current
@@ -20,7 +20,6 @@ from bvjax._core.tangents import map_intact
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._results import describe
 from bvjax._sources.source import Source, Study, as_source
-from bvjax._verbs import engine
 from bvjax._verbs.deviance import scoring_of, total_deviance
 from bvjax._verbs.job import Schedule, Sum
 from bvjax._verbs.plan import (
@@ -30,6 +29,7 @@ from bvjax._verbs.plan import (
     loss_of,
     reference_schedule,
     rehearse,
+    run_fits,
 )
 
 
@@ -57,7 +57,7 @@ def risk(
     schedule = Request(replicates, chunk, devices).schedule(
         job.learner, job.study, job.streams, job.loss
     )
-    job = evolve(job, head_start=rehearse(job.learner, job.study, job.streams))
+    job = job.rehearsed(job.learner)
     if job.study.has_reference:  # the replicates then decide only whether there is a figure
         value, outcomes = _run(job.reference(), reference_schedule(learner, schedule))
         outcomes += _run(lax.stop_gradient(job), schedule)[1]
@@ -83,6 +83,12 @@ class Risk(Sum):
         streams, loss = Streams.of(key), loss_of([(learner, source)], loss)
         check_run([learner], study := source.study(streams.test_key), loss)
         return cls(learner, None, study, streams, loss)
+
+    def rehearsed(self, learner: Learner) -> "Risk":
+        """The job for `learner`, with a head start that is found from any earlier one."""
+        learner = learner.specialized()
+        head_start = rehearse(learner, self.study, self.streams, self.head_start)
+        return evolve(self, learner=learner, head_start=head_start)
 
     def reference(self) -> "Risk":
         return evolve(self, is_reference=True)
@@ -123,7 +129,7 @@ def value_and_slopes(
     job: Risk, leaves: tuple[int, ...], schedule: Schedule
 ) -> tuple[tuple[Array, Array], dict[int, Array]]:
     """The sums of `job`, and the gradient of the first in its leaves of these numbers."""
-    return engine.run(_Slope(job, leaves), schedule)
+    return run_fits(_Slope(job, leaves), schedule, lambda state: state[0][1])
 
 
 def mean_risk(job: Risk, schedule: Schedule) -> Array:
@@ -138,7 +144,7 @@ def _run(job: Risk, schedule: Schedule) -> tuple[Array, Array]:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=[1])
 def _sums(job: Risk, schedule: Schedule) -> tuple[Array, Array]:
-    return engine.run(job, schedule)
+    return run_fits(job, schedule, lambda state: state[1])
 
 
 @functools.partial(_sums.defjvp, symbolic_zeros=True)
@@ -149,7 +155,7 @@ def _sums_jvp(schedule: Schedule, primals: Any, changes: Any) -> Any:
     return (total, outcomes), (change, tangents.zero_tangent(outcomes))
 
 
-@wide_jit
+@minor_jit
 def _noise(study: Study, loss: Family) -> Array | None:
     scoring = scoring_of(study, loss)
     return None if scoring.noise is None else jnp.sum(scoring.share * scoring.safe(scoring.noise))

@@ -10,7 +10,7 @@ from jax import Array
 
 from bvjax._core.arrays import float_type
 from bvjax._core.blocks import Block, fold_blocks, total
-from bvjax._core.compiling import wide_jit
+from bvjax._core.compiling import is_transformed, minor_jit
 from bvjax._core.data import Data
 from bvjax._core.entry import entry_point
 from bvjax._core.families import Gaussian
@@ -19,6 +19,7 @@ from bvjax._core.moments import Replicate, Tally, mean_of_groups
 from bvjax._core.pytree import evolve, stack, static
 from bvjax._core.status import Status
 from bvjax._core.tangents import map_intact
+from bvjax._learners.lean import lean_first
 from bvjax._learners.learner import Cohort, Fits, Learner
 from bvjax._results.errors import unless_rounded_away
 from bvjax._results.terms import Evidence, Sample
@@ -26,7 +27,7 @@ from bvjax._sources.source import Study
 from bvjax._verbs import engine, room
 from bvjax._verbs.deviance import deviances, rows_per_block, scoring_of, total_deviance
 from bvjax._verbs.job import Sum
-from bvjax._verbs.plan import CohortJob, Request, Streams, reference_schedule
+from bvjax._verbs.plan import CohortJob, Request, Streams, reference_schedule, run_fits
 from bvjax._verbs.sample import describe_sample, has_too_many_parameters
 from bvjax._verbs.validate import Validator
 
@@ -122,6 +123,20 @@ def gather_evidence(
     seeds: int,
 ) -> Evidence:
     """Evidence on each learner of one cohort, stacked."""
+    if not learners[0].takes_padding or is_transformed((learners, study, streams)):
+        return _gather(learners, study, loss, streams, request, seeds)
+    evidence = _gather(learners, padded := study.padded(), loss, streams, request, seeds)
+    return evidence if len(padded.test) == len(study.test) else evidence.at_first(len(study.test))
+
+
+def _gather(
+    learners: Sequence[Learner],
+    study: Study,
+    loss: Family,
+    streams: Streams,
+    request: Request,
+    seeds: int,
+) -> Evidence:
     cohort = learners[0].cohort(learners)
     request.count(study, least=2)
     if study.partitions is not None and seeds > 1:
@@ -136,7 +151,10 @@ def gather_evidence(
         "Sweep fewer settings at a time, or score fewer points.",
     )
     schedule = request.schedule(cohort.learner, study, streams, loss, cohort.size * points * seeds)
-    reference, sample, head_start = _rehearse(cohort, study, loss, streams.rehearsal_key)
+    reference, sample, head_start = None, None, None
+    if study.pooled is not None:
+        work = cohort, study, loss, streams.rehearsal_key
+        _, reference, sample, head_start = lean_first(_rehearse, work, lambda found: found[0])
     parts = cohort, jax.lax.stop_gradient(head_start), study, streams, loss
     if study.partitions is not None:
         return Validator(*parts).evidence(schedule)
@@ -146,23 +164,24 @@ def gather_evidence(
     if sample is not None and study.pooled is not None:
         flags = [has_too_many_parameters(learner, study.pooled) for learner in learners]
         sample = evolve(sample, has_too_many_parameters=stack(flags))
-    tally = engine.run(_Scorer(*parts, seeds), schedule)
+    tally = run_fits(_Scorer(*parts, seeds), schedule, lambda tally: tally.outcomes)
     return _evidence(study, loss, seeds, tally, reference, sample)
 
 
-@wide_jit
-def _rehearse(cohort: Cohort, study: Study, loss: Family, key: Array) -> tuple[Any, Any, Any]:
-    """The sums of the fits to real data and their `Sample`, if there is any; and a head start."""
-    if (data := study.pooled) is None:
-        return None, None, None
+@minor_jit
+def _rehearse(work: tuple[Cohort, Study, Family, Array]) -> tuple[Any, Any, Any, Any]:
+    """The pooled fits' status if it matters; their sums and `Sample` on real data; a head start."""
+    cohort, study, loss, key = work
+    data = study.pooled
+    assert data is not None
     fits, head_start = cohort.rehearse(data, key)
     if not study.has_reference:
-        return None, None, head_start
+        return None if head_start is None else fits.status, None, None, head_start
     sample = describe_sample(loss, data, _predict(fits, data))
-    return _reference_sums(loss, fits, study.test, 0), sample, head_start
+    return fits.status, _reference_sums(loss, fits, study.test, 0), sample, head_start
 
 
-@functools.partial(wide_jit, static_argnames="seeds")
+@functools.partial(minor_jit, static_argnames="seeds")
 def _evidence(
     study: Study, loss: Family, seeds: int, tally: Tally, reference: Any, sample: Sample | None
 ) -> Evidence:

@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 
 from bvjax._core.backend import block_size
 from bvjax._core.blocks import Block, fold_blocks
-from bvjax._core.compiling import wide_jit
+from bvjax._core.compiling import minor_jit
 from bvjax._core.family import Family
 from bvjax._core.moments import Estimate, Spread, cause_of, count_causes, mean_of_groups
 from bvjax._core.pytree import Pytree, evolve
@@ -16,10 +16,9 @@ from bvjax._core.tangents import map_intact
 from bvjax._results.errors import unless_rounded_away
 from bvjax._results.terms import Evidence, Validation
 from bvjax._sources.source import Study
-from bvjax._verbs import engine
 from bvjax._verbs.deviance import deviances, scoring_of
 from bvjax._verbs.job import Schedule, Sum
-from bvjax._verbs.plan import CohortJob
+from bvjax._verbs.plan import CohortJob, run_fits
 
 _MOST_GROUPS = 8  # of repeats, whose scatter gives the error from shuffling
 _ROWS_PER_BLOCK = 4096
@@ -81,10 +80,12 @@ class Validator(CohortJob, Sum):
         return fits.status, jnp.where(is_held, deviance, 0), is_held, train_error
 
     def evidence(self, schedule: Schedule) -> Evidence:
-        return _evidence(self.study, self.loss, engine.run(self, schedule))
+        return _evidence(
+            self.study, self.loss, run_fits(self, schedule, lambda sums: sums.outcomes)
+        )
 
 
-@wide_jit
+@minor_jit
 def _evidence(study: Study, loss: Family, sums: _Sums) -> Evidence:
     scoring = scoring_of(study, loss)
 
