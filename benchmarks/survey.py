@@ -87,7 +87,7 @@ def measure(name, scale):
 
 
 def _interfaces(learner, source, replicates):
-    study = source.study(KEY)
+    study = source.sampler(KEY)
     count = np.prod(study.partitions or replicates)
     run, data = {"key": KEY, "replicates": replicates}, study.draw(KEY, jnp.int32(0))
     decompose = functools.partial(bv.decompose, source=source, **run)

@@ -5,8 +5,12 @@ and a verb runs them over many replicates.
 """
 
 from bvjax import plot
+from bvjax._base.arrays import Interval
+from bvjax._base.pytree import static
+from bvjax._base.status import FitError, Status
 from bvjax._core.data import Data
-from bvjax._core.families import (
+from bvjax._core.model import Model
+from bvjax._families.families import (
     Binomial,
     Gamma,
     Gaussian,
@@ -15,9 +19,7 @@ from bvjax._core.families import (
     Poisson,
     Tweedie,
 )
-from bvjax._core.family import Family
-from bvjax._core.model import Model
-from bvjax._core.status import FitError, Status
+from bvjax._families.family import Family
 from bvjax._host.portfolio import motor_portfolio
 from bvjax._learners.bagging import Bagging
 from bvjax._learners.basis import legendre
@@ -37,7 +39,7 @@ from bvjax._results.tuning import Tuning
 from bvjax._sources.bootstrap import Bootstrap
 from bvjax._sources.kfold import KFold
 from bvjax._sources.simulation import Simulation
-from bvjax._sources.source import Source
+from bvjax._sources.source import Sampler, Source
 from bvjax._tuning.tune import tune
 from bvjax._verbs.decompose import compare, decompose, sweep
 from bvjax._verbs.exact import exact
@@ -60,6 +62,7 @@ __all__ = [
     "FitError",
     "Gamma",
     "Gaussian",
+    "Interval",
     "InverseGaussian",
     "KFold",
     "Learner",
@@ -69,6 +72,7 @@ __all__ = [
     "Poisson",
     "Polynomial",
     "Ridge",
+    "Sampler",
     "Simulation",
     "Sklearn",
     "Source",
@@ -87,6 +91,7 @@ __all__ = [
     "plot",
     "replicate",
     "risk",
+    "static",
     "sweep",
     "tune",
 ]

@@ -8,7 +8,7 @@ import hypothesis
 import jax
 import pytest
 
-from bvjax._core import entry
+from bvjax._kernels import entry
 
 # Most of a test's time is compilation, and this halves it. Set XLA_FLAGS to run optimized code.
 _QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"

@@ -11,7 +11,7 @@ from support import FAMILIES, close, figures, trees_close
 from test_contract import LEARNERS, arrays, narrowed, world
 
 import bvjax as bv
-from bvjax._core import backend, blocks
+from bvjax._kernels import backend, blocks
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ import spread
 from support import close, trees_close
 
 import bvjax as bv
-from bvjax._core import backend
-from bvjax._verbs import room
+from bvjax._engine import memory
+from bvjax._kernels import backend
 
 
 @contextlib.contextmanager
@@ -98,8 +98,8 @@ def test_a_chunk_shrinks_to_fit_in_memory(key, monkeypatch):
     def run():
         return bv.replicate(bv.Polynomial(), spread.world(), greedy, key=key, replicates=64)
 
-    expected, needs, found = run(), room.needs, []
-    monkeypatch.setattr(room, "needs", lambda *all: found.append(needs(*all)) or found[-1])
+    expected, needs, found = run(), memory.needs, []
+    monkeypatch.setattr(memory, "needs", lambda *all: found.append(needs(*all)) or found[-1])
     monkeypatch.setattr(backend, "memory", lambda device=None: 2 * 10**6)
     close(run(), expected)
     assert found[0].own > 2 * 10**6 > 2 * found[-1].own

@@ -16,17 +16,17 @@ GRID = np.linspace(-1, 1, 30)
 WORLD = bv.Simulation(jnp.exp, GRID)
 
 
-@pytest.mark.parametrize("lanes", [1, 3])
-def test_lanes_do_not_matter(lanes, key, monkeypatch):
+@pytest.mark.parametrize("shards", [1, 3])
+def test_shards_do_not_matter(shards, key, monkeypatch):
     def run():
         return bv.decompose(bv.Polynomial(2), WORLD, key=key, replicates=100, chunk=16)
 
     traced = jax.jit(run)()
-    monkeypatch.setattr(machine, "workers", lambda: lanes)
+    monkeypatch.setattr(machine, "workers", lambda: shards)
     trees_close(figures(run()), figures(traced))
 
 
-def test_lanes_see_the_callers_settings(key):
+def test_shards_see_the_callers_settings(key):
     with jax.threefry_partitionable(False):
         few, many = (
             bv.risk(bv.Polynomial(), WORLD, key=key, replicates=9, chunk=c) for c in (9, 2)
@@ -57,7 +57,7 @@ def solve_something(model, data):
 
 
 @pytest.mark.parametrize("keep", [None, solve_something], ids=["ours", "the user's"])
-def test_linear_algebra_in_lanes_does_not_deadlock(keep, key):
+def test_linear_algebra_in_shards_does_not_deadlock(keep, key):
     world = bv.Simulation(lambda x: x[:, 0], lambda key, n: jax.random.normal(key, (n, 20)), n=200)
     kept = bv.replicate(bv.Ridge(), world, keep, key=key, replicates=3000, chunk=500)
     assert np.isfinite(kept if keep else kept.coef).all()

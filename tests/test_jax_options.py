@@ -10,7 +10,7 @@ import pytest
 from support import close
 
 import bvjax as bv
-from bvjax._core import entry
+from bvjax._kernels import entry
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(40, 1)), RNG.poisson(2, 40).astype(float)

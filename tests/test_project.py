@@ -7,8 +7,8 @@ import nbformat
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LAYERS = {"_host": 0, "_core": 1, "_solvers": 2, "_learners": 3, "_sources": 3}
-LAYERS |= {"_results": 4, "_verbs": 5, "_tuning": 6, "_plots": 7, "_report": 8, "_cli": 9}
+LAYERS = ["_host", "_base", "_kernels", "_families", "_core", "_engine", "_solvers", "_sources"]
+LAYERS += ["_learners", "_results", "_verbs", "_tuning", "_plots", "_report", "_cli"]
 PAGES = [
     page
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
@@ -22,7 +22,18 @@ def test_imports_point_down(layer):
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("bvjax"):
                 other = node.module.split(".")[1]
-                assert other == layer or LAYERS[other] < LAYERS[layer], (path, node.module)
+                assert LAYERS.index(other) <= LAYERS.index(layer), (path, node.module)
+
+
+def test_only_kernels_and_the_engine_know_the_back_end():
+    knows = re.compile(r"is_cpu|\bplatform\(|default_backend")
+    paths = (path for path in ROOT.glob("bvjax/*/*.py") if knows.search(path.read_text("utf-8")))
+    assert {path.parent.name for path in paths} == {"_kernels", "_engine"}
+
+
+def test_the_docs_use_only_public_names():
+    for path in [*PAGES, *ROOT.glob("notebooks/*.ipynb")]:
+        assert not re.search(r"(import|from) bvjax\._", path.read_text("utf-8")), path
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -5,7 +5,7 @@ from scipy import stats
 from support import close, mean_agrees
 
 import bvjax as bv
-from bvjax._core.samplers import multinomial
+from bvjax._families.samplers import multinomial
 
 DRAWS = 300_000
 SIGNIFICANCE = 1e-4

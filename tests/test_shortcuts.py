@@ -8,10 +8,10 @@ import scipy.special
 from support import close, regression
 
 import bvjax as bv
-from bvjax._core.bits import fold_in
-from bvjax._core.sorting import argsort
+from bvjax._kernels.bits import fold_in
+from bvjax._kernels.sorting import argsort
+from bvjax._kernels.vectorize import vectorized
 from bvjax._solvers import quick
-from bvjax._sources.vectorize import vectorized
 
 
 def rewritten(function, argument):

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from bvjax._core import families
-from bvjax._core.family import Family
-from bvjax._core.links import LINKS
+from bvjax._families import families
+from bvjax._families.family import Family
+from bvjax._families.links import LINKS
 
 # Each family, and the option that it needs.
 _FAMILIES: dict[str, tuple[Any, str | None]] = {

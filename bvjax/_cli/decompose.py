@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jax import Array
 
+from bvjax._base.pytree import brief
 from bvjax._cli import arguments, loading, model
 from bvjax._cli.output import show, show_json
 from bvjax._core.data import Data
-from bvjax._core.pytree import brief
 from bvjax._host.messages import listing
 from bvjax._host.tables import printable
 from bvjax._learners.glm import GLM

@@ -12,7 +12,7 @@ from jax import Array
 from bvjax._cli.output import show
 from bvjax._core.data import Data
 from bvjax._core.design import Design
-from bvjax._core.families import Poisson
+from bvjax._families.families import Poisson
 from bvjax._host.portfolio import motor_portfolio
 from bvjax._host.schema import CredTerm, Schema
 from bvjax._learners.glm import GLM

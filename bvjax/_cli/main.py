@@ -12,10 +12,10 @@ from pathlib import Path
 
 import jax
 
+from bvjax._base.status import FitError
 from bvjax._cli import cache, decompose, demo, tune
-from bvjax._core.compiling import single_use
-from bvjax._core.status import FitError
 from bvjax._host.tables import printable
+from bvjax._kernels.compiling import single_use
 from bvjax._report import sections
 from bvjax._report.page import require_writable
 

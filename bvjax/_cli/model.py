@@ -5,10 +5,10 @@ import argparse
 import numpy as np
 from jax import Array
 
+from bvjax._base.status import FitError
 from bvjax._cli.arguments import family_of
 from bvjax._core.data import Data
 from bvjax._core.design import Design
-from bvjax._core.status import FitError
 from bvjax._learners.glm import GLM
 from bvjax._report.page import Page
 from bvjax._results.tuning import Tuning
@@ -32,9 +32,9 @@ def page(options: argparse.Namespace, heading: str) -> Page:
 def thin_levels(learner: GLM, data: Data) -> list[str]:
     """The levels of plain factors that a resample can leave with every outcome on one edge."""
     assert isinstance(data.x, Design)
-    schema, pull, found = data.x.schema, np.asarray(learner.likelihood.pull(data.y)), []
+    schema, side, found = data.x.schema, np.asarray(learner.likelihood.boundary(data.y)), []
     for run, codes in zip(schema.runs, np.asarray(data.x.codes, int).clip(0).T, strict=False):
-        inside = ((pull != edge) & (np.asarray(data.weight) > 0) for edge in (-1, 1))
+        inside = ((side != edge) & (np.asarray(data.weight) > 0) for edge in (-1, 1))
         counts = np.minimum(*(np.bincount(codes, own, len(run) + 1) for own in inside))
         names = [schema.bases.get(schema.terms[run[0]], "a base"), *(schema.names[i] for i in run)]
         found += [(count, name) for count, name in zip(counts, names, strict=True) if count < 8]

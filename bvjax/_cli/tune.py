@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bvjax._base.status import FitError
 from bvjax._cli import arguments, loading, model
 from bvjax._cli.output import show, show_json
-from bvjax._core.compiling import minor_jit
 from bvjax._core.data import Data
-from bvjax._core.links import Likelihood
-from bvjax._core.status import FitError
 from bvjax._core.ties import merge_ties
+from bvjax._families.links import Likelihood
 from bvjax._host.tables import Table, number, plus_minus
+from bvjax._kernels.compiling import minor_jit
 from bvjax._learners.glm import GLM
 from bvjax._learners.rating import Rating
 from bvjax._plots.fitted import tuning
@@ -115,7 +115,7 @@ def _rules_out_an_outcome(likelihood: Likelihood, train: Data, test: Data, name:
         return np.bincount(rows.x.codes_of(factor), chosen & (rows.weight > 0), len(factor) + 1) > 0
 
     def is_ruled_out(edge: int) -> np.ndarray:
-        seen, held = (has_any(rows, likelihood.pull(rows.y) != edge) for rows in (train, test))
+        seen, held = (has_any(rows, likelihood.boundary(rows.y) != edge) for rows in (train, test))
         return has_any(train) & ~seen & held
 
     return bool((is_ruled_out(-1) | is_ruled_out(1)).any())

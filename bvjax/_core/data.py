@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import (
+from bvjax._base.arrays import (
     NON_NEGATIVE,
     POSITIVE,
     REAL,
@@ -23,15 +23,15 @@ from bvjax._core.arrays import (
     require,
     to_device,
 )
-from bvjax._core.bits import draw_lots
-from bvjax._core.blocks import dot, sum_short_blocks
+from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._core.design import Design, Points, as_design_or_points, stored_values
-from bvjax._core.entry import entry_point
-from bvjax._core.family import Family
-from bvjax._core.pytree import Pytree, evolve, static
 from bvjax._core.sizes import marked_if_out_of_range, require_in_range
+from bvjax._families.family import Family
 from bvjax._host import extras
 from bvjax._host.labels import column_names, encode_labels
+from bvjax._kernels.bits import draw_lots
+from bvjax._kernels.blocks import dot, sum_short_blocks
+from bvjax._kernels.entry import entry_point
 
 T = TypeVar("T")
 

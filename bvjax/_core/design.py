@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import Numbers, aligned, as_points, float_type, to_device
-from bvjax._core.pytree import Pytree, static
+from bvjax._base.arrays import Numbers, aligned, as_points, float_type, to_device
+from bvjax._base.pytree import Pytree, static
 from bvjax._host.schema import CredTerm, Schema
 
 

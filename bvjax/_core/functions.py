@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from bvjax._core.arrays import is_traced
+from bvjax._base.arrays import is_traced
 from bvjax._core.fingerprint import comparable, fingerprint
 
 T = TypeVar("T")

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import Numbers
+from bvjax._base.arrays import Numbers
+from bvjax._base.pytree import Pytree, static
 from bvjax._core.data import Data, as_data
 from bvjax._core.design import (
     Design,
@@ -15,7 +16,6 @@ from bvjax._core.design import (
     refuse_factors,
     schema_of,
 )
-from bvjax._core.pytree import Pytree, static
 from bvjax._host import extras
 from bvjax._host.labels import column_names
 from bvjax._host.messages import listing

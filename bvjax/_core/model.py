@@ -1,5 +1,6 @@
 """What every fitted model offers. Sources know learners only through this."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -8,28 +9,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import REAL, Numbers, as_column, is_traced, require
-from bvjax._core.blocks import map_blocks
+from bvjax._base.arrays import REAL, Numbers, as_column, is_traced, require
+from bvjax._base.pytree import Pytree, evolve
+from bvjax._base.status import UNDETERMINED, Status
 from bvjax._core.data import Data
 from bvjax._core.design import (
     Design,
     Points,
 )
-from bvjax._core.entry import entry_point
-from bvjax._core.families import Gaussian
-from bvjax._core.family import Family
 from bvjax._core.functions import as_fitted
 from bvjax._core.layout import Layout
-from bvjax._core.pytree import Pytree, evolve
-from bvjax._core.status import UNDETERMINED, Status
+from bvjax._families.families import Gaussian
+from bvjax._families.family import Family
 from bvjax._host.messages import refuse_rows
+from bvjax._kernels.blocks import map_blocks
+from bvjax._kernels.entry import entry_point
 
 
 class Model(Pytree):
     """A fitted model, or a stack of them along leading axes."""
 
     status: Array
-    _layout: Layout
+    _layout: Layout = dataclasses.field(default=Layout((), None), kw_only=True)  # see `trained_on`
 
     @property
     def family(self) -> Family:

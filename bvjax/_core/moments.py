@@ -12,9 +12,13 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from bvjax._core.arrays import SAFE, aligned
-from bvjax._core.backend import block_size
-from bvjax._core.blocks import (
+from bvjax._base.arrays import SAFE, aligned
+from bvjax._base.pytree import Pytree, evolve, select
+from bvjax._base.status import OUT_OF_RANGE, Status
+from bvjax._families.families import Gaussian
+from bvjax._families.family import Family
+from bvjax._kernels.backend import block_size
+from bvjax._kernels.blocks import (
     Block,
     dot,
     fold_blocks,
@@ -23,10 +27,6 @@ from bvjax._core.blocks import (
     sum_of_few,
     total,
 )
-from bvjax._core.families import Gaussian
-from bvjax._core.family import Family
-from bvjax._core.pytree import Pytree, evolve, select
-from bvjax._core.status import OUT_OF_RANGE, Status
 
 # Replicate i belongs to group i mod GROUPS, whatever the chunks. Their scatter gives the errors.
 GROUPS = 32
@@ -45,7 +45,7 @@ class Estimate(Pytree):
     errors: Float[Array, "groups ..."]
 
 
-class Spread(Pytree):
+class Estimates(Pytree):
     """How a learner's predictions scatter, over the replicates that did not fail."""
 
     centroid: Estimate | None  # its errors are in the natural parameter
@@ -56,7 +56,7 @@ class Spread(Pytree):
     seed_variance: Estimate | None = None  # the plug-in one, among fits to one training set
 
     @classmethod
-    def certain(cls, centroid: Array, variance: Array, train_error: Array | None) -> "Spread":
+    def certain(cls, centroid: Array, variance: Array, train_error: Array | None) -> "Estimates":
         """Figures that were computed, not sampled."""
         figures = jax.tree.map(
             lambda value: Estimate(value, jnp.zeros((0, *value.shape))),
@@ -84,7 +84,7 @@ class Replicate(Pytree):
         return Replicate(self.status.max(axis=0), centroid, self.train_error.mean(axis=0), scatter)
 
 
-class Tally(Pytree):
+class Moments(Pytree):
     """Running sums over replicates, for several learners at once.
 
     In the methods, `share` is each point's weight, and sums to 1.
@@ -104,7 +104,7 @@ class Tally(Pytree):
         return GROUPS if points <= _MOST_POINTS_FOR_ALL_GROUPS else GROUPS // 2
 
     @classmethod
-    def empty(cls, learners: int, points: int, *, with_seeds: bool = False) -> "Tally":
+    def empty(cls, learners: int, points: int, *, with_seeds: bool = False) -> "Moments":
         groups = cls.groups(points)
         anchor = jnp.full((learners, points), SAFE, float)
         outcomes = jnp.zeros((learners, OUT_OF_RANGE + 1), int)
@@ -119,7 +119,7 @@ class Tally(Pytree):
         wanted: Bool[Array, " chunk"],
         chunk: Replicate,
         is_anchored: bool = False,
-    ) -> "Tally":
+    ) -> "Moments":
         """Add the `wanted` ones of a chunk of replicates, numbered from `first`."""
         status, predictions = chunk.status, chunk.predictions
         fitted = wanted[:, None] & (status == Status.OK)
@@ -149,8 +149,8 @@ class Tally(Pytree):
             seed_variance=jax.tree.map(add_scatter, self.seed_variance, chunk.seed_variance),
         )
 
-    def merged(self, loss: Family, share: Array) -> "Tally":
-        """The tally of all the replicates, given tallies that are stacked."""
+    def merged(self, loss: Family, share: Array) -> "Moments":
+        """Those of all the replicates, given moments that are stacked."""
         has_any = self.count.any(axis=1)
         anchor = _pick(self.anchor, has_any.argmax(axis=0))
         moved = jax.vmap(lambda one: one._moved_to(loss, anchor))(self)
@@ -159,11 +159,11 @@ class Tally(Pytree):
         whole = evolve(sums, anchor=anchor, farthest=anchor)
         return whole._with_farthest(loss, share, jnp.concatenate(suspects))
 
-    def spread(self, loss: Family, share: Array) -> Spread:
+    def estimates(self, loss: Family, share: Array) -> Estimates:
         """The spread of each learner, stacked."""
-        return jax.vmap(lambda one: one._spread(loss, share), [_LEARNERS])(self)
+        return jax.vmap(lambda one: one._estimates(loss, share), [_LEARNERS])(self)
 
-    def _spread(self, loss: Family, share: Array) -> Spread:
+    def _estimates(self, loss: Family, share: Array) -> Estimates:
         natural = mean_of_groups(self.natural, self.count[:, None])
         centroid = loss.from_natural_gap(natural.value, self.anchor)
         variance = mean_of_groups(self._moved_to(loss, centroid).deviance, self.count[:, None])
@@ -176,11 +176,11 @@ class Tally(Pytree):
             lambda sums: mean_of_groups(sums, self.count[:, None]), self.seed_variance
         )
         centre = Estimate(centroid, natural.errors)
-        return Spread(
+        return Estimates(
             centre, variance, train_error, heavy_tailed & (largest > 0), self.outcomes, by_seed
         )
 
-    def _anchored(self, loss: Family, share: Array, fitted: Array, predictions: Array) -> "Tally":
+    def _anchored(self, loss: Family, share: Array, fitted: Array, predictions: Array) -> "Moments":
         """Anchor each learner at its first replicate not to fail, once there is one."""
 
         def search() -> tuple[Array, Array]:
@@ -226,7 +226,7 @@ class Tally(Pytree):
         is_sound = fitted.all() & jnp.isfinite(hopeful[1].sum())
         return jax.lax.cond(is_sound, lambda: (fitted, hopeful), checked)
 
-    def _with_farthest(self, loss: Family, share: Array, suspects: Array) -> "Tally":
+    def _with_farthest(self, loss: Family, share: Array, suspects: Array) -> "Moments":
         suspects = jnp.concatenate([self.farthest[None], jax.lax.stop_gradient(suspects)])
         distances = _weighted_sum(loss.unit_deviance(self.anchor[None], suspects), share)
         return evolve(self, farthest=_pick(suspects, distances.argmax(axis=0)))
@@ -234,7 +234,7 @@ class Tally(Pytree):
     def _by_group(self, first: Array, values: Array, *, is_cheap: bool = False) -> Array:
         return sum_by_remainder(values, first, len(self.count), is_cheap=is_cheap)
 
-    def _moved_to(self, loss: Family, anchor: Array) -> "Tally":
+    def _moved_to(self, loss: Family, anchor: Array) -> "Moments":
         """d(b, g) = d(b, a) + d(a, g) + 2(a − b)(θ(g) − θ(a)) moves the anchor from a to b."""
         count = self.count[..., None]
         cross = 2 * (self.anchor - anchor)[None] * self.natural
@@ -246,7 +246,7 @@ class Tally(Pytree):
         )
 
 
-_LEARNERS = Tally(0, 0, 1, 1, 1, 1, 0, 1)  # type: ignore[arg-type]
+_LEARNERS = Moments(0, 0, 1, 1, 1, 1, 0, 1)  # type: ignore[arg-type]
 
 
 def mean_of_groups(sums: Array, count: Array) -> Estimate:

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import SAFE, is_traced
-from bvjax._core.blocks import weighted_mean
+from bvjax._base.arrays import SAFE, is_traced
 from bvjax._core.data import Data
-from bvjax._core.family import Family
+from bvjax._families.family import Family
+from bvjax._kernels.blocks import weighted_mean
 
 _FAR = 100  # standard deviations of the outcomes
 _MOST_ROUNDING = 0.02  # of means, as a share of the variance that is to be measured

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import float_type, is_traced
+from bvjax._base.arrays import float_type, is_traced
 
 _DIGITS = {np.dtype(np.float32): 12, np.dtype(np.float64): 96}
 

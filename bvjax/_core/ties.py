@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 
-from bvjax._core.arrays import SAFE, to_device
+from bvjax._base.arrays import SAFE, to_device
+from bvjax._base.pytree import evolve
 from bvjax._core.data import Data
-from bvjax._core.pytree import evolve
 
 
 def merge_ties(data: Data) -> tuple[Data, np.ndarray]:

@@ -25,7 +25,7 @@ from bvjax._host import machine
 from bvjax._host.messages import warn
 
 _FITS_PER_WORKER = 4
-_BATCHES_KEPT = machine.workers() + 1  # one for each lane, and one more
+_BATCHES_KEPT = machine.workers() + 1  # one for each shard, and one more
 
 
 class Rows(NamedTuple):

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._core.arrays import as_count
+from bvjax._base.arrays import as_count
+from bvjax._base.pytree import static
 from bvjax._core.data import Data
 from bvjax._core.design import Points
-from bvjax._core.family import Family
 from bvjax._core.layout import Layout
-from bvjax._core.pytree import static
-from bvjax._core.tangents import map_intact
+from bvjax._families.family import Family
+from bvjax._kernels.tangents import map_intact
 from bvjax._learners.ensemble import (
     MOST_MEMBERS,
     Ensemble,
@@ -23,7 +23,7 @@ from bvjax._learners.ensemble import (
     first_failure,
 )
 from bvjax._learners.learner import Learner, as_learner
-from bvjax._learners.urn import Urn
+from bvjax._learners.resampler import Resampler
 
 _CELLS_AT_ONCE = 2**22
 
@@ -73,15 +73,17 @@ class Bagging(Ensemble):
     def check(self, data: Data) -> None:
         self.learner.check(data)
 
-    def solve(self, data: Data, key: Array | None, head_start: Any = None) -> BaggingModel:
+    def solve(self, data: Data, key: Array | None, warm_start: Any = None) -> BaggingModel:
         first, key = jax.random.split(self.require_key(key))
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(self.size))
-        shared = self, Urn.of(data), self.inner_head_start(data, first)
+        shared = self, Resampler.of(data), self.inner_warm_start(data, first)
         at_once = self.learner.batch_size or max(_CELLS_AT_ONCE // len(data), 1)
         members = map_intact(_fit_member, shared, keys, at_once)
-        return BaggingModel(first_failure(members), Layout.of(data.x), members)
+        return BaggingModel(first_failure(members), members, _layout=Layout.of(data.x))
 
 
-def _fit_member(shared: tuple[Bagging, Urn, Any], key: Array) -> Member:
-    (bagging, urn, head_start), (row_key, fit_key) = shared, jax.random.split(key)
-    return bagging.fit_member(urn.with_replacement(row_key, bagging.rows), fit_key, head_start)
+def _fit_member(shared: tuple[Bagging, Resampler, Any], key: Array) -> Member:
+    (bagging, resampler, warm_start), (row_key, fit_key) = shared, jax.random.split(key)
+    return bagging.fit_member(
+        resampler.with_replacement(row_key, bagging.rows), fit_key, warm_start
+    )

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._core.arrays import REAL, Numbers, as_count, as_floats, as_points, as_setting, is_traced
+from bvjax._base.arrays import REAL, Numbers, as_count, as_floats, as_points, as_setting, is_traced
 
 
 def legendre(degree: int, domain: Numbers = (-1.0, 1.0)) -> Callable[[Numbers], Array]:

@@ -7,18 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from bvjax._core.arrays import POSITIVE, SAFE, Numbers, as_count, as_scalar, finite_or_zero
-from bvjax._core.blocks import weighted_mean
+from bvjax._base.arrays import POSITIVE, SAFE, Numbers, as_count, as_scalar, finite_or_zero
+from bvjax._base.pytree import evolve, static
+from bvjax._base.status import Status
 from bvjax._core.data import Data
 from bvjax._core.design import Points
-from bvjax._core.families import Gaussian
-from bvjax._core.family import Family, as_family
 from bvjax._core.layout import Layout
-from bvjax._core.links import Likelihood
-from bvjax._core.pytree import evolve, static
-from bvjax._core.status import Status
-from bvjax._core.tangents import intact
-from bvjax._learners.dial import Dial
+from bvjax._families.families import Gaussian
+from bvjax._families.family import Family, as_family
+from bvjax._families.links import Likelihood
+from bvjax._kernels.blocks import weighted_mean
+from bvjax._kernels.tangents import intact
 from bvjax._learners.ensemble import (
     MOST_MEMBERS,
     Ensemble,
@@ -28,7 +27,8 @@ from bvjax._learners.ensemble import (
     first_failure,
 )
 from bvjax._learners.learner import Learner, as_learner
-from bvjax._learners.urn import Urn
+from bvjax._learners.resampler import Resampler
+from bvjax._learners.search_space import SearchSpace
 
 _LONGEST_STEP = 4.0  # under a log or logit link, where a longer Newton step only overshoots
 _STEPS_TO_START = 40
@@ -105,10 +105,14 @@ class Boosting(Ensemble):
         self.family.require_outcomes(data.y, "y", data.prior_weight)
         self.learner.check(evolve(data, offset=None))
 
-    def dial(self, name: str, data: Data) -> Dial:
-        return Dial(self.rate, POSITIVE, 0.1) if name == "rate" else super().dial(name, data)
+    def search_space(self, name: str, data: Data) -> SearchSpace:
+        return (
+            SearchSpace(self.rate, POSITIVE, 0.1)
+            if name == "rate"
+            else super().search_space(name, data)
+        )
 
-    def solve(self, data: Data, key: Array | None, head_start: Any = None) -> BoostingModel:
+    def solve(self, data: Data, key: Array | None, warm_start: Any = None) -> BoostingModel:
         if min(self.rows, self.features) < 1:
             self.require_key(key)
         return intact(_boost, (self, data, key))
@@ -145,7 +149,10 @@ def _boost(arguments: tuple[Boosting, Data, Array | None]) -> BoostingModel:
     start = likelihood.start(mean) - jnp.sum(rows.share * offset)
     if data.offset is not None and not likelihood.is_least_squares:
         start = lax.fori_loop(0, _STEPS_TO_START, toward_mean, start)
-    urn, head_start = Urn.of(rows), boosting.inner_head_start(working(start, 0 * y), key)
+    resampler, warm_start = (
+        Resampler.of(rows),
+        boosting.inner_warm_start(working(start, 0 * y), key),
+    )
 
     @jax.checkpoint
     def advance(steps: Array, number: Array) -> tuple[Array, Member]:
@@ -153,16 +160,20 @@ def _boost(arguments: tuple[Boosting, Data, Array | None]) -> BoostingModel:
         if key is not None:
             row_key, fit_key = jax.random.split(jax.random.fold_in(key, number))
             if boosting.rows < 1:
-                drawn = urn.without_replacement(row_key, boosting.rows)
+                drawn = resampler.without_replacement(row_key, boosting.rows)
                 own = evolve(own, count=drawn.count, most_rows=drawn.most_rows)
-        member = boosting.fit_member(own, fit_key, head_start)
+        member = boosting.fit_member(own, fit_key, warm_start)
         return steps + boosting.rate * _limited(likelihood, member.mean(x, None)), member
 
     members = lax.scan(advance, 0 * y, jnp.arange(boosting.rounds))[1]
-    on_one_edge = [((likelihood.pull(y) == edge) | (rows.weight == 0)).all() for edge in (-1, 1)]
+    on_one_edge = [
+        ((likelihood.boundary(y) == edge) | (rows.weight == 0)).all() for edge in (-1, 1)
+    ]
     status = jnp.where(jnp.logical_or(*on_one_edge), Status.SEPARATED, first_failure(members))
     status = jnp.where(valid, status, Status.INVALID).astype(jnp.int32)
-    return BoostingModel(status, Layout.of(data.x), members, start, boosting.rate, likelihood)
+    return BoostingModel(
+        status, members, start, boosting.rate, likelihood, _layout=Layout.of(data.x)
+    )
 
 
 def _limited(likelihood: Likelihood, step: Array) -> Array:

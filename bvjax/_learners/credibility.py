@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import (
+from bvjax._base.arrays import (
     NON_NEGATIVE,
     PROPORTION,
     Numbers,
@@ -16,18 +16,18 @@ from bvjax._core.arrays import (
     as_setting,
     is_traced,
 )
+from bvjax._base.pytree import evolve, static
+from bvjax._base.status import Status
 from bvjax._core.data import Data
 from bvjax._core.design import Design, Points
-from bvjax._core.entry import entry_point
-from bvjax._core.families import Gaussian
 from bvjax._core.layout import Layout
 from bvjax._core.model import Model
-from bvjax._core.pytree import evolve, static
-from bvjax._core.status import Status
+from bvjax._families.families import Gaussian
 from bvjax._host.messages import refuse_rows, suggestion
-from bvjax._learners.dial import Dial, breadth, typical
+from bvjax._kernels.entry import entry_point
 from bvjax._learners.learner import Learner
 from bvjax._learners.rating import Rating, between_variance, overshrinking
+from bvjax._learners.search_space import SearchSpace, breadth, typical
 from bvjax._learners.summary import Summary, goodness_of_fit
 from bvjax._solvers.credibility import Experience
 
@@ -168,7 +168,7 @@ class Credibility(Learner):
                     "Pass a row for each period, or give `k`."
                 )
 
-    def solve(self, data: Data, key: Array | None, head_start: Any = None) -> CredibilityModel:
+    def solve(self, data: Data, key: Array | None, warm_start: Any = None) -> CredibilityModel:
         is_code = _codes(data.x, self.levels)[1]
         valid = data.is_valid(Gaussian()) & (is_code | (data.prior_weight == 0)).all()
         valid &= (data.weight > 0).any()
@@ -187,18 +187,18 @@ class Credibility(Learner):
         premiums = jnp.append(own + (1 - z) * collective, collective)
         status = jnp.where(valid, Status.OK, Status.INVALID).astype(jnp.int32)
         return CredibilityModel(
-            status, Layout.of(data.x), z, premiums + experience.origin, within, between
+            status, z, premiums + experience.origin, within, between, _layout=Layout.of(data.x)
         )
 
-    def dial(self, name: str, data: Data) -> Dial:
+    def search_space(self, name: str, data: Data) -> SearchSpace:
         if name not in ("z", "k"):
-            return super().dial(name, data)
+            return super().search_space(name, data)
         if getattr(self, other := "k" if name == "z" else "z") is not None:
             raise ValueError(f"`{other}` is given, so `{name}` cannot be tuned. Set it to None.")
         if name == "z":
-            return Dial(0.5 if self.z is None else self.z, PROPORTION)
+            return SearchSpace(0.5 if self.z is None else self.z, PROPORTION)
         weight = _experience(data, self.levels).weight
-        return Dial(
+        return SearchSpace(
             0.0 if self.k is None else self.k, NON_NEGATIVE, typical(weight), breadth(weight)
         )
 

@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import as_floats, finite_or_zero, float_type, is_traced
+from bvjax._base.arrays import as_floats, finite_or_zero, float_type, is_traced
+from bvjax._base.pytree import Pytree, brief, evolve, static, with_leaves
+from bvjax._base.status import Status
 from bvjax._core.data import Data, as_data, refuse_offset
 from bvjax._core.design import Points, refuse_factors, values_of
-from bvjax._core.families import Gaussian
 from bvjax._core.functions import watched
 from bvjax._core.layout import Layout
 from bvjax._core.model import Model
-from bvjax._core.pytree import Pytree, brief, evolve, static, with_leaves
-from bvjax._core.status import Status
-from bvjax._core.tangents import with_absent_rows
-from bvjax._learners.dial import Dial
+from bvjax._families.families import Gaussian
+from bvjax._kernels.tangents import with_absent_rows
 from bvjax._learners.learner import Learner
+from bvjax._learners.search_space import SearchSpace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,13 +123,13 @@ class Custom(Learner):
         own = evolve(self._settings[name], arrays=jax.tree.leaves(value))
         return evolve(self, _settings=self._settings | {name: own})
 
-    def dial(self, name: str, data: Data) -> Dial:
+    def search_space(self, name: str, data: Data) -> SearchSpace:
         if type(value := self.setting(name)) is int:
             raise ValueError(
                 f"`{name}` is an integer, so it is static. Write {float(value)} to tune it, or try "
                 "values with bv.sweep."
             )
-        return super().dial(name, data)
+        return super().search_space(name, data)
 
     def replace(self, **settings: Any) -> Self:
         for name, value in settings.items():  # a float stays a leaf, even if typed as 1
@@ -142,7 +142,7 @@ class Custom(Learner):
             data = data.take(np.flatnonzero(weight))
         return super().fit(data, key)
 
-    def solve(self, data: Data, key: Array | None, head_start: Any = None) -> CustomModel:
+    def solve(self, data: Data, key: Array | None, warm_start: Any = None) -> CustomModel:
         refuse_factors(data.x, "Custom")
         refuse_offset(data.offset, "Custom")
         rows = _drawn_rows(data)
@@ -154,7 +154,7 @@ class Custom(Learner):
             raise
         if data.count is None and data.most_rows is None:
             trained = _with_absent_rows(trained, self, data, key)
-        model = CustomModel(jnp.int32(Status.OK), Layout.of(data.x), trained, self.apply)
+        model = CustomModel(jnp.int32(Status.OK), trained, self.apply, _layout=Layout.of(data.x))
         status = jnp.where(
             jnp.isfinite(model.mean(rows.x, None)).all(), Status.OK, Status.NOT_CONVERGED
         )

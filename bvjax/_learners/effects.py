@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bvjax._core.arrays import aligned
-from bvjax._core.blocks import dot, sum_by_level
+from bvjax._base.arrays import aligned
+from bvjax._base.pytree import evolve
 from bvjax._core.design import Design
-from bvjax._core.links import Likelihood
-from bvjax._core.pytree import evolve
+from bvjax._families.links import Likelihood
 from bvjax._host.schema import CredTerm
+from bvjax._kernels.blocks import dot, sum_by_level
 from bvjax._learners.features import Features
 from bvjax._learners.rating import Rating, between_variance, overshrinking
 from bvjax._learners.summary import Summary

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bvjax._core.arrays import is_traced
-from bvjax._core.backend import is_cpu
+from bvjax._base.arrays import is_traced
+from bvjax._base.pytree import Pytree, evolve, identity, static
+from bvjax._base.status import Status
 from bvjax._core.data import Data
 from bvjax._core.design import Points, matrix_of, refuse_factors
 from bvjax._core.model import Model
-from bvjax._core.pytree import Pytree, evolve, identity, static
-from bvjax._core.status import Status
-from bvjax._learners.dial import Dial
-from bvjax._learners.learner import Cohort, Fits, Learner, columns_drawn
+from bvjax._kernels import backend
+from bvjax._learners.learner import Fits, Learner, Path, columns_drawn
+from bvjax._learners.search_space import SearchSpace
 
 MOST_MEMBERS = 100_000
 
@@ -82,7 +82,7 @@ class Ensemble(Learner):
 
     @property
     def batch_size(self) -> int | None:
-        return 1 if is_cpu() else None
+        return backend.batch_size(on_cpu=1)
 
     def setting_names(self) -> list[str]:
         own, inner = self.parameter_names(), self.learner.setting_names()
@@ -108,11 +108,11 @@ class Ensemble(Learner):
             return evolve(self, learner=self.learner.with_setting(inner, value))
         return super().with_setting(name, value)
 
-    def dial(self, name: str, data: Data) -> Dial:
+    def search_space(self, name: str, data: Data) -> SearchSpace:
         return (
-            self.learner.dial(inner, data)
+            self.learner.search_space(inner, data)
             if (inner := self._inner(name))
-            else super().dial(name, data)
+            else super().search_space(name, data)
         )
 
     def check_settings(self, x: Points) -> None:
@@ -122,23 +122,23 @@ class Ensemble(Learner):
         is_inner = name in self.setting_names() and name not in self.parameter_names()
         return name.removeprefix("learner.") if is_inner else None
 
-    def cohort_key(self) -> Hashable:
+    def path_key(self) -> Hashable:
         return identity(evolve(self, **{self.counted_by: 0}))
 
-    def cohort(self, learners: Sequence[Any]) -> Cohort:
+    def as_path(self, learners: Sequence[Any]) -> Path:
         sizes = tuple(getattr(learner, self.counted_by) for learner in learners)
         return _Sizes(learners[int(np.argmax(sizes))], len(sizes), sizes)
 
-    def inner_head_start(self, data: Data, key: Array | None) -> Any:
+    def inner_warm_start(self, data: Data, key: Array | None) -> Any:
         """What members on all the columns can share."""
         if self.features < 1 and self.learner.drawing_columns(self.features) is None:
             return None
-        return self.learner.rehearse(*lax.stop_gradient((data, key)))[1]
+        return self.learner.init_warm_start(*lax.stop_gradient((data, key)))[1]
 
-    def fit_member(self, data: Data, key: Array | None, head_start: Any) -> Member:
+    def fit_member(self, data: Data, key: Array | None, warm_start: Any) -> Member:
         learner = self.learner.drawing_columns(self.features) if self.features < 1 else self.learner
         if learner is not None:
-            return Member(learner.solve(data, key, head_start), None)
+            return Member(learner.solve_from(warm_start, data, key), None)
         assert key is not None
         column_key, key = jax.random.split(key)
         width = math.prod(data.x.shape[1:])
@@ -157,12 +157,12 @@ class Ensemble(Learner):
         return key
 
 
-class _Sizes(Cohort):
+class _Sizes(Path):
     """The largest ensemble holds all the others."""
 
     sizes: tuple[int, ...] = static()
 
-    def fit(self, data: Data, key: Array, head_start: Any) -> Fits:
+    def fit(self, data: Data, key: Array, warm_start: Any) -> Fits:
         model = self.learner.solve(data, key)
         return Fits(
             model.statuses(self.sizes), lambda x, offset: model.means(x, offset, self.sizes)

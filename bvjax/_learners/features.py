@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import as_floats, float_type
+from bvjax._base.arrays import as_floats, float_type
+from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._core.design import Design, Points, schema_of, values_of
-from bvjax._core.pytree import Pytree, evolve, static
 from bvjax._host.messages import listing, suggestion
 from bvjax._host.schema import CredTerm, Schema
 from bvjax._solvers.cells import Cells

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import (
+from bvjax._base.arrays import (
     NON_NEGATIVE,
     POSITIVE,
     Interval,
@@ -17,19 +17,19 @@ from bvjax._core.arrays import (
     as_setting,
     is_traced,
 )
+from bvjax._base.pytree import evolve, stack, static
 from bvjax._core.data import Data
 from bvjax._core.design import Points, schema_of
-from bvjax._core.family import Family, as_family
 from bvjax._core.functions import watched
-from bvjax._core.links import LINKS, Likelihood
-from bvjax._core.pytree import evolve, stack, static
-from bvjax._core.tangents import map_intact
+from bvjax._families.family import Family, as_family
+from bvjax._families.links import LINKS, Likelihood
 from bvjax._host.messages import suggestion
-from bvjax._learners.dial import Dial
+from bvjax._kernels.tangents import map_intact
 from bvjax._learners.features import Features, Setting
-from bvjax._learners.learner import Cohort, Fits, Learner
+from bvjax._learners.learner import Fits, Learner, Path
 from bvjax._learners.linear import LinearModel, all_but_penalty, penalty_of, pose
-from bvjax._learners.penalties import null_sizes, penalty_dial
+from bvjax._learners.penalties import null_sizes, penalty_space
+from bvjax._learners.search_space import SearchSpace
 from bvjax._solvers import glm
 from bvjax._solvers.problem import Method, Penalty, Problem, Solution
 
@@ -126,21 +126,21 @@ class GLM(Learner):
                 "A cred() term is shrunk by `k`."
             )
 
-    def solve(self, data: Data, key: Array | None, head_start: Any = None) -> LinearModel:
+    def solve(self, data: Data, key: Array | None, warm_start: Any = None) -> LinearModel:
         features, problem = self.pose(data)
-        return LinearModel.of(data.x, features, problem, glm.solve(problem, head_start))
+        return LinearModel.of(data.x, features, problem, glm.solve(problem, warm_start))
 
-    def rehearse(
+    def init_warm_start(
         self, data: Data, key: Array | None, earlier: Any = None
-    ) -> tuple[LinearModel, glm.HeadStart]:
+    ) -> tuple[LinearModel, glm.WarmStart]:
         features, problem = self.pose(data)
         design, guess = earlier or (problem.standardize(), None)
-        solution, pilot = glm.rehearse(problem, design, guess)
-        return LinearModel.of(data.x, features, problem, solution), (design, pilot)
+        solution, pooled_fit = glm.init_warm_start(problem, design, guess)
+        return LinearModel.of(data.x, features, problem, solution), (design, pooled_fit)
 
-    def warm_up(self, data: Data) -> glm.HeadStart:
+    def blank_start(self, data: Data) -> glm.WarmStart:
         problem = self.pose(data)[1]
-        return (design := problem.standardize()), glm.blank_pilot(problem, design)
+        return (design := problem.standardize()), glm.blank_pooled_fit(problem, design)
 
     def specialized(self) -> "GLM":
         return self._for_lasso([self.l1])
@@ -152,12 +152,12 @@ class GLM(Learner):
         has_l1 = is_traced(l1) or any(np.asarray(own).any() for own in jax.tree.leaves(l1))
         return evolve(self, _method=self._method._replace(has_l1=has_l1))
 
-    def dial(self, name: str, data: Data) -> Dial:
+    def search_space(self, name: str, data: Data) -> SearchSpace:
         if name not in ("penalty", "l1", "k"):
-            return super().dial(name, data)
+            return super().search_space(name, data)
         features = Features.of(data.x, self.basis, self.terms, self.intercept)
         sizes = null_sizes(evolve(self, k=jnp.ones(())), data)
-        return penalty_dial(name, self.setting(name), features, sizes)
+        return penalty_space(name, self.setting(name), features, sizes)
 
     @property
     def merges_ties(self) -> bool:
@@ -182,41 +182,43 @@ class GLM(Learner):
         problem = pose(data, features, penalty, self.likelihood, self.intercept)
         return features, evolve(problem, method=self._method)
 
-    def cohort_key(self) -> Hashable:
+    def path_key(self) -> Hashable:
         return all_but_penalty(self)
 
-    def cohort(self, learners: Sequence["GLM"]) -> Cohort:
+    def as_path(self, learners: Sequence["GLM"]) -> Path:
         if len(learners) == 1:
-            return super().cohort(learners)
+            return super().as_path(learners)
         settings = stack([(own.penalty, own.l1, own.k) for own in learners])
         return _Penalties(self._for_lasso([settings[1]]), len(learners), settings)
 
 
-class _Penalties(Cohort):
+class _Penalties(Path):
     """They share the draws and the standardized design, and then take turns."""
 
     settings: tuple[Setting, Setting, Setting | None]
 
-    def fit(self, data: Data, key: Array, head_start: Any) -> Fits:
+    def fit(self, data: Data, key: Array, warm_start: Any) -> Fits:
         features, problem = self.learner.pose(data)
-        design, pilots = head_start or (None, None)
+        design, pooled_fits = warm_start or (None, None)
 
         def solve(shared: tuple[Problem, Any], each: tuple[Penalty, Any]) -> Solution:
-            (problem, design), (penalty, pilot) = shared, each
-            return glm.solve(evolve(problem, penalty=penalty), pilot and (design, pilot))
+            (problem, design), (penalty, pooled_fit) = shared, each
+            return glm.solve(evolve(problem, penalty=penalty), pooled_fit and (design, pooled_fit))
 
-        solutions = map_intact(solve, (problem, design), (self._penalties(features), pilots))
+        solutions = map_intact(solve, (problem, design), (self._penalties(features), pooled_fits))
         return _fits(data.x, features, problem, solutions)
 
-    def rehearse(self, data: Data, key: Array) -> tuple[Fits, Any]:
+    def init_warm_start(self, data: Data, key: Array) -> tuple[Fits, Any]:
         features, problem = self.learner.pose(data)
 
-        def rehearse(shared: tuple[Problem, Any], penalty: Penalty) -> tuple[Solution, Any]:
-            return glm.rehearse(evolve(shared[0], penalty=penalty), shared[1], None)
+        def init_warm_start(shared: tuple[Problem, Any], penalty: Penalty) -> tuple[Solution, Any]:
+            return glm.init_warm_start(evolve(shared[0], penalty=penalty), shared[1], None)
 
         design = problem.standardize()
-        solutions, pilots = map_intact(rehearse, (problem, design), self._penalties(features))
-        return _fits(data.x, features, problem, solutions), (design, pilots)
+        solutions, pooled_fits = map_intact(
+            init_warm_start, (problem, design), self._penalties(features)
+        )
+        return _fits(data.x, features, problem, solutions), (design, pooled_fits)
 
     def _penalties(self, features: Features) -> Penalty:
         return jax.vmap(lambda settings: penalty_of(features, *settings))(self.settings)

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from bvjax._core.compiling import is_transformed
-from bvjax._core.pytree import signature
+from bvjax._base.pytree import signature
+from bvjax._kernels.compiling import is_transformed
 
 T = TypeVar("T")
 Work = TypeVar("Work")

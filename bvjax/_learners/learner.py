@@ -9,20 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import POSITIVE, REAL, as_key, is_traced
-from bvjax._core.compiling import bare_jit
+from bvjax._base.arrays import POSITIVE, REAL, as_key, is_traced
+from bvjax._base.pytree import Configurable, Pytree, evolve, static
+from bvjax._base.status import CAUSES, FitError, Status
 from bvjax._core.data import Data, as_data
 from bvjax._core.design import Points
-from bvjax._core.entry import entry_point
-from bvjax._core.family import Family
 from bvjax._core.functions import current
 from bvjax._core.model import Model
-from bvjax._core.pytree import Configurable, Pytree, evolve, static
-from bvjax._core.status import CAUSES, FitError, Status
-from bvjax._learners.dial import Dial, no_gradient
+from bvjax._families.family import Family
+from bvjax._kernels.compiling import bare_jit
+from bvjax._kernels.entry import entry_point
 from bvjax._learners.lean import lean_first
+from bvjax._learners.search_space import SearchSpace, no_gradient
 
-_SHORTCUTS = {"rehearse", "warm_up", "specialized", "lean", "cohort_key", "cohort"}
+_SHORTCUTS = {"init_warm_start", "blank_start", "specialized", "lean", "path_key", "as_path"}
 _SHORTCUTS |= {"merges_ties", "takes_padding", "is_linear", "most_parameters", "drawing_columns"}
 
 
@@ -52,19 +52,27 @@ class Learner(Configurable):
             raise FitError(f"The fit is {cause}.{model.explanation()} {remedy}", status)
         return model
 
-    def solve(self, data: Data, key: Array | None, head_start: Any = None) -> Model:
-        """Fit without raising on traced values. `head_start` is `None`, or from `rehearse`."""
+    def solve(self, data: Data, key: Array | None, warm_start: Any = None) -> Model:
+        """Fit without raising on traced values.
+
+        `warm_start` is passed only to a learner whose `init_warm_start` gives one.
+        """
         raise NotImplementedError
 
-    def rehearse(self, data: Data, key: Array | None, earlier: Any = None) -> tuple[Model, Any]:
+    def solve_from(self, warm_start: Any, data: Data, key: Array | None) -> Model:
+        return self.solve(data, key) if warm_start is None else self.solve(data, key, warm_start)
+
+    def init_warm_start(
+        self, data: Data, key: Array | None, earlier: Any = None
+    ) -> tuple[Model, Any]:
         """Fit typical data, and keep whatever speeds up later fits to the same `x`.
 
         `earlier` is what this gave for the same data under other continuous settings.
         """
         return self.solve(data, key), None
 
-    def warm_up(self, data: Data) -> Any:
-        """An `earlier` for the first rehearsal, so that all of them compile as one."""
+    def blank_start(self, data: Data) -> Any:
+        """An `earlier` for the first warm start, so that all of them compile as one."""
         return None
 
     def specialized(self) -> "Learner":
@@ -83,7 +91,7 @@ class Learner(Configurable):
         """`replace`, unchecked."""
         return evolve(self, **{name: value})
 
-    def dial(self, name: str, data: Data) -> Dial:
+    def search_space(self, name: str, data: Data) -> SearchSpace:
         """How `tune` may turn a setting, for training sets like `data`."""
         leaves = jax.tree.leaves(value := self.setting(name))
         numbers = [
@@ -92,7 +100,7 @@ class Learner(Configurable):
         if not leaves or [np.asarray(leaf).dtype.kind for leaf in numbers] != ["f"] * len(leaves):
             raise no_gradient(name)
         is_positive = all(np.all(np.asarray(leaf) > 0) for leaf in leaves)
-        return Dial(value, POSITIVE, breadth=9) if is_positive else Dial(value, REAL)
+        return SearchSpace(value, POSITIVE, breadth=9) if is_positive else SearchSpace(value, REAL)
 
     def check(self, data: Data) -> None:
         """Raise if concrete `data` does not suit this learner."""
@@ -138,44 +146,44 @@ class Learner(Configurable):
         """A learner that draws a random `share` of the columns for itself, if there is one."""
         return None
 
-    def cohort_key(self) -> Hashable:
-        """Learners with equal keys are fitted together, by the first one's `cohort`."""
+    def path_key(self) -> Hashable:
+        """Learners with equal keys are fitted together, by the first one's `as_path`."""
         return id(self)
 
-    def cohort(self, learners: Sequence[Any]) -> "Cohort":
+    def as_path(self, learners: Sequence[Any]) -> "Path":
         return _Copies(self.specialized(), len(learners))
 
 
 class Fits(NamedTuple):
-    """A cohort's models of one training set, with the learners along the first axis."""
+    """A path's models of one training set, with the learners along the first axis."""
 
     status: Array
     mean: Callable[[Points, Array | None], Array]
     squared_error: Array | None = None  # the mean on the training set, if fitting found it anyway
 
 
-class Cohort(Pytree):
-    """Learners that are fitted together, so as to share work."""
+class Path(Pytree):
+    """Learners that differ in a setting, as on a regularization path, and so can share work."""
 
     learner: Any
     size: int = static()
 
-    def fit(self, data: Data, key: Array, head_start: Any) -> Fits:
+    def fit(self, data: Data, key: Array, warm_start: Any) -> Fits:
         raise NotImplementedError
 
-    def rehearse(self, data: Data, key: Array) -> tuple[Fits, Any]:
+    def init_warm_start(self, data: Data, key: Array) -> tuple[Fits, Any]:
         return self.fit(data, key, None), None
 
 
-class _Copies(Cohort):
+class _Copies(Path):
     """Learners that are all one."""
 
-    def fit(self, data: Data, key: Array, head_start: Any) -> Fits:
-        return self._fits(self.learner.solve(data, key, head_start))
+    def fit(self, data: Data, key: Array, warm_start: Any) -> Fits:
+        return self._fits(self.learner.solve_from(warm_start, data, key))
 
-    def rehearse(self, data: Data, key: Array) -> tuple[Fits, Any]:
-        model, head_start = self.learner.rehearse(data, key)
-        return self._fits(model), head_start
+    def init_warm_start(self, data: Data, key: Array) -> tuple[Fits, Any]:
+        model, warm_start = self.learner.init_warm_start(data, key)
+        return self._fits(model), warm_start
 
     def _fits(self, model: Model) -> Fits:
         def mean(x: Points, offset: Array | None) -> Array:

@@ -8,18 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bvjax._core.arrays import aligned
-from bvjax._core.blocks import dot, in_any_replicate, inner
+from bvjax._base.arrays import aligned
+from bvjax._base.pytree import evolve, identity, signature, static
+from bvjax._base.status import Status
 from bvjax._core.data import Data
 from bvjax._core.design import Design, Points
-from bvjax._core.entry import entry_point
-from bvjax._core.family import Family
 from bvjax._core.layout import Layout
-from bvjax._core.links import Likelihood
 from bvjax._core.model import Model
-from bvjax._core.pytree import evolve, identity, signature, static
-from bvjax._core.status import Status
+from bvjax._families.family import Family
+from bvjax._families.links import Likelihood
 from bvjax._host.messages import listing
+from bvjax._kernels.blocks import dot, in_any_replicate, inner
+from bvjax._kernels.entry import entry_point
 from bvjax._learners.effects import effect_variances, effective_weights, rate_levels, recentred
 from bvjax._learners.features import Features, Setting
 from bvjax._learners.rating import Rating
@@ -58,7 +58,9 @@ class LinearModel(Model):
         is_float32 = fit.coef.dtype == jnp.float32
         if isinstance(x, Design) and features.factors and problem.intercept and is_float32:
             fit = recentred(features, x, problem.data.weight, fit)
-        return cls(fit.status, Layout.of(x), features, fit, problem.penalty, problem.likelihood)
+        return cls(
+            fit.status, features, fit, problem.penalty, problem.likelihood, _layout=Layout.of(x)
+        )
 
     @property
     def family(self) -> Family:
@@ -212,5 +214,5 @@ class LinearModel(Model):
 
 
 def all_but_penalty(learner: Any) -> Hashable:
-    """A cohort key that is equal for linear learners which differ only in their penalties."""
+    """A path key that is equal for linear learners which differ only in their penalties."""
     return signature(learner), identity(learner.basis)

@@ -6,16 +6,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import POSITIVE, Numbers, as_count, as_scalar, finite_or_zero, is_traced
+from bvjax._base.arrays import POSITIVE, Numbers, as_count, as_scalar, finite_or_zero, is_traced
+from bvjax._base.pytree import evolve, static
+from bvjax._base.status import Status
 from bvjax._core.data import Data
 from bvjax._core.design import Points
-from bvjax._core.families import Gaussian
 from bvjax._core.layout import Layout
 from bvjax._core.model import Model
-from bvjax._core.pytree import evolve, static
-from bvjax._core.status import Status
-from bvjax._learners.dial import Dial, no_gradient
+from bvjax._families.families import Gaussian
 from bvjax._learners.learner import Learner
+from bvjax._learners.search_space import SearchSpace, no_gradient
 from bvjax._solvers import loess
 
 _REWEIGHTINGS = 3
@@ -89,7 +89,7 @@ class Loess(Learner):
                     f"A `span` of {float(self.span):g} holds none of {rows:,} rows. Raise it."
                 )
 
-    def solve(self, data: Data, key: Array | None, head_start: object = None) -> LoessModel:
+    def solve(self, data: Data, key: Array | None, warm_start: object = None) -> LoessModel:
         if len(data) > _MOST_ROWS:
             raise ValueError(
                 f"Loess takes at most {_MOST_ROWS:,} rows. Use a GLM with a spline term."
@@ -103,12 +103,12 @@ class Loess(Learner):
         windows = loess.Windows.of(x, copies, jnp.where(has_window, self.span, 1))
         status = jnp.where(data.is_valid(Gaussian()) & has_window, Status.OK, Status.INVALID)
         model = LoessModel(
-            status.astype(jnp.int32), layout, x, y, weight, windows, self.span, self.degree
+            status.astype(jnp.int32), x, y, weight, windows, self.span, self.degree, _layout=layout
         )
         for _ in range(_REWEIGHTINGS * self.robust):
             model = evolve(model, _weight=weight * loess.robustness(y - model.at(x), copies))
         return model
 
-    def dial(self, name: str, data: Data) -> Dial:
+    def search_space(self, name: str, data: Data) -> SearchSpace:
         self.require_settings([name])
         raise no_gradient(name)

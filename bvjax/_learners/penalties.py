@@ -7,18 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import NON_NEGATIVE
-from bvjax._core.compiling import minor_jit
+from bvjax._base.arrays import NON_NEGATIVE
 from bvjax._core.data import Data
-from bvjax._learners.dial import Dial, breadth, typical
+from bvjax._kernels.compiling import minor_jit
 from bvjax._learners.features import Features
+from bvjax._learners.search_space import SearchSpace, breadth, typical
 from bvjax._solvers.newton import cold_start
 from bvjax._solvers.objective import Objective
 
 
-def penalty_dial(name: str, value: Any, features: Features, sizes: tuple[Array, Array]) -> Dial:
-    """The dial of `penalty`, `l1` or `k`, given what `null_sizes` found."""
-    curvature, pull = map(np.asarray, sizes)
+def penalty_space(
+    name: str, value: Any, features: Features, sizes: tuple[Array, Array]
+) -> SearchSpace:
+    """The search space of `penalty`, `l1` or `k`, given what `null_sizes` found."""
+    curvature, steepness = map(np.asarray, sizes)
     if name == "k":
         if not features.factors:
             raise ValueError("`k` belongs to cred() terms, and the model has none. Add one.")
@@ -27,15 +29,17 @@ def penalty_dial(name: str, value: Any, features: Features, sizes: tuple[Array, 
             value = {factor: typical(own) for factor, own in parts.items()} | dict(value or {})
         every = np.concatenate(list(parts.values()))
     else:
-        # Beyond the pull of the data, `l1` leaves nothing.
-        every = (pull / 10 if name == "l1" else curvature)[: len(features.names)]
+        # Beyond the gradient of the deviance, `l1` leaves nothing.
+        every = (steepness / 10 if name == "l1" else curvature)[: len(features.names)]
         parts = {term: every[np.array(features.terms) == term] for term in features.terms}
     size_of: Any = (lambda own: typical(np.max(own, initial=0))) if name == "l1" else typical
     if isinstance(value, Mapping):
-        return Dial(value, NON_NEGATIVE, {term: size_of(parts.get(term, ())) for term in value})
+        return SearchSpace(
+            value, NON_NEGATIVE, {term: size_of(parts.get(term, ())) for term in value}
+        )
     if np.ndim(value):
-        return Dial(value, NON_NEGATIVE, np.array(list(map(size_of, every))))
-    return Dial(value, NON_NEGATIVE, size_of(every), breadth(every))
+        return SearchSpace(value, NON_NEGATIVE, np.array(list(map(size_of, every))))
+    return SearchSpace(value, NON_NEGATIVE, size_of(every), breadth(every))
 
 
 @minor_jit
@@ -53,5 +57,5 @@ def null_sizes(learner: Any, data: Data) -> tuple[Array, Array]:
     along = matrix[0] / jnp.where(matrix[0, 0] > 0, matrix[0, 0], 1)
     spread = design.scaling.spread
     curvature = (jnp.diagonal(matrix) - along * matrix[0])[1:] * spread**2
-    pull = jnp.abs(gradient - along * gradient[0])[1:] * spread
-    return jnp.concatenate([curvature, design.columns.level_sums(weight)]), pull
+    steepness = jnp.abs(gradient - along * gradient[0])[1:] * spread
+    return jnp.concatenate([curvature, design.columns.level_sums(weight)]), steepness

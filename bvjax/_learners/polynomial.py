@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import as_count, finite_or_zero
-from bvjax._core.blocks import dot, norm
+from bvjax._base.arrays import as_count, finite_or_zero
+from bvjax._base.pytree import evolve, static
+from bvjax._base.status import Status
 from bvjax._core.data import Data
 from bvjax._core.design import Points
-from bvjax._core.families import Gaussian
 from bvjax._core.layout import Layout
 from bvjax._core.model import Model
-from bvjax._core.pytree import evolve, static
-from bvjax._core.status import Status
-from bvjax._learners.learner import Cohort, Fits, Learner
+from bvjax._families.families import Gaussian
+from bvjax._kernels.blocks import dot, norm
+from bvjax._learners.learner import Fits, Learner, Path
 from bvjax._learners.summary import Summary, goodness_of_fit
 from bvjax._solvers import polynomial
 
@@ -89,14 +89,14 @@ class Polynomial(Learner):
     def is_linear(self) -> bool:
         return True
 
-    def solve(self, data: Data, key: Array | None, head_start: Any = None) -> PolynomialModel:
+    def solve(self, data: Data, key: Array | None, warm_start: Any = None) -> PolynomialModel:
         layout, valid = Layout.of(data.x), data.is_valid(Gaussian())
         # Each array is made safe on its own, so that those which replicates share stay shared.
         y = data.y_less_offset
         x, weight = map(finite_or_zero, (layout.variable(data.x, "Polynomial"), data.weight))
         weight = jnp.where((weight > 0).any(), jnp.where(weight < 0, 0, weight), 1)
         fit = polynomial.solve(self.degree, x, y, weight)
-        return PolynomialModel(_status(valid, fit.resolved.all()), layout, fit)
+        return PolynomialModel(_status(valid, fit.resolved.all()), fit, _layout=layout)
 
     @property
     def takes_padding(self) -> bool:
@@ -105,20 +105,20 @@ class Polynomial(Learner):
     def most_parameters(self, data: Data) -> float:
         return self.degree + 1
 
-    def cohort_key(self) -> Hashable:
+    def path_key(self) -> Hashable:
         return Polynomial
 
-    def cohort(self, learners: Sequence["Polynomial"]) -> Cohort:
+    def as_path(self, learners: Sequence["Polynomial"]) -> Path:
         degrees = tuple(learner.degree for learner in learners)
         return _Degrees(Polynomial(max(degrees)), len(degrees), degrees)
 
 
-class _Degrees(Cohort):
+class _Degrees(Path):
     """The fit of the highest degree holds all the others."""
 
     degrees: tuple[int, ...] = static()
 
-    def fit(self, data: Data, key: Array, head_start: Any) -> Fits:
+    def fit(self, data: Data, key: Array, warm_start: Any) -> Fits:
         model, degrees = self.learner.solve(data, key), np.array(self.degrees)
         resolved = jnp.argmin(jnp.append(model._fit.resolved, False)) > degrees
 

@@ -6,18 +6,18 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._core.arrays import NON_NEGATIVE, Numbers, as_scalar
+from bvjax._base.arrays import NON_NEGATIVE, Numbers, as_scalar
+from bvjax._base.pytree import stack, static
 from bvjax._core.data import Data
 from bvjax._core.design import refuse_factors
-from bvjax._core.families import Gaussian
 from bvjax._core.functions import watched
-from bvjax._core.links import Likelihood
-from bvjax._core.pytree import stack, static
-from bvjax._learners.dial import Dial
+from bvjax._families.families import Gaussian
+from bvjax._families.links import Likelihood
 from bvjax._learners.features import Features
-from bvjax._learners.learner import Cohort, Fits, Learner
+from bvjax._learners.learner import Fits, Learner, Path
 from bvjax._learners.linear import LinearModel, all_but_penalty, penalty_of, pose
-from bvjax._learners.penalties import null_sizes, penalty_dial
+from bvjax._learners.penalties import null_sizes, penalty_space
+from bvjax._learners.search_space import SearchSpace
 from bvjax._solvers import ridge, ridge_path
 from bvjax._solvers.problem import Problem
 
@@ -51,15 +51,15 @@ class Ridge(Learner):
     def is_linear(self) -> bool:
         return True
 
-    def solve(self, data: Data, key: Array | None, head_start: Any = None) -> LinearModel:
+    def solve(self, data: Data, key: Array | None, warm_start: Any = None) -> LinearModel:
         features, problem = self.pose(data)
         return LinearModel.of(data.x, features, problem, ridge.solve(problem))
 
-    def dial(self, name: str, data: Data) -> Dial:
+    def search_space(self, name: str, data: Data) -> SearchSpace:
         if name != "penalty":
-            return super().dial(name, data)
+            return super().search_space(name, data)
         features = Features.of(data.x, self.basis, None, self.intercept)
-        return penalty_dial(name, self.penalty, features, null_sizes(self, data))
+        return penalty_space(name, self.penalty, features, null_sizes(self, data))
 
     @property
     def merges_ties(self) -> bool:
@@ -78,17 +78,17 @@ class Ridge(Learner):
         penalty = penalty_of(features, self.penalty, jnp.zeros(()), None)
         return features, pose(data, features, penalty, _LEAST_SQUARES, self.intercept)
 
-    def cohort_key(self) -> Hashable:
+    def path_key(self) -> Hashable:
         return all_but_penalty(self)
 
-    def cohort(self, learners: Sequence["Ridge"]) -> Cohort:
+    def as_path(self, learners: Sequence["Ridge"]) -> Path:
         return _Penalties(self, len(learners), stack([learner.penalty for learner in learners]))
 
 
-class _Penalties(Cohort):
+class _Penalties(Path):
     penalties: Array
 
-    def fit(self, data: Data, key: Array, head_start: Any) -> Fits:
+    def fit(self, data: Data, key: Array, warm_start: Any) -> Fits:
         features, problem = self.learner.pose(data)
         solutions, squared_error = ridge_path.solve(problem, self.penalties)
         models = LinearModel.of(data.x, features, problem, solutions)

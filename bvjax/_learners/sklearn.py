@@ -8,18 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bvjax._core.arrays import finite_or_zero
+from bvjax._base.arrays import finite_or_zero
+from bvjax._base.pytree import static
+from bvjax._base.status import Status
 from bvjax._core.data import Data, refuse_offset
 from bvjax._core.design import Points, matrix_of, refuse_factors
-from bvjax._core.families import Gaussian
 from bvjax._core.layout import Layout
 from bvjax._core.model import Model
-from bvjax._core.pytree import static
-from bvjax._core.status import Status
+from bvjax._families.families import Gaussian
 from bvjax._host import extras
 from bvjax._host.messages import warn
-from bvjax._learners.dial import Dial, no_gradient
 from bvjax._learners.learner import Learner
+from bvjax._learners.search_space import SearchSpace, no_gradient
 
 
 class SklearnModel(Model):
@@ -95,10 +95,10 @@ class Sklearn(Learner):
         estimator = _host().with_parameters(own.get("estimator", self.estimator), settings)
         return super().replace(**own | {"estimator": estimator})
 
-    def dial(self, name: str, data: Data) -> Dial:
+    def search_space(self, name: str, data: Data) -> SearchSpace:
         raise no_gradient(name)
 
-    def solve(self, data: Data, key: Array | None, head_start: Any = None) -> SklearnModel:
+    def solve(self, data: Data, key: Array | None, warm_start: Any = None) -> SklearnModel:
         refuse_factors(data.x, "Sklearn")
         refuse_offset(data.offset, "Sklearn")
         valid = data.is_valid(Gaussian())
@@ -122,7 +122,7 @@ class Sklearn(Learner):
             valid, jnp.where(found[8], Status.NOT_CONVERGED, Status.OK), Status.INVALID
         )
         return SklearnModel(
-            status.astype(jnp.int32), Layout.of(data.x), rows, found[:8], self._workshop
+            status.astype(jnp.int32), rows, found[:8], self._workshop, _layout=Layout.of(data.x)
         )
 
     def __repr__(self) -> str:

@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import SAFE, is_traced
-from bvjax._core.blocks import norm
+from bvjax._base.arrays import SAFE, is_traced
+from bvjax._base.pytree import Pytree, static
 from bvjax._core.data import Data, by_unit
-from bvjax._core.family import Family
-from bvjax._core.pytree import Pytree, static
+from bvjax._families.family import Family
 from bvjax._host.tables import Table, Tabular, number
+from bvjax._kernels.blocks import norm
 
 _PLAIN_OVERDISPERSION = 1.1
 

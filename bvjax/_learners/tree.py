@@ -6,19 +6,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from bvjax._core.arrays import SAFE, as_count, finite_or_zero
-from bvjax._core.backend import is_cpu
-from bvjax._core.blocks import sum_by_level
+from bvjax._base.arrays import SAFE, as_count, finite_or_zero
+from bvjax._base.pytree import evolve, static
+from bvjax._base.status import Status
 from bvjax._core.data import Data
 from bvjax._core.design import Points
-from bvjax._core.families import Gaussian, PowerFamily
-from bvjax._core.family import Family, as_family
 from bvjax._core.layout import Layout
 from bvjax._core.model import Model
-from bvjax._core.pytree import evolve, static
-from bvjax._core.sorting import argsort
-from bvjax._core.status import Status
-from bvjax._core.tangents import with_absent_rows
+from bvjax._families.families import Gaussian, PowerFamily
+from bvjax._families.family import Family, as_family
+from bvjax._kernels import backend
+from bvjax._kernels.blocks import sum_by_level
+from bvjax._kernels.sorting import argsort
+from bvjax._kernels.tangents import with_absent_rows
 from bvjax._learners.learner import Learner, columns_drawn
 from bvjax._solvers.tree import Grower, Splits
 
@@ -70,7 +70,7 @@ class Tree(Learner):
 
     @property
     def batch_size(self) -> int | None:
-        return 1 if is_cpu() else None
+        return backend.batch_size(on_cpu=1)
 
     def drawing_columns(self, share: float) -> "Tree":
         return evolve(self, _features=share)
@@ -78,11 +78,13 @@ class Tree(Learner):
     def check(self, data: Data) -> None:
         self.family.require_outcomes(data.y, "y", data.prior_weight)
 
-    def rehearse(self, data: Data, key: Array | None, earlier: Any = None) -> tuple[Model, Array]:
+    def init_warm_start(
+        self, data: Data, key: Array | None, earlier: Any = None
+    ) -> tuple[Model, Array]:
         order = _order(data)
         return self.solve(data, key, order), order
 
-    def solve(self, data: Data, key: Array | None, head_start: Any = None) -> TreeModel:
+    def solve(self, data: Data, key: Array | None, warm_start: Any = None) -> TreeModel:
         if len(data) > _MOST_ROWS:
             raise ValueError(f"Tree takes at most {_MOST_ROWS:,} rows. Merge or sample them.")
         layout, valid = Layout.of(data.x), data.is_valid(self.family) & data.copies.any()
@@ -93,7 +95,7 @@ class Tree(Learner):
         y -= level
         rows = lax.stop_gradient((x, y, weight, jnp.where(weight > 0, data.copies, 0)))
         grower = Grower(*rows, self.family, self.depth, self.min_leaf, tried)
-        order = _order(data) if head_start is None else head_start
+        order = _order(data) if warm_start is None else warm_start
         splits, leaf = grower.grow(order, key if tried < x.shape[1] else None)
 
         def leaf_sums(rows: tuple[Splits, Array, Array], weight: Array) -> Array:
@@ -105,7 +107,7 @@ class Tree(Learner):
         is_inside = self.family.means.holds(means).all()
         status = jnp.where(valid, jnp.where(is_inside, Status.OK, Status.SEPARATED), Status.INVALID)
         means = jnp.where(is_inside, means, SAFE)
-        return TreeModel(status.astype(jnp.int32), layout, splits, means, self.family)
+        return TreeModel(status.astype(jnp.int32), splits, means, self.family, _layout=layout)
 
     def _without_offset(self, data: Data, valid: Array) -> tuple[Array, Array]:
         """Outcomes and weights that have the same deviance without it."""

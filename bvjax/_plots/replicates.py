@@ -10,7 +10,7 @@ from bvjax._core.data import Data
 from bvjax._core.model import Model
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._plots import canvas
-from bvjax._sources.source import Source, Study, as_source
+from bvjax._sources.source import Sampler, Source, as_source
 from bvjax._verbs.plan import Streams, loss_of
 from bvjax._verbs.replicate import replicate
 
@@ -38,19 +38,21 @@ def fits(
     They are drawn through the source's scored points, so a fine grid as `test` makes them smooth.
     Where the variable is spread over several columns, as by a spline, `x` gives it at each point.
     """
-    study = _study(source, key)
-    name = getattr(study.test.x, "names", "x")[0] if x is None else getattr(x, "name", None) or "x"
-    x = np.asarray(study.test.x if x is None else x, float)
-    if x.size != len(study.test):
+    sampler = _sampler(source, key)
+    name = (
+        getattr(sampler.test.x, "names", "x")[0] if x is None else getattr(x, "name", None) or "x"
+    )
+    x = np.asarray(sampler.test.x if x is None else x, float)
+    if x.size != len(sampler.test):
         raise ValueError(
-            f"`fits` draws one variable, but there are {x.size:,} values for {len(study.test):,} "
+            f"`fits` draws one variable, but there are {x.size:,} values for {len(sampler.test):,} "
             "scored points. Pass that variable as `x`."
         )
     x = x.ravel()
-    live = np.flatnonzero(study.test.weight)
+    live = np.flatnonzero(sampler.test.weight)
     rows = live[np.unique(x[live], return_index=True)[1]]
     rows = rows[np.unique(np.linspace(0, len(rows) - 1, _MOST_POINTS).astype(int))]
-    points, x = study.test.take(rows), x[rows]
+    points, x = sampler.test.take(rows), x[rows]
     sample, ax = _sample(learner, source, points, key, replicates), canvas.axes(ax)
     low, high = np.quantile(sample.predictions, [0.05, 0.95], axis=0)
     ax.fill_between(x, low, high, color=canvas.SKY, alpha=0.25, linewidth=0, label="90% of fits")
@@ -59,7 +61,7 @@ def fits(
         line.set_label("single fits")
     ax.plot(x, sample.centroid, color=canvas.RED, linewidth=2, label="centroid")
     shown = [low, high]
-    if study.knows_truth:
+    if sampler.knows_truth:
         ax.plot(x, points.y, "--", color=canvas.BLACK, linewidth=1.5, label="truth")
         shown.append(np.asarray(points.y))
     if margin := 0.15 * np.ptp(shown):  # one wild fit must not flatten the rest
@@ -85,14 +87,14 @@ def bullseye(
         points: their positions among the scored points. By default the two quartiles.
         radius: of the target, so that several can share a scale.
     """
-    study = _study(source, key)
-    if not study.knows_truth:
+    sampler = _sampler(source, key)
+    if not sampler.knows_truth:
         raise ValueError("A bullseye needs a known truth at its centre. Use a Simulation.")
-    live = np.flatnonzero(study.test.weight)
+    live = np.flatnonzero(sampler.test.weight)
     rows = live[[len(live) // 4, 3 * len(live) // 4]] if points is None else np.array(points)
     if rows.shape != (2,) or not np.isin(rows, live).all():
         raise ValueError(f"`points` must be two positions among the {len(live):,} scored points.")
-    truth = np.asarray((chosen := study.test.take(rows)).y)
+    truth = np.asarray((chosen := sampler.test.take(rows)).y)
     sample, ax = _sample(learner, source, chosen, key, replicates), canvas.axes(ax)
     errors = sample.predictions - truth
     radius = radius or 1.2 * np.quantile(np.hypot(*errors.T), 0.97) or 1.0
@@ -110,8 +112,8 @@ def bullseye(
     return ax
 
 
-def _study(source: Source, key: Array) -> Study:
-    return as_source(source, "source").study(Streams.of(key).test_key)
+def _sampler(source: Source, key: Array) -> Sampler:
+    return as_source(source, "source").sampler(Streams.of(key).test_key)
 
 
 def _sample(learner: Learner, source: Source, points: Data, key: Array, count: int) -> _Sample:

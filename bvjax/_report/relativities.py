@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from bvjax._base.pytree import brief
+from bvjax._base.status import FitError
 from bvjax._core.data import Data
 from bvjax._core.design import Design
-from bvjax._core.pytree import brief
-from bvjax._core.status import FitError
 from bvjax._host.tables import Table, amount
 from bvjax._learners.glm import GLM
 from bvjax._learners.rating import ERRORS_IN_95_PERCENT, Rating

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import is_traced
-from bvjax._core.compiling import minor_jit
-from bvjax._core.entry import entry_point
-from bvjax._core.pytree import Pytree, evolve, static
+from bvjax._base.arrays import is_traced
+from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._host import extras
 from bvjax._host.labels import encode_labels, in_declared_order
 from bvjax._host.tables import Table, Tabular
+from bvjax._kernels.compiling import minor_jit
+from bvjax._kernels.entry import entry_point
 from bvjax._results import describe
 from bvjax._results.errors import VARIANCES, overstates_variance, standard_errors
-from bvjax._results.terms import Evidence, Scoring
+from bvjax._results.terms import Scoring, Statistics
 
 _OF_RESAMPLES = (*VARIANCES, "bias2_plus_noise")
 _MOST_SEGMENT_CELLS = 500_000_000
@@ -74,13 +74,13 @@ class Result(Tabular, Terms):
     failed: Array
     heavy_tailed: Array
     _is_overstated: Array
-    _evidence: Evidence
+    _statistics: Statistics
     _conditional: bool = static()
 
     @property
     def scoring(self) -> Scoring:
         """The `loss`, and the `weight` of each scored point."""
-        return self._evidence.scoring
+        return self._statistics.scoring
 
     @entry_point
     def drop_failed(self) -> Self:
@@ -88,7 +88,7 @@ class Result(Tabular, Terms):
 
         They are conditional on success, and so flatter a learner that often fails.
         """
-        return evolve(self, **vars(conclude(self._evidence, conditional=True)))
+        return evolve(self, **vars(summarize(self._statistics, conditional=True)))
 
     @entry_point
     def by(self, labels: Any) -> dict[Any, Self]:
@@ -106,8 +106,8 @@ class Result(Tabular, Terms):
             )
 
         def segment(code: int) -> Any:
-            evidence = self._evidence.within(jnp.asarray(weight * (codes == code)))
-            return evolve(self, **vars(conclude(evidence, conditional=self._conditional)))
+            statistics = self._statistics.within(jnp.asarray(weight * (codes == code)))
+            return evolve(self, **vars(summarize(statistics, conditional=self._conditional)))
 
         codes_of = {label: code for code, label in enumerate(distinct)}
         return {label: segment(codes_of[label]) for label in in_declared_order(distinct, labels)}
@@ -137,30 +137,33 @@ class Decomposition(Result):
 
 
 @functools.partial(minor_jit, static_argnames="conditional")
-def _conclude(evidence: Evidence, conditional: bool) -> dict[str, Any]:
-    if evidence.spread.outcomes.ndim > 1:
-        return jax.vmap(lambda one: _conclude(one, conditional))(evidence)
-    scoring, spread, terms = evidence.scoring, evidence.spread, evidence.terms()
+def _summarize(statistics: Statistics, conditional: bool) -> dict[str, Any]:
+    if statistics.estimates.outcomes.ndim > 1:
+        return jax.vmap(lambda one: _summarize(one, conditional))(statistics)
+    scoring, estimates, terms = statistics.scoring, statistics.estimates, statistics.terms()
     means = {name: scoring.mean(term) for name, term in terms.items()}
-    errors = standard_errors(*jax.lax.stop_gradient((evidence, terms)))
-    if spread.train_error is not None:
-        means["train_error"] = spread.train_error.value
+    errors = standard_errors(*jax.lax.stop_gradient((statistics, terms)))
+    if estimates.train_error is not None:
+        means["train_error"] = estimates.train_error.value
 
     if (rest := means.get("bias2_plus_noise")) is not None:  # negative only within an error
         is_bare = (rest < 0) & jnp.isnan(errors["bias2_plus_noise"])
         means["bias2_plus_noise"] = rest * jnp.where(is_bare, jnp.nan, 1)
 
-    centroid, truth = None if spread.centroid is None else spread.centroid.value, scoring.truth
+    centroid, truth = (
+        None if estimates.centroid is None else estimates.centroid.value,
+        scoring.truth,
+    )
     pointwise = {name: term.pointwise for name, term in terms.items()}
     if centroid is not None:
         pointwise |= {"centroid": centroid} | ({} if truth is None else {"bias": centroid - truth})
     pointwise = {name: jnp.where(scoring.weight > 0, v, jnp.nan) for name, v in pointwise.items()}
 
-    replicates = spread.outcomes.sum()
-    failed = replicates - evidence.survivors
+    replicates = estimates.outcomes.sum()
+    failed = replicates - statistics.survivors
     # A factor, since `where` would give a gradient of 0, which looks like an optimum.
-    void = (failed > 0) & ((evidence.survivors == 0) | (not conditional))
-    is_overstated = overstates_variance(evidence, terms) & ~void
+    void = (failed > 0) & ((statistics.survivors == 0) | (not conditional))
+    is_overstated = overstates_variance(statistics, terms) & ~void
     means, errors, pointwise = (
         {
             name: values * jnp.where(void | is_overstated & (name in _OF_RESAMPLES), jnp.nan, 1)
@@ -179,13 +182,13 @@ def _conclude(evidence: Evidence, conditional: bool) -> dict[str, Any]:
             ),
             "replicates": replicates,
             "failed": failed,
-            "heavy_tailed": spread.heavy_tailed & ~is_overstated,
+            "heavy_tailed": estimates.heavy_tailed & ~is_overstated,
             "_is_overstated": is_overstated,
         }
     )
 
 
-def conclude(evidence: Evidence, *, conditional: bool = False) -> Decomposition:
-    """The decomposition that `evidence` supports, with any leading axes that it has."""
-    figures = _conclude(evidence, conditional)
-    return Decomposition(**figures, _evidence=evidence, _conditional=conditional)
+def summarize(statistics: Statistics, *, conditional: bool = False) -> Decomposition:
+    """The decomposition that `statistics` supports, with any leading axes that it has."""
+    figures = _summarize(statistics, conditional)
+    return Decomposition(**figures, _statistics=statistics, _conditional=conditional)

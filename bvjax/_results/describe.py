@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from bvjax._core.arrays import is_traced
-from bvjax._core.families import Gaussian
-from bvjax._core.status import CAUSES
+from bvjax._base.arrays import is_traced
+from bvjax._base.status import CAUSES
+from bvjax._families.families import Gaussian
 from bvjax._host.messages import listing, warn
 from bvjax._host.tables import Table, plus_minus, with_error
 from bvjax._results.terms import Validation
@@ -120,7 +120,7 @@ def _shown_terms(result: Any) -> list[str]:
 def _title(result: Any) -> str:
     scoring, replicates = result.scoring, int(np.max(result.replicates))
     points = int(np.count_nonzero(np.atleast_2d(scoring.weight), axis=1).max())
-    noun = "folds" if isinstance(result._evidence, Validation) else "replicates"
+    noun = "folds" if isinstance(result._statistics, Validation) else "replicates"
     method = f"{replicates:,} {noun}" if replicates else "exact"
     return f"{loss_name(scoring.loss)} at {points:,} point{'s' * (points != 1)}, {method}"
 
@@ -135,7 +135,7 @@ def _failure_note(result: Any) -> str:
 
 
 def _causes(result: Any) -> str:
-    return causes(result._evidence.spread.outcomes)
+    return causes(result._statistics.estimates.outcomes)
 
 
 def causes(outcomes: Any) -> str:

@@ -3,47 +3,49 @@
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._core.arrays import SAFE
-from bvjax._core.blocks import norm
+from bvjax._base.arrays import SAFE
+from bvjax._base.pytree import evolve
+from bvjax._base.status import Status
 from bvjax._core.data import Data
-from bvjax._core.pytree import evolve
 from bvjax._core.resolution import is_rounded_away
-from bvjax._core.status import Status
-from bvjax._results.terms import Evidence, Term, Validation
+from bvjax._kernels.blocks import norm
+from bvjax._results.terms import Statistics, Term, Validation
 
 VARIANCES = ("variance", "variance_data", "variance_seed")
 _BIAS = 0.7  # of a bootstrap's variance, relative to it, for each unit of variance / total
 _MOST_DEPENDENCE = 2.5  # by which folds that share rows multiply a variance
 
 
-def standard_errors(evidence: Evidence, terms: dict[str, Term]) -> dict[str, Array]:
-    scoring, train_error = evidence.scoring, evidence.spread.train_error
+def standard_errors(statistics: Statistics, terms: dict[str, Term]) -> dict[str, Array]:
+    scoring, train_error = statistics.scoring, statistics.estimates.train_error
     means = {name: scoring.mean(term) for name, term in terms.items()}
     # First-order errors vanish with the bias, where the centroid's own error takes over.
     variance = means.get("variance", jnp.zeros(()))
-    floor = jnp.where(evidence.survivors > 0, 2**0.5 * variance / evidence.survivors, 0)
+    floor = jnp.where(statistics.survivors > 0, 2**0.5 * variance / statistics.survivors, 0)
     floors = dict.fromkeys(("bias2", "bias2_plus_noise", "variance"), floor)
     parts = {name: [scoring.standard_error(terms[name], floors.get(name, 0))] for name in terms}
     if train_error is not None:
         parts["train_error"] = [norm(train_error.errors)]
-    if isinstance(evidence, Validation):
-        _add_those_of_folds(parts, evidence, means["total"])
-    elif evidence.sample is not None:
-        _add_those_of_one_sample(parts, evidence, means)
-    if evidence.spread.centroid is not None and len(evidence.spread.centroid.errors):
+    if isinstance(statistics, Validation):
+        _add_those_of_folds(parts, statistics, means["total"])
+    elif statistics.sample is not None:
+        _add_those_of_one_sample(parts, statistics, means)
+    if statistics.estimates.centroid is not None and len(statistics.estimates.centroid.errors):
         for name in parts.keys() & {"bias2", "variance", "explainable"}:
-            parts[name].append(_rounding(evidence))
+            parts[name].append(_rounding(statistics))
     return {name: norm(jnp.stack(own)) for name, own in parts.items()}
 
 
-def paired_error(evidence: Evidence, difference: Term) -> Array:
+def paired_error(statistics: Statistics, difference: Term) -> Array:
     """Rows that train each other's fits are dependent, which at most doubles this variance."""
-    error = evidence.scoring.standard_error(difference)
-    return error * 2**0.5 if isinstance(evidence, Validation) else error
+    error = statistics.scoring.standard_error(difference)
+    return error * 2**0.5 if isinstance(statistics, Validation) else error
 
 
-def _add_those_of_folds(parts: dict[str, list[Array]], evidence: Evidence, total: Array) -> None:
-    if (train_error := evidence.spread.train_error) is not None:
+def _add_those_of_folds(
+    parts: dict[str, list[Array]], statistics: Statistics, total: Array
+) -> None:
+    if (train_error := statistics.estimates.train_error) is not None:
         # A row that is held out also trains the fits that score the others. That multiplies the
         # variance by about total / training error, and the training error is a sum on those rows.
         ratio, (error,) = jnp.where(total > 0, train_error.value / total, 1), parts["total"]
@@ -52,10 +54,10 @@ def _add_those_of_folds(parts: dict[str, list[Array]], evidence: Evidence, total
 
 
 def _add_those_of_one_sample(
-    parts: dict[str, list[Array]], evidence: Evidence, means: dict[str, Array]
+    parts: dict[str, list[Array]], statistics: Statistics, means: dict[str, Array]
 ) -> None:
     """The data that a bootstrap resamples is itself one draw."""
-    sample = evidence.sample
+    sample = statistics.sample
     assert sample is not None
     # A variance is skewed, so two errors reach as far as two on the log scale do, upward.
     scatter = jnp.expm1(2 * jnp.minimum(sample.relative_error, 1)) / 2
@@ -65,36 +67,36 @@ def _add_those_of_one_sample(
     for name in parts.keys() & set(VARIANCES):
         parts[name].append(relative * means[name])
     # The one fit's error is only on average the variance, and strays as a replicate's does.
-    luck = jnp.sqrt(evidence.survivors) * norm(evidence.replicates_total().errors)
+    luck = jnp.sqrt(statistics.survivors) * norm(statistics.replicates_total().errors)
     parts["bias2_plus_noise"] += [relative * means["variance"], luck]
-    if (train_error := evidence.spread.train_error) is not None:
+    if (train_error := statistics.estimates.train_error) is not None:
         # Resamples repeat rows, and so are fitted more closely than fresh data would be.
         parts["train_error"] += [sample.train_error_se, sample.train_error - train_error.value]
 
 
-def overstates_variance(evidence: Evidence, terms: dict[str, Term]) -> Array:
+def overstates_variance(statistics: Statistics, terms: dict[str, Term]) -> Array:
     """Whether resamples, which hold two thirds of the rows, are too unlike the data."""
-    if evidence.sample is None:
+    if statistics.sample is None:
         return jnp.array(False)
-    rest, scoring = terms["bias2_plus_noise"], evidence.scoring
+    rest, scoring = terms["bias2_plus_noise"], statistics.scoring
     is_impossible = scoring.mean(rest) < -2 * scoring.standard_error(rest)
     # An exact fit's variance is rounding, and so is its total.
-    is_impossible &= scoring.mean(terms["variance"]) > 1e4 * _rounding(evidence)
-    return is_impossible | evidence.sample.has_too_many_parameters
+    is_impossible &= scoring.mean(terms["variance"]) > 1e4 * _rounding(statistics)
+    return is_impossible | statistics.sample.has_too_many_parameters
 
 
-def unless_rounded_away(evidence: Evidence, data: Data) -> Evidence:
+def unless_rounded_away(statistics: Statistics, data: Data) -> Statistics:
     """With every replicate ILL_CONDITIONED, if the real `data` is too far from 0 for its noise."""
-    assert evidence.spread.train_error is not None
-    is_lost = is_rounded_away(evidence.scoring.loss, data, evidence.spread.train_error.value)
-    lost, outcomes = is_lost * evidence.survivors, evidence.spread.outcomes
+    assert statistics.estimates.train_error is not None
+    is_lost = is_rounded_away(statistics.scoring.loss, data, statistics.estimates.train_error.value)
+    lost, outcomes = is_lost * statistics.survivors, statistics.estimates.outcomes
     outcomes = outcomes.at[Status.OK].add(-lost).at[Status.ILL_CONDITIONED].add(lost)
-    return evolve(evidence, spread=evolve(evidence.spread, outcomes=outcomes))
+    return evolve(statistics, estimates=evolve(statistics.estimates, outcomes=outcomes))
 
 
-def _rounding(evidence: Evidence) -> Array:
+def _rounding(statistics: Statistics) -> Array:
     """The mean deviance that rounding the predictions adds."""
-    scoring, centroid = evidence.scoring, evidence.spread.centroid
+    scoring, centroid = statistics.scoring, statistics.estimates.centroid
     assert centroid is not None
     means = jnp.where(scoring.weight > 0, centroid.value, SAFE)
     return jnp.sum(scoring.share * scoring.loss.rounding(means))

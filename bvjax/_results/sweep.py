@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import is_traced
-from bvjax._core.compiling import minor_jit
-from bvjax._core.entry import entry_point
-from bvjax._core.pytree import brief, static
-from bvjax._core.status import FitError
+from bvjax._base.arrays import is_traced
+from bvjax._base.pytree import brief, static
+from bvjax._base.status import FitError
 from bvjax._host import extras
 from bvjax._host.tables import Table
+from bvjax._kernels.compiling import minor_jit
+from bvjax._kernels.entry import entry_point
 from bvjax._results import describe
 from bvjax._results.decomposition import Decomposition, Result
 from bvjax._results.errors import paired_error
-from bvjax._results.terms import Evidence, Term
+from bvjax._results.terms import Statistics, Term
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,7 +83,7 @@ class Sweep(Result):
 
     @entry_point
     def _against_best(self) -> tuple[Array, Array]:
-        return _paired(self._evidence, self.best_within, self._error)
+        return _paired(self._statistics, self.best_within, self._error)
 
     def __len__(self) -> int:
         return len(self._grid.settings)
@@ -148,15 +148,15 @@ def _pick(stacked: Decomposition, index: Array) -> Decomposition:
 
 
 @minor_jit
-def _paired(evidence: Evidence, best: Array, errors: Array) -> tuple[Array, Array]:
-    def error(one: Evidence) -> Term:
+def _paired(statistics: Statistics, best: Array, errors: Array) -> tuple[Array, Array]:
+    def error(one: Statistics) -> Term:
         terms = one.terms()
         return terms.get("explainable") or terms["total"]
 
-    def against(one: Evidence, difference: Term) -> tuple[Array, Array]:
+    def against(one: Statistics, difference: Term) -> tuple[Array, Array]:
         # The best was chosen from rounded means, among which a tie may hide a lesser difference.
         return jnp.maximum(one.scoring.mean(difference), 0), paired_error(one, difference)
 
-    terms = jax.vmap(error)(evidence)
-    found = jax.vmap(against)(evidence, terms - jax.tree.map(lambda leaf: leaf[best], terms))
+    terms = jax.vmap(error)(statistics)
+    found = jax.vmap(against)(statistics, terms - jax.tree.map(lambda leaf: leaf[best], terms))
     return jax.tree.map(lambda own: jnp.where((best < 0) | jnp.isnan(errors), jnp.nan, own), found)

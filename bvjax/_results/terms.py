@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from bvjax._core.arrays import SAFE, aligned, to_device
-from bvjax._core.blocks import dot, norm
+from bvjax._base.arrays import SAFE, aligned, to_device
+from bvjax._base.pytree import Pytree, evolve, static
+from bvjax._base.status import Status
 from bvjax._core.data import by_unit
-from bvjax._core.family import Family
-from bvjax._core.moments import Estimate, Spread
-from bvjax._core.pytree import Pytree, evolve, static
-from bvjax._core.status import Status
+from bvjax._core.moments import Estimate, Estimates
+from bvjax._families.family import Family
+from bvjax._kernels.blocks import dot, norm
 
 
 class Term(Pytree):
@@ -74,35 +74,35 @@ class Sample(Pytree):
     has_too_many_parameters: Array
 
 
-class Evidence(Pytree):
+class Statistics(Pytree):
     """All that a run found about one learner: enough to score any segment of the points.
 
     `reference` holds the deviances of the fit to the real data that the replicates resampled.
     """
 
     scoring: Scoring
-    spread: Spread
+    estimates: Estimates
     reference: Estimate | None = None
     sample: Sample | None = None
 
     @property
     def survivors(self) -> Array:
-        return self.spread.outcomes[Status.OK]
+        return self.estimates.outcomes[Status.OK]
 
     def terms(self) -> dict[str, Term]:
         """The terms that can be known, by name."""
-        scoring, spread = self.scoring, self.spread
-        assert spread.variance is not None
-        plug_in = self._term(spread.variance)
+        scoring, estimates = self.scoring, self.estimates
+        assert estimates.variance is not None
+        plug_in = self._term(estimates.variance)
         # Over R replicates the centroid is itself off by variance / R, which would count as bias².
         shortfall = (
             scoring.ddof / jnp.maximum(self.survivors - scoring.ddof, 0) if scoring.ddof else 0
         )
         correction = jax.tree.map(lambda values: values * shortfall, plug_in)
         terms = {"variance": plug_in + correction}
-        if spread.seed_variance is not None:
+        if estimates.seed_variance is not None:
             # Likewise, the centroid over S seeds holds 1 / S of their variance.
-            within = self._term(spread.seed_variance)
+            within = self._term(estimates.seed_variance)
             by_seed = jax.tree.map(
                 lambda values: values * scoring.seeds / (scoring.seeds - 1), within
             )
@@ -129,19 +129,19 @@ class Evidence(Pytree):
             terms["total"] = terms["bias2_plus_noise"] + terms["variance"]
         return terms
 
-    def within(self, weight: Array) -> "Evidence":
-        """The same evidence under other weights. The training error has no segments."""
-        spread = evolve(self.spread, train_error=None)
+    def within(self, weight: Array) -> "Statistics":
+        """The same statistics under other weights. The training error has no segments."""
+        estimates = evolve(self.estimates, train_error=None)
         if (sample := self.sample) is not None:
             # A segment's fit may rest on its own share of the training rows alone.
             share = weight.sum(axis=-1) / self.scoring.weight.sum(axis=-1)
             sample = evolve(sample, relative_error=sample.relative_error / jnp.sqrt(share))
         return evolve(
-            self, scoring=evolve(self.scoring, weight=weight), spread=spread, sample=sample
+            self, scoring=evolve(self.scoring, weight=weight), estimates=estimates, sample=sample
         )
 
-    def at_first(self, points: int) -> "Evidence":
-        """Concrete evidence without the later points, which must have no weight."""
+    def at_first(self, points: int) -> "Statistics":
+        """Concrete statistics without the later points, which must have no weight."""
 
         def cut(part: Any) -> Any:
             return to_device(jax.tree.map(lambda leaf: np.asarray(leaf)[..., :points], part))
@@ -149,32 +149,32 @@ class Evidence(Pytree):
         def with_cut(tree: Any, *names: str) -> Any:
             return evolve(tree, **{name: cut(getattr(tree, name)) for name in names})
 
-        spread = with_cut(self.spread, "centroid", "variance", "seed_variance")
+        estimates = with_cut(self.estimates, "centroid", "variance", "seed_variance")
         own = vars(self).keys() & {"scoring", "reference", "held_out"}
-        return with_cut(evolve(self, spread=spread), *own)
+        return with_cut(evolve(self, estimates=estimates), *own)
 
     def replicates_total(self) -> Term:
         """The replicates' own mean deviance from the outcomes."""
-        assert self.spread.variance is not None and self.scoring.y is not None
-        return self._term(self.spread.variance) + self._distance_to_centroid(self.scoring.y)
+        assert self.estimates.variance is not None and self.scoring.y is not None
+        return self._term(self.estimates.variance) + self._distance_to_centroid(self.scoring.y)
 
     def _term(self, estimate: Estimate) -> Term:
         return Term(estimate.value, dot(estimate.errors, self.scoring.share))
 
     def _distance_to_centroid(self, target: Array) -> Term:
-        target, centroid = self.scoring.safe(target), self.spread.centroid
+        target, centroid = self.scoring.safe(target), self.estimates.centroid
         assert centroid is not None
         slope = 2 * (centroid.value - target)  # of the deviance, in the natural parameter
         errors = dot(centroid.errors, self.scoring.share * slope)
         return Term(self.scoring.loss.unit_deviance(target, centroid.value), errors)
 
     def _fixed(self, pointwise: Array) -> Term:
-        assert self.spread.variance is not None
-        return Term(pointwise, jnp.zeros(len(self.spread.variance.errors)))
+        assert self.estimates.variance is not None
+        return Term(pointwise, jnp.zeros(len(self.estimates.variance.errors)))
 
 
-class Validation(Evidence):
-    """Evidence from folds: each row's held-out deviance, and nothing of where it comes from."""
+class Validation(Statistics):
+    """Statistics from folds: each row's held-out deviance, and nothing of where it comes from."""
 
     held_out: Estimate | None = None
 

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import is_traced
-from bvjax._core.pytree import Pytree, static
+from bvjax._base.arrays import is_traced
+from bvjax._base.pytree import Pytree, static
 from bvjax._host.tables import Table, Tabular, number
 
 

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from bvjax._core.backend import block_size
-from bvjax._core.blocks import Block, dot, fold_blocks, inner, once
+from bvjax._kernels.backend import block_size
+from bvjax._kernels.blocks import Block, dot, fold_blocks, inner, once
 from bvjax._solvers.problem import Problem
 
 _CELLS_PER_BLOCK = 2**17

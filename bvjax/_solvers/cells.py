@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from bvjax._core.blocks import dot, inner, sum_short_blocks
-from bvjax._core.pytree import Pytree, evolve, static
+from bvjax._base.pytree import Pytree, evolve, static
+from bvjax._kernels.blocks import dot, inner, sum_short_blocks
 from bvjax._solvers.columns import Columns, Inputs, Scaling, gram
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from bvjax._core.arrays import NON_NEGATIVE, finite_or_zero
-from bvjax._core.blocks import dot, inner, sum_short_blocks
-from bvjax._core.pytree import Pytree, evolve, static
+from bvjax._base.arrays import NON_NEGATIVE, finite_or_zero
+from bvjax._base.pytree import Pytree, evolve, static
+from bvjax._kernels.blocks import dot, inner, sum_short_blocks
 
 ROWS_PER_BLOCK = 4096
 _ROWS_TO_SAMPLE = 2**14
@@ -108,7 +108,7 @@ class Scaling(Pytree):
 
     centre: Float[Array, " p"]
     spread: Float[Array, " p"]
-    grain: Float[Array, " p"]  # the rounding that a column's stored values carry, in spreads
+    rounding: Float[Array, " p"]  # the rounding that a column's stored values carry, in spreads
     intercept: bool = static()
 
     @classmethod

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from bvjax._core.arrays import REAL
-from bvjax._core.blocks import sum_by_level
-from bvjax._core.pytree import Pytree
+from bvjax._base.arrays import REAL
+from bvjax._base.pytree import Pytree
+from bvjax._kernels.blocks import sum_by_level
 
 _MAX_ITERATIONS = 100
 

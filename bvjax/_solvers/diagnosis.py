@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._core.blocks import dot
+from bvjax._kernels.blocks import dot
 from bvjax._solvers import trust
 from bvjax._solvers.columns import Scaling
 from bvjax._solvers.objective import Objective
@@ -18,10 +18,10 @@ def is_last(objective: Objective, step: Step, eta: Array) -> Array:
     return (jnp.abs(step.move) <= tolerance).all() & ~step.is_partial
 
 
-def grainy(whitening: Array, weight: Array, scaling: Scaling) -> Array:
+def lost_in_rounding(whitening: Array, weight: Array, scaling: Scaling) -> Array:
     """The columns whose own part is hardly more than the rounding of their stored values."""
-    whitening = whitening[1 : 1 + len(scaling.grain)]
-    return trust.is_grainy(dot(scaling.grain**2, whitening**2), weight.sum())
+    whitening = whitening[1 : 1 + len(scaling.rounding)]
+    return trust.is_lost_in_rounding(dot(scaling.rounding**2, whitening**2), weight.sum())
 
 
 def cancelling(objective: Objective, step: Step, coef: Array, eta: Array) -> Array:
@@ -38,9 +38,9 @@ def resistance(objective: Objective, step: Step) -> Array:
     """
     if not objective.likelihood.is_unitless:
         return jnp.array(jnp.inf)
-    pull, move, size = objective.likelihood.pull(objective.y), step.move, jnp.abs(step.change)
-    gain = jnp.minimum(jnp.max(pull * move), 1)
-    from_rows = jnp.max(jnp.where(pull == 0, jnp.abs(move), -pull * move)) / gain
+    side, move, size = objective.likelihood.boundary(objective.y), step.move, jnp.abs(step.change)
+    gain = jnp.minimum(jnp.max(side * move), 1)
+    from_rows = jnp.max(jnp.where(side == 0, jnp.abs(move), -side * move)) / gain
     is_penalized = (objective.penalty.l2 > 0) | (objective.penalty.l1 > 0)
     from_penalty = jnp.where(is_penalized, size, 0).max() / jnp.minimum(gain, size.max())
     is_long = (gain > 0.01) & jnp.isfinite(size).all()

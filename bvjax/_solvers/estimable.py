@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from bvjax._core.blocks import dot
+from bvjax._kernels.blocks import dot
 from bvjax._solvers.hessian import Hessian, Inverse
 
 

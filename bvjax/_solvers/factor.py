@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from bvjax._core.arrays import aligned
-from bvjax._core.backend import unrolling
-from bvjax._core.blocks import dot, even_size
-from bvjax._core.pytree import Pytree
+from bvjax._base.arrays import aligned
+from bvjax._base.pytree import Pytree
+from bvjax._kernels.backend import unrolling
+from bvjax._kernels.blocks import dot, even_size
 
 # A pivot is rounding noise when it is within this many ulps of the terms that cancelled in it.
 _NOISE_ULPS = 256

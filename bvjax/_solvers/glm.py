@@ -9,16 +9,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from bvjax._core.backend import block_size
-from bvjax._core.blocks import flags, map_batched, vmap_axes
-from bvjax._core.pytree import evolve
-from bvjax._core.status import Status
+from bvjax._base.pytree import evolve
+from bvjax._base.status import Status
+from bvjax._kernels.backend import block_size
+from bvjax._kernels.blocks import flags, map_batched, vmap_axes
 from bvjax._solvers import quick, shared
 from bvjax._solvers.columns import Columns, Standardized
 from bvjax._solvers.hessian import Hessian, conjugate_gradients
 from bvjax._solvers.implicit import with_implicit_gradient
 from bvjax._solvers.newton import newton
-from bvjax._solvers.pilot import Pilot, pool
+from bvjax._solvers.pooled import PooledFit, pool
 from bvjax._solvers.problem import Problem, Solution
 
 _REPLICATES_PER_BLOCK = 128
@@ -26,13 +26,13 @@ _CELLS_PER_BLOCK = 2**18
 
 
 # What fits to one design under one penalty can share.
-HeadStart = tuple[Standardized, Pilot]
+WarmStart = tuple[Standardized, PooledFit]
 
 
-def _solve_alone(problem: Problem, head_start: HeadStart | None) -> Solution:
-    if head_start is None:
+def _solve_alone(problem: Problem, warm_start: WarmStart | None) -> Solution:
+    if warm_start is None:
         return newton(problem, problem.standardize())[0]
-    return newton(problem, head_start[0], head_start[1].solution)[0]
+    return newton(problem, warm_start[0], warm_start[1].solution)[0]
 
 
 _solve = custom_vmap(_solve_alone)
@@ -40,7 +40,7 @@ _solve = custom_vmap(_solve_alone)
 
 @_solve.def_vmap
 def _solve_batch(
-    size: int, batched: list[Any], problem: Problem, head_start: HeadStart | None
+    size: int, batched: list[Any], problem: Problem, warm_start: WarmStart | None
 ) -> tuple[Solution, Solution]:
     varies = batched[0]
     if any(jax.tree.leaves((varies.x, varies.penalty, batched[1]))):
@@ -48,30 +48,30 @@ def _solve_batch(
             problem.data.y.shape[-1] * (problem.x.dense.shape[-1] + 1)
         )
         solve_each = functools.partial(_solve_each, vmap_axes(batched))
-        solution = map_batched(solve_each, [problem, head_start], batched, most)
+        solution = map_batched(solve_each, [problem, warm_start], batched, most)
         return solution, flags(solution, True)
 
-    if head_start is None:
+    if warm_start is None:
         pooled = pool(problem, varies.data, size)
-        head_start = (design := pooled.standardize()), Pilot.of(pooled, design)
+        warm_start = (design := pooled.standardize()), PooledFit.of(pooled, design)
 
     def solve_block(block: Problem) -> Solution:
-        return shared.solve_batch(block, varies.data, *head_start)
+        return shared.solve_batch(block, varies.data, *warm_start)
 
     solution = map_batched(solve_block, problem, varies, block_size(_REPLICATES_PER_BLOCK))
     # One scaling for all keeps their predictions a single matrix product.
-    scaling = head_start[0].scaling
+    scaling = warm_start[0].scaling
     each = evolve(flags(solution, True), scaling=flags(scaling, False))
     return evolve(solution, scaling=scaling), each
 
 
 def _solve_each(axes: list[Any], block: list[Any]) -> Solution:
     """Fits that share no design. If any is not plainly sound, all get the careful method."""
-    (problem, head_start), carefully = (
+    (problem, warm_start), carefully = (
         block,
         functools.partial(jax.vmap(_solve_alone, axes), *block),
     )
-    if head_start is not None or problem.x.levels or problem.likelihood.has_edge:
+    if warm_start is not None or problem.x.levels or problem.likelihood.has_edge:
         return carefully()
     solution, is_sound = jax.vmap(quick.attempt, axes[:1])(problem)
     if not problem.method.is_careful:
@@ -80,13 +80,13 @@ def _solve_each(axes: list[Any], block: list[Any]) -> Solution:
 
 
 def _response(
-    problem: Problem, solution: Solution, head_start: HeadStart | None, change: Callable[..., Array]
+    problem: Problem, solution: Solution, warm_start: WarmStart | None, change: Callable[..., Array]
 ) -> Array:
     """−H⁻¹·dg on the active set. H is observed: Fisher's is right only for canonical links."""
     scaling, coef, size = solution.scaling, solution.coef, len(solution.aliased)
     active = problem.penalty.scaled(scaling).is_smooth_at(coef) & (solution.status == Status.OK)
     active = active.at[:size].min(~solution.aliased)
-    design = lax.stop_gradient(head_start[0] if head_start else Standardized.of(problem.x, scaling))
+    design = lax.stop_gradient(warm_start[0] if warm_start else Standardized.of(problem.x, scaling))
 
     def hessian_on(columns: Columns) -> Hessian:
         return lax.stop_gradient(problem.hessian(scaling, columns, coef))
@@ -97,18 +97,22 @@ def _response(
 
     def solve(_: Any, vector: Array) -> Array:
         vector = jnp.where(active, vector, 0)
-        if head_start is None or problem.x.levels or (guide := head_start[1].guide) is None:
+        if (
+            warm_start is None
+            or problem.x.levels
+            or (preconditioner := warm_start[1].preconditioner) is None
+        ):
             return by_own_hessian(vector)
 
         # As in the fit, the pooled Hessian spares each replicate its own.
         def by_pooled_hessian(vector: Array) -> Array:
             return conjugate_gradients(
                 hessian_on(design.dense).times,
-                lambda v: active * guide.factor.solve(active * v),
+                lambda v: active * preconditioner.factor.solve(active * v),
                 vector,
             )
 
-        return lax.cond(guide.is_clear, by_pooled_hessian, by_own_hessian, vector)
+        return lax.cond(preconditioner.is_clear, by_pooled_hessian, by_own_hessian, vector)
 
     def times_hessian(vector: Array) -> Array:
         return problem.hessian(scaling, scaling.columns(problem.x), coef).times(vector)
@@ -120,19 +124,19 @@ def _response(
 solve = with_implicit_gradient(_solve, _response)
 
 
-def rehearse(
-    problem: Problem, design: Standardized, earlier: Pilot | None
-) -> tuple[Solution, Pilot]:
+def init_warm_start(
+    problem: Problem, design: Standardized, earlier: PooledFit | None
+) -> tuple[Solution, PooledFit]:
     """Solve a problem, and keep what its replicates can borrow. `earlier` is a warm start."""
     guess = None if earlier is None else earlier.solution
-    pilot = Pilot.of(*lax.stop_gradient((problem, design, guess)))
-    return _adopt(problem, (design, pilot)), pilot
+    pooled_fit = PooledFit.of(*lax.stop_gradient((problem, design, guess)))
+    return _adopt(problem, (design, pooled_fit)), pooled_fit
 
 
-def blank_pilot(problem: Problem, design: Standardized) -> Pilot:
-    """One that counts as failed, so that a rehearsal from it starts cold."""
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(Pilot.of, problem, design))
+def blank_pooled_fit(problem: Problem, design: Standardized) -> PooledFit:
+    """One that counts as failed, so that a fit from it starts cold."""
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(PooledFit.of, problem, design))
     return evolve(blank, solution=evolve(blank.solution, status=jnp.int32(Status.INVALID)))
 
 
-_adopt = with_implicit_gradient(lambda _, head_start: head_start[1].solution, _response)
+_adopt = with_implicit_gradient(lambda _, warm_start: warm_start[1].solution, _response)

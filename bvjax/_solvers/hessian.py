@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from bvjax._core.blocks import dot
-from bvjax._core.pytree import Pytree, evolve
+from bvjax._base.pytree import Pytree, evolve
+from bvjax._kernels.blocks import dot
 from bvjax._solvers.columns import Columns, gram, moments_of
 from bvjax._solvers.factor import factorize
 from bvjax._solvers.trust import flatness
@@ -90,8 +90,10 @@ class Hessian(Pytree):
         zeros = jnp.zeros_like(self.weight), jnp.zeros_like(self.l2)
         return self.resolve(self.quadratic(*zeros), allowed, *zeros)
 
-    def quadratic(self, score: Array, pull: Array, directions: Array | None = None) -> Quadratic:
-        """The model whose gradient is Zᵀ·score + pull, from one reading of the data."""
+    def quadratic(
+        self, score: Array, of_penalty: Array, directions: Array | None = None
+    ) -> Quadratic:
+        """The model whose gradient is Zᵀ·score + of_penalty, from one reading of the data."""
         size, levels = self.columns.width, self.columns.levels
 
         def summand(columns: Columns, weight: Array, score: Array) -> list[Array]:
@@ -107,14 +109,16 @@ class Hessian(Pytree):
             sums = self.columns.sum_blocks(summand, self.weight, score)
         matrix, gradient, level_gradient, level_weight, *coupling = sums
         if directions is None:
-            matrix, gradient = matrix + jnp.diag(self.l2[:size]), gradient + pull[:size]
+            matrix, gradient = matrix + jnp.diag(self.l2[:size]), gradient + of_penalty[:size]
         else:
             matrix, gradient = (
                 matrix + gram(directions.T, self.l2),
-                gradient + dot(pull, directions),
+                gradient + dot(of_penalty, directions),
             )
         diagonal = jnp.concatenate([jnp.diagonal(matrix), level_weight + self.l2[size:]])
-        quadratic = Quadratic(directions, matrix, gradient, diagonal, level_gradient + pull[size:])
+        quadratic = Quadratic(
+            directions, matrix, gradient, diagonal, level_gradient + of_penalty[size:]
+        )
         return self._with_levels_following(quadratic, *coupling) if levels else quadratic
 
     def _with_levels_following(self, quadratic: Quadratic, coupling: Array) -> Quadratic:
@@ -132,7 +136,12 @@ class Hessian(Pytree):
         )
 
     def resolve(
-        self, first: Quadratic, allowed: Array, score: Array, pull: Array, may_reread: bool = True
+        self,
+        first: Quadratic,
+        allowed: Array,
+        score: Array,
+        of_penalty: Array,
+        may_reread: bool = True,
     ) -> Inverse:
         """Invert over the `allowed` columns, given the first reading of the data."""
         size, eps = len(allowed), jnp.finfo(score.dtype).eps
@@ -149,7 +158,7 @@ class Hessian(Pytree):
 
         def read_again(state: tuple[Array, Inverse]) -> tuple[Array, Inverse]:
             readings, last = state
-            quadratic = self.quadratic(score, pull, last.whitening)
+            quadratic = self.quadratic(score, of_penalty, last.whitening)
             inverse = factor(quadratic, last.kept, flatness() ** 2 * last.cancellation())
             return readings + 1, evolve(inverse, root=dot(last.root, inverse.root))
 

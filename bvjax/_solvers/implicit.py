@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._core import tangents
-from bvjax._core.pytree import evolve, select
-from bvjax._core.status import Status
+from bvjax._base.pytree import evolve, select
+from bvjax._base.status import Status
+from bvjax._kernels import tangents
 from bvjax._solvers.problem import Penalty, Problem, Solution
 
 Solver = Callable[[Problem, Any], Solution]

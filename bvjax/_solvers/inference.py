@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._core.blocks import dot
+from bvjax._kernels.blocks import dot
 from bvjax._solvers.hessian import Hessian, Inverse
 
 _PROBES = 32

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from bvjax._core.blocks import dot
+from bvjax._kernels.blocks import dot
 from bvjax._solvers.factor import factorize
 
 _SWEEPS_PER_ROUND = 5
@@ -31,7 +31,7 @@ def sweep(matrix: Array, l1: Array, point: Array, gradient: Array, count: Array 
     return lax.fori_loop(jnp.int32(0), jnp.int32(count * len(l1)), update, (point, gradient))[0]
 
 
-def room(l1: Array, point: Array, direction: Array) -> Array:
+def distance_to_zero(l1: Array, point: Array, direction: Array) -> Array:
     """How far along `direction` each priced coordinate reaches 0."""
     return jnp.where((l1 > 0) & (direction * jnp.sign(point) < 0), -point / direction, jnp.inf)
 
@@ -57,7 +57,7 @@ def minimize(matrix: Array, l1: Array, start: Array, gradient: Array) -> Array:
         slope = gradient_at(point) + price * signs
         direction = -factorize(matrix, active, damping / 2).solve(slope)
 
-        zeros_at = room(l1, point, direction)
+        zeros_at = distance_to_zero(l1, point, direction)
         lengths = jnp.append(jnp.minimum(zeros_at.min(), 1), 0.25 ** jnp.arange(4))[:, None]
         moves = jnp.where(zeros_at[None] <= lengths, -point, lengths * direction[None])
         changes = jnp.sum(moves * (slope[None] + dot(moves, matrix) / 2), axis=1)

@@ -9,11 +9,11 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Float
 
-from bvjax._core.backend import block_size, is_cpu
-from bvjax._core.blocks import dot, in_any_replicate, map_blocks, once, vmap_axes
-from bvjax._core.pytree import Pytree
-from bvjax._core.sorting import argsort
-from bvjax._core.tangents import change_in, moving
+from bvjax._base.pytree import Pytree
+from bvjax._kernels.backend import batch_size, block_size
+from bvjax._kernels.blocks import dot, in_any_replicate, map_blocks, once, vmap_axes
+from bvjax._kernels.sorting import argsort
+from bvjax._kernels.tangents import change_in, moving
 from bvjax._solvers import polynomial
 
 _PAIRS_PER_BLOCK = 2**16
@@ -78,7 +78,7 @@ def smooth(degree: int, rows: _Rows, queries: _Queries) -> Array:
             on_one_design = functools.partial(_smooth, degree, is_shared=True)
             return jax.vmap(on_one_design, vmap_axes(batched))(*arguments), True
 
-        if not is_cpu():  # where a loop with branches would cost more than care does
+        if batch_size(on_cpu=1) is None:  # a loop with branches would cost more than care does
             each = jax.vmap(functools.partial(_carefully, degree, size), vmap_axes(batched))
             return each(*arguments), True
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from bvjax._core.pytree import select
-from bvjax._core.status import Status
+from bvjax._base.pytree import select
+from bvjax._base.status import Status
 from bvjax._solvers import diagnosis, estimable
 from bvjax._solvers.columns import Scaling, Standardized
 from bvjax._solvers.hessian import Hessian
@@ -102,7 +102,9 @@ def _iterate(objective: Objective, scaling: Scaling, state: _State) -> _State:
     kept = state.kept & ~aliased.at[0].min(not scaling.intercept)
     is_free = aliased.at[0].set(False)
     lost = kept & step.dependent & (step.is_settled | is_first)
-    lost |= is_first & diagnosis.grainy(step.inverse.whitening, step.hessian.weight, scaling)
+    lost |= is_first & diagnosis.lost_in_rounding(
+        step.inverse.whitening, step.hessian.weight, scaling
+    )
     is_stuck = lost.any() | ~jnp.isfinite(step.change).all()
     converged = diagnosis.is_last(objective, step, eta) & ~is_stuck
 

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from bvjax._core.links import Likelihood
-from bvjax._core.pytree import Pytree, static
+from bvjax._base.pytree import Pytree, static
+from bvjax._families.links import Likelihood
 from bvjax._solvers.columns import Columns, Standardized
 from bvjax._solvers.problem import Method, Penalty, Problem
 
@@ -58,7 +58,7 @@ class Objective(Pytree):
             # Outlying rows, which have come far, may go far, and any row may run toward its bound.
             fitted = eta - self.offset
             room = _LONGEST_STEP + jnp.abs(fitted - self.mean(fitted))
-            harmless = self.likelihood.pull(self.y) * move > 0
+            harmless = self.likelihood.boundary(self.y) * move > 0
             longest /= jnp.max(jnp.where(harmless, 0, jnp.abs(move) / room), initial=1)
         # Near the optimum the objective is flat to within its rounding.
         ceiling = value + jnp.sqrt(jnp.finfo(move.dtype).eps) * 0.1 * value

@@ -12,11 +12,11 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Bool, Float
 
-from bvjax._core.arrays import REAL
-from bvjax._core.backend import block_size
-from bvjax._core.blocks import dot, flags, map_batched, once, total, weighted_mean
-from bvjax._core.pytree import Pytree, evolve
-from bvjax._core.tangents import change_in, moving
+from bvjax._base.arrays import REAL
+from bvjax._base.pytree import Pytree, evolve
+from bvjax._kernels.backend import block_size
+from bvjax._kernels.blocks import dot, flags, map_batched, once, total, weighted_mean
+from bvjax._kernels.tangents import change_in, moving
 
 _CELLS_PER_BLOCK = 2**13
 _MOST_SLIP = 0.02  # of a fitted value, in standard deviations of y

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from bvjax._core.arrays import NON_NEGATIVE, SAFE
+from bvjax._base.arrays import NON_NEGATIVE, SAFE
+from bvjax._base.pytree import Pytree, evolve, static
+from bvjax._base.status import Status
 from bvjax._core.data import Data
-from bvjax._core.links import Likelihood
-from bvjax._core.pytree import Pytree, evolve, static
-from bvjax._core.status import Status
+from bvjax._families.links import Likelihood
 from bvjax._solvers.columns import Columns, Inputs, Scaling, Standardized
 from bvjax._solvers.hessian import Hessian
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from bvjax._core.blocks import dot, in_any_replicate
-from bvjax._core.pytree import evolve
-from bvjax._core.status import Status
+from bvjax._base.pytree import evolve
+from bvjax._base.status import Status
+from bvjax._kernels.blocks import dot, in_any_replicate
 from bvjax._solvers import diagnosis
 from bvjax._solvers.columns import Inputs, Scaling, Standardized, gram
 from bvjax._solvers.factor import Factor, factorize
@@ -88,7 +88,7 @@ def attempt(problem: Problem) -> tuple[Solution, Array]:
     end = lax.while_loop(goes_on, advance, _State(coef, eta, factor, error, error, jnp.int32(0)))
 
     curvature = objective.weight * likelihood.expected_curvature(end.eta)
-    is_grainy = diagnosis.grainy(end.factor.whitening, curvature, scaling).any()
+    is_lost_in_rounding = diagnosis.lost_in_rounding(end.factor.whitening, curvature, scaling).any()
     diagnosed = ~kept, jnp.zeros_like(kept), end.iterations, jnp.int32(Status.OK)
     fit = Solution(end.coef, scaling, *diagnosed, jnp.zeros_like(end.coef))
-    return fit, (end.error <= 1) & ~is_grainy
+    return fit, (end.error <= 1) & ~is_lost_in_rounding

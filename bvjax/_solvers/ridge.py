@@ -4,24 +4,22 @@ So under `jax.vmap` one decomposition serves every penalty, and on a fixed desig
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import sequential_vmap
 from jaxtyping import Float
 
-from bvjax._core.arrays import finite_or_zero
-from bvjax._core.backend import is_cpu
-from bvjax._core.blocks import dot, weighted_mean
-from bvjax._core.pytree import Pytree, evolve
-from bvjax._core.status import Status
+from bvjax._base.arrays import finite_or_zero
+from bvjax._base.pytree import Pytree, evolve
+from bvjax._base.status import Status
+from bvjax._kernels import linalg
+from bvjax._kernels.blocks import dot, weighted_mean
 from bvjax._solvers import estimable
 from bvjax._solvers.columns import Scaling
 from bvjax._solvers.hessian import Hessian
 from bvjax._solvers.implicit import with_implicit_gradient
 from bvjax._solvers.problem import Penalty, Problem, Solution
-from bvjax._solvers.trust import flatness, is_cancelling, is_grainy
+from bvjax._solvers.trust import flatness, is_cancelling, is_lost_in_rounding
 
 # Larger designs go through XᵀWX, which replicates with their own weights can compute together.
 _MOST_CELLS_TO_DECOMPOSE = 2**14
@@ -101,19 +99,9 @@ def _svd(matrix: Array, sizes: Array) -> tuple[Array, Array, Array, Array]:
 
     With the largest columns first, it stays accurate however their squared `sizes` differ.
     """
-
-    def svd(matrix: Array, algorithm: Any = None) -> Any:
-        return tuple(lax.linalg.svd(matrix, full_matrices=False, algorithm=algorithm))
-
-    # One at a time, since batched LAPACK calls that overlap can deadlock.
-    @sequential_vmap
-    def on_cpu(matrix: Array, is_even: Array) -> Any:
-        # The faster method loses small values beside large ones.
-        return lax.cond(is_even, svd, lambda m: svd(m, lax.linalg.SvdAlgorithm.QR), matrix)
-
     order = jnp.argsort(-sizes)
     is_even = sizes.max(initial=0) < 1e3 * jnp.where(sizes > 0, sizes, jnp.inf).min(initial=jnp.inf)
-    u, values, vt = on_cpu(matrix[:, order], is_even) if is_cpu() else svd(matrix[:, order])
+    u, values, vt = linalg.svd(matrix[:, order], is_even)
     vt, eps = vt[:, jnp.argsort(order)], jnp.finfo(sizes.dtype).eps
     own = dot(vt**2, sizes)
     noise = flatness() ** 2 * own + 16 * eps**2 * jnp.where(is_even, sizes.sum(), len(sizes) * own)
@@ -174,11 +162,11 @@ def _untrusted(
     rounding = eps**0.7 * jnp.sqrt((variation + terms.sum()) * (spectrum.diagonal + penalty))
     off = ~(jnp.abs(gradient) <= rounding)
     gains = spectrum.gains(penalty)
-    if len(problem.data) > len(coef):  # a direction that seems flat may be lost in the grain
+    if len(problem.data) > len(coef):  # a direction that seems flat may be lost in rounding
         gains = jnp.where((gains == 0) & (spectrum.noise > 0), 1e-3 / spectrum.noise, gains)
     variances = dot(gains, spectrum.vt**2)
-    grainy = is_grainy(scaling.grain**2 * variances, spectrum.total_weight)
-    return off | jnp.append(False, grainy | is_cancelling(terms[1:], variation))
+    lost_in_rounding = is_lost_in_rounding(scaling.rounding**2 * variances, spectrum.total_weight)
+    return off | jnp.append(False, lost_in_rounding | is_cancelling(terms[1:], variation))
 
 
 def _response(
@@ -187,7 +175,7 @@ def _response(
     scaling, coef = solution.scaling, solution.coef
     penalty = lax.stop_gradient(_penalty(problem))
     if spectrum.is_wide:
-        return change(lambda own: _by_rows(spectrum, own) + _pull_of_absent(spectrum, coef, own))
+        return change(lambda own: _by_rows(spectrum, own) + _effect_of_absent(spectrum, coef, own))
 
     def curvature(problem: Problem, vector: Array) -> Array:
         return _without_outcomes(problem).gradient(scaling, vector)
@@ -229,17 +217,17 @@ def _by_rows(spectrum: _Spectrum, problem: Problem) -> Array:
     return jnp.append(mean[0] - dot(mean[1:], slopes), slopes)
 
 
-def _pull_of_absent(spectrum: _Spectrum, coef: Array, problem: Problem) -> Array:
+def _effect_of_absent(spectrum: _Spectrum, coef: Array, problem: Problem) -> Array:
     """0, with the derivative in the weights that are 0, which `_by_rows` cannot see."""
     weight, penalty = problem.data.prior_weight, lax.stop_gradient(_penalty(problem))
     absent = evolve(problem.data, prior_weight=jnp.where(weight == 0, weight, 0))
     unpenalized = evolve(problem, data=absent, penalty=Penalty(0 * coef[1:], 0 * coef[1:]))
-    pull = unpenalized.gradient(spectrum.scaling, coef)
+    gradient = unpenalized.gradient(spectrum.scaling, coef)
     # Outside the span of the rows, only the penalty resists.
-    outside = pull[1:] - spectrum.mean * pull[0]
+    outside = gradient[1:] - spectrum.mean * gradient[0]
     outside -= dot(dot(spectrum.vt, outside), spectrum.vt)
     give = jnp.where(spectrum.is_limit(penalty), 0, 1 / penalty)
-    return -spectrum.solve(penalty, pull) - spectrum.with_level(jnp.zeros(()), give * outside)
+    return -spectrum.solve(penalty, gradient) - spectrum.with_level(jnp.zeros(()), give * outside)
 
 
 def _without_outcomes(problem: Problem) -> Problem:

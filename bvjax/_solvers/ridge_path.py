@@ -9,15 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import sequential_vmap
 from jaxtyping import Float
 
-from bvjax._core import tangents
-from bvjax._core.arrays import NON_NEGATIVE, finite_or_zero
-from bvjax._core.backend import is_cpu
-from bvjax._core.blocks import dot, in_any_replicate, inner, weighted_mean
-from bvjax._core.pytree import evolve
-from bvjax._core.status import Status
+from bvjax._base.arrays import NON_NEGATIVE, finite_or_zero
+from bvjax._base.pytree import evolve
+from bvjax._base.status import Status
+from bvjax._kernels import linalg, tangents
+from bvjax._kernels.blocks import dot, in_any_replicate, inner, weighted_mean
 from bvjax._solvers import ridge, trust
 from bvjax._solvers.columns import Columns, gram
 from bvjax._solvers.problem import Problem, Solution
@@ -70,12 +68,15 @@ def _by_gram(problem: Problem, penalties: Array) -> tuple[Path, Array]:
     def moments(columns: Columns, weight: Array, score: Array) -> tuple[Array, Array]:
         return gram(columns.z, weight), dot(columns.z, score)  # apart, outcomes can share the first
 
-    matrix, pull = scaling.columns(problem.x).sum_blocks(moments, weight, weight * (target - level))
+    matrix, moment = scaling.columns(problem.x).sum_blocks(
+        moments, weight, weight * (target - level)
+    )
     mean = matrix[0, 1:] / total
-    eigh: Any = functools.partial(lax.linalg.eigh, symmetrize_input=False)
-    eigh = sequential_vmap(eigh) if is_cpu() else eigh  # batched LAPACK calls can deadlock
-    vectors, values = eigh(finite_or_zero(matrix[1:, 1:] - mean[:, None] * matrix[:1, 1:]))
-    along, gains = dot(pull[1:] - mean * pull[0], vectors), 1 / (values[None] + penalties[:, None])
+    vectors, values = linalg.eigh(finite_or_zero(matrix[1:, 1:] - mean[:, None] * matrix[:1, 1:]))
+    along, gains = (
+        dot(moment[1:] - mean * moment[0], vectors),
+        1 / (values[None] + penalties[:, None]),
+    )
     slopes = inner(gains * along[None], vectors)
     coef = jnp.column_stack([level - dot(slopes, mean), slopes])
     squares = variation - dot(gains * (2 - values[None] * gains), along**2)
@@ -85,7 +86,7 @@ def _by_gram(problem: Problem, penalties: Array) -> tuple[Path, Array]:
     is_sound = problem.is_valid() & NON_NEGATIVE.holds(penalties).all()
     is_sound &= values[0] + penalties.min() > least * jnp.diagonal(matrix)[1:].max()
     is_sound &= (squares > least * variation).all()
-    is_sound &= ~trust.is_grainy(scaling.grain**2 * variances, total).any()
+    is_sound &= ~trust.is_lost_in_rounding(scaling.rounding**2 * variances, total).any()
     none, ones = jnp.zeros_like(coef, bool), jnp.ones(len(coef), jnp.int32)
     return (
         Solution(

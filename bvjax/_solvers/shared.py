@@ -17,15 +17,15 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from bvjax._core.arrays import finite_or_zero
-from bvjax._core.blocks import dot, total, vmap_axes
+from bvjax._base.arrays import finite_or_zero
+from bvjax._base.pytree import evolve
 from bvjax._core.data import Data
-from bvjax._core.pytree import evolve
+from bvjax._kernels.blocks import dot, total, vmap_axes
 from bvjax._solvers import lasso
 from bvjax._solvers.batch_gradient import batch_gradient
 from bvjax._solvers.columns import Standardized
 from bvjax._solvers.newton import newton
-from bvjax._solvers.pilot import LEAST_CURVATURE, Guide, Pilot
+from bvjax._solvers.pooled import LEAST_CURVATURE, PooledFit, Preconditioner
 from bvjax._solvers.problem import Penalty, Problem, Solution
 
 _MAX_PASSES = 24
@@ -43,26 +43,28 @@ class _Search(NamedTuple):
     passes: Int[Array, ""]
 
 
-def solve_batch(problem: Problem, varies: Data, design: Standardized, pilot: Pilot) -> Solution:
+def solve_batch(
+    problem: Problem, varies: Data, design: Standardized, pooled_fit: PooledFit
+) -> Solution:
     """Solve a batch whose leaves have a leading axis where `varies`. Its scaling is left out."""
     is_valid = functools.partial(Data.is_valid, family=problem.likelihood.family, with_x=False)
     eligible = jax.vmap(is_valid, [vmap_axes(varies)])(problem.data)
 
     def solve_one(index: Array) -> Solution:
         rows = jax.tree.map(lambda leaf, each: leaf[index] if each else leaf, problem.data, varies)
-        guess = pilot.solution if design.columns.levels else None
+        guess = pooled_fit.solution if design.columns.levels else None
         return evolve(newton(evolve(problem, data=rows), design, guess)[0], scaling=None)
 
-    if (guide := pilot.guide) is None:
+    if (preconditioner := pooled_fit.preconditioner) is None:
         return lax.map(solve_one, jnp.arange(len(eligible)))
     penalty = problem.penalty.scaled(design.scaling)
-    eligible &= guide.is_clear & ~(penalty.l1.any() & bool(design.columns.levels))
+    eligible &= preconditioner.is_clear & ~(penalty.l1.any() & bool(design.columns.levels))
     if varies.prior_weight or varies.count:
-        eligible &= guide.holds_for(problem.data, penalty.l2[: design.dense.width])
+        eligible &= preconditioner.holds_for(problem.data, penalty.l2[: design.dense.width])
 
     standardized = evolve(problem, data=evolve(problem.data, x=design.dense), penalty=penalty)
-    end = _search(standardized, pilot.solution.coef, guide, eligible)
-    each = evolve(pilot.solution, coef=None, scaling=None, iterations=end.passes)
+    end = _search(standardized, pooled_fit.solution.coef, preconditioner, eligible)
+    each = evolve(pooled_fit.solution, coef=None, scaling=None, iterations=end.passes)
     each = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(eligible), *leaf.shape)), each)
     fits, pending = evolve(each, coef=end.coef.T), ~(end.error <= 1)
     if not problem.method.is_careful:
@@ -70,21 +72,31 @@ def solve_batch(problem: Problem, varies: Data, design: Standardized, pilot: Pil
     return _replace_where(pending, solve_one, fits)
 
 
-def _search(problem: Problem, start: Array, guide: Guide, eligible: Array) -> _Search:
-    whitening, root, size = guide.factor.whitening, guide.factor.root, len(guide.matrix)
-    diagonal = jnp.abs(jnp.diagonal(guide.matrix))
+def _search(
+    problem: Problem, start: Array, preconditioner: Preconditioner, eligible: Array
+) -> _Search:
+    whitening, root, size = (
+        preconditioner.factor.whitening,
+        preconditioner.factor.root,
+        len(preconditioner.matrix),
+    )
+    diagonal = jnp.abs(jnp.diagonal(preconditioner.matrix))
     # How much rounding in the gradient grows in a step.
     gain = jnp.sqrt(dot(diagonal, whitening**2).max())
 
     def advance(search: _Search, dtype: DTypeLike, accuracy: float) -> _Search:
         gradient, level_curvature = batch_gradient(problem, search.coef, dtype)
-        smoothly = functools.partial(_quasi_newton_step, search, gradient, guide.directions)
+        smoothly = functools.partial(
+            _quasi_newton_step, search, gradient, preconditioner.directions
+        )
         if len(level_curvature):
             moved, distance = _with_level_steps(
                 *smoothly(), gradient[size:], level_curvature, problem
             )
         elif problem.method.has_l1:
-            by_lasso = functools.partial(_proximal_step, search, gradient, guide, problem.penalty)
+            by_lasso = functools.partial(
+                _proximal_step, search, gradient, preconditioner, problem.penalty
+            )
             moved, distance = lax.cond(problem.penalty.l1.any(), by_lasso, smoothly)
         else:
             moved, distance = smoothly()
@@ -129,16 +141,16 @@ def _with_level_steps(
 
 
 def _proximal_step(
-    search: _Search, gradient: Array, guide: Guide, penalty: Penalty
+    search: _Search, gradient: Array, preconditioner: Preconditioner, penalty: Penalty
 ) -> tuple[_Search, Array]:
     """With `l1`: coordinate descent on the pooled Hessian, and the distance that was left."""
-    l1 = jnp.where(guide.factor.clear, penalty.l1, jnp.inf)
-    coef = lasso.sweep(guide.matrix, l1, search.coef, gradient, _SWEEPS_PER_PASS)
+    l1 = jnp.where(preconditioner.factor.clear, penalty.l1, jnp.inf)
+    coef = lasso.sweep(preconditioner.matrix, l1, search.coef, gradient, _SWEEPS_PER_PASS)
     # The least subgradient, unlike a step, is not small merely because descent is slow.
     price = penalty.l1[:, None]
     at_zero = gradient - jnp.clip(gradient, -price, price)
     least = jnp.where(search.coef == 0, at_zero, gradient + price * jnp.sign(search.coef))
-    return search._replace(coef=coef), _norm(dot(guide.factor.whitening.T, least))
+    return search._replace(coef=coef), _norm(dot(preconditioner.factor.whitening.T, least))
 
 
 def _quasi_newton_step(search: _Search, gradient: Array, whitening: Array) -> tuple[_Search, Array]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from bvjax._core.blocks import dot
+from bvjax._kernels.blocks import dot
 from bvjax._solvers import lasso
 from bvjax._solvers.hessian import Hessian, Inverse, Quadratic
 from bvjax._solvers.objective import Objective
@@ -29,13 +29,19 @@ def newton_step(objective: Objective, coef: Array, eta: Array, kept: Array, fish
     if not likelihood.is_canonical:
         curvature = jnp.where(fisher, curvature, likelihood.observed_curvature(objective.y, eta))
     hessian = Hessian(objective.columns, objective.weight * curvature, penalty.l2)
-    score, pull = objective.weight * likelihood.score(objective.y, eta), penalty.gradient(coef)
+    score, of_penalty = (
+        objective.weight * likelihood.score(objective.y, eta),
+        penalty.gradient(coef),
+    )
 
-    quadratic, active = hessian.quadratic(score, pull), kept & penalty.is_smooth_at(coef)[:size]
-    inverse = hessian.resolve(quadratic, active, score, pull, objective.method.is_careful)
+    quadratic, active = (
+        hessian.quadratic(score, of_penalty),
+        kept & penalty.is_smooth_at(coef)[:size],
+    )
+    inverse = hessian.resolve(quadratic, active, score, of_penalty, objective.method.is_careful)
     change = quadratic.step(jnp.zeros(size)) - dot(inverse.whitening, inverse.gradient)
     if not hessian.inverts_exactly:
-        left = objective.columns.sums(score) + pull + hessian.times(change)
+        left = objective.columns.sums(score) + of_penalty + hessian.times(change)
         change -= hessian.solve(inverse, left)
 
     l1, dependent = penalty.l1[:size], (active & ~inverse.kept) | inverse.doubtful
@@ -63,7 +69,7 @@ def _with_lasso(
     # Along a flat direction the penalty can fall, though η does not move.
     is_rough |= dot(l1, jnp.abs(best)) < dot(l1, jnp.abs(coef)) * (1 - 8 * jnp.sqrt(eps))
 
-    zeros_at = lasso.room(l1, coef, smooth[:size])
+    zeros_at = lasso.distance_to_zero(l1, coef, smooth[:size])
     length = jnp.minimum(zeros_at.min(), 1)
     smooth *= length
     smooth = smooth.at[:size].set(jnp.where(zeros_at <= length, -coef, smooth[:size]))

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from bvjax._core.arrays import SAFE
-from bvjax._core.blocks import once, running_sum
-from bvjax._core.families import Gaussian
-from bvjax._core.family import Family
-from bvjax._core.pytree import Pytree, static
+from bvjax._base.arrays import SAFE
+from bvjax._base.pytree import Pytree, static
+from bvjax._families.families import Gaussian
+from bvjax._families.family import Family
+from bvjax._kernels.blocks import once, running_sum
 
 
 class Splits(Pytree):

@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._core.arrays import float_type
+from bvjax._base.arrays import float_type
 
 MOST_ROUNDING = 1e-3  # of η, as a share of what a fit can explain
-_MOST_GRAIN = 0.03  # as a share of the part of a column that others do not explain
+_MOST_STORED_ROUNDING = 0.03  # as a share of the part of a column that others do not explain
 
 
 def flatness() -> float:
@@ -14,9 +14,9 @@ def flatness() -> float:
     return max(4 * float(jnp.finfo(float_type()).eps), 1e-12)
 
 
-def is_grainy(whitened_grain: Array, total_weight: Array) -> Array:
+def is_lost_in_rounding(whitened_rounding: Array, total_weight: Array) -> Array:
     """Whether a direction is hardly more than the rounding of stored values, given its square."""
-    return whitened_grain * total_weight > _MOST_GRAIN**2
+    return whitened_rounding * total_weight > _MOST_STORED_ROUNDING**2
 
 
 def is_cancelling(terms: Array, variation: Array) -> Array:

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import is_traced, to_device
-from bvjax._core.bits import fold_in
+from bvjax._base.arrays import is_traced, to_device
+from bvjax._base.pytree import evolve, static
 from bvjax._core.data import Data, as_data
 from bvjax._core.layout import Layout
-from bvjax._core.pytree import evolve, static
-from bvjax._core.samplers import multinomial
-from bvjax._sources.source import Resampling, Source, Study
+from bvjax._families.samplers import multinomial
+from bvjax._kernels.bits import fold_in
+from bvjax._sources.source import Resampling, Sampler, Source
 
 
 class Bootstrap(Source):
@@ -25,13 +25,13 @@ class Bootstrap(Source):
         Layout.of_data(as_data(data, "data")).accept_data(test, "test")
         self._set(data=data, test=test)
 
-    def study(self, key: Array) -> Study:
+    def sampler(self, key: Array) -> Sampler:
         data = self.data
         test, most = self.test.scrubbed(), _most_rows(data)
         if data.groups is None and not is_traced(data.weight) and np.asarray(data.weight).all():
-            return _BootstrapStudy(test, data, None, np.int32(len(data)), most)
+            return _BootstrapSampler(test, data, None, np.int32(len(data)), most)
         units = data.units()
-        return _BootstrapStudy(test, data, jnp.asarray(units), units.max() + 1, most)
+        return _BootstrapSampler(test, data, jnp.asarray(units), units.max() + 1, most)
 
 
 def _most_rows(data: Data) -> int:
@@ -41,7 +41,7 @@ def _most_rows(data: Data) -> int:
     return int(sizes.sum() + 4 * sizes.std() * len(sizes) ** 0.5)
 
 
-class _BootstrapStudy(Resampling):
+class _BootstrapSampler(Resampling):
     units: Array | None  # what each row is drawn with, or −1; by default each row on its own
     draws: Any  # how many units there are
     most_rows: int | None = static()

@@ -4,25 +4,25 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._core.arrays import (
+from bvjax._base.arrays import (
     NON_NEGATIVE,
     Numbers,
     as_scalar,
     is_traced,
     require,
 )
+from bvjax._base.pytree import evolve
+from bvjax._base.status import Status
 from bvjax._core.data import Data
 from bvjax._core.design import Points, as_design_or_points
-from bvjax._core.entry import entry_point
-from bvjax._core.families import PowerFamily
-from bvjax._core.family import Family
 from bvjax._core.functions import as_fitted
 from bvjax._core.model import Model
-from bvjax._core.pytree import evolve
-from bvjax._core.status import Status
+from bvjax._families.families import PowerFamily
+from bvjax._families.family import Family
+from bvjax._kernels.entry import entry_point
 from bvjax._sources.outcomes import Outcomes, ResampledRatios
-from bvjax._sources.simulated import SimulatedStudy
-from bvjax._sources.source import Source, Study
+from bvjax._sources.simulated import SimulatedSampler
+from bvjax._sources.source import Sampler, Source
 
 
 class FittedSimulation(Source):
@@ -73,7 +73,7 @@ class FittedSimulation(Source):
     def loss(self) -> Family:
         return self.model.family
 
-    def study(self, key: Array) -> Study:
+    def sampler(self, key: Array) -> Sampler:
         design = _with_means(self.model, self.data)
         test = design if self.test is None else _with_means(self.model, self.test)
         outcomes = self._outcomes()
@@ -82,9 +82,11 @@ class FittedSimulation(Source):
             self.loss.require_scale(outcomes.dispersion, rows.weight)
         if self.x is not None:
             design = test = evolve(design, x=self.x, column_names=None)
-        study = SimulatedStudy(test.scrubbed(), design, outcomes, None, None, True, test is design)
+        sampler = SimulatedSampler(
+            test.scrubbed(), design, outcomes, None, None, True, test is design
+        )
         # A fit without residuals has a dispersion that is itself rounding.
-        return study if self.dispersion is None else study.resolved()
+        return sampler if self.dispersion is None else sampler.resolved()
 
     def _outcomes(self) -> Outcomes:
         family = self.model.family

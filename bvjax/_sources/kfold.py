@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from bvjax._core.arrays import SAFE, as_count, is_traced, to_device
-from bvjax._core.bits import draw_lots
+from bvjax._base.arrays import SAFE, as_count, is_traced, to_device
+from bvjax._base.pytree import evolve, static
 from bvjax._core.data import Data, as_data
-from bvjax._core.family import Family
-from bvjax._core.pytree import evolve, static
 from bvjax._core.ties import merge_ties, weight_and_mean, weighted
-from bvjax._sources.source import Resampling, Source, Study
+from bvjax._families.family import Family
+from bvjax._kernels.bits import draw_lots
+from bvjax._sources.source import Resampling, Sampler, Source
 
 _MOST_LABELS = 10**9  # repeats × rows
 _MOST_MERGED_CELLS = 2**25
@@ -44,7 +44,7 @@ class KFold(Source):
                 f"{'rows' if data.groups is None else 'groups'} have any weight. Use fewer folds."
             )
 
-    def study(self, key: Array) -> Study:
+    def sampler(self, key: Array) -> Sampler:
         data, units = self.data.scrubbed(), self.data.units()
         with jax.ensure_compile_time_eval():
             lots = draw_lots(jax.random.split(key, self.repeats), len(data))
@@ -92,7 +92,7 @@ class _Folds(Resampling):
     def _is_held(self, index: Array) -> Array:
         return self.fold[index // self.folds] == (index % self.folds).astype(self.fold.dtype)
 
-    def merged(self, loss: Family) -> tuple[Study, float]:
+    def merged(self, loss: Family) -> tuple[Sampler, float]:
         data, (repeats, folds) = self.pooled, self.partitions
         pooled, cell = merge_ties(data)
         cells = len(pooled)

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.bits import fold_in
+from bvjax._base.pytree import Pytree, static
 from bvjax._core.data import Data
-from bvjax._core.families import Binomial, Gaussian, PowerFamily
-from bvjax._core.family import Family
-from bvjax._core.pytree import Pytree, static
+from bvjax._families.families import Binomial, Gaussian, PowerFamily
+from bvjax._families.family import Family
+from bvjax._kernels.bits import fold_in
 
 # The fewest rows whose ratios may stand for those of their weight.
 _LEAST_STRATUM = 50

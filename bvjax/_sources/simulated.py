@@ -7,21 +7,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._core.arrays import SAFE, is_traced
-from bvjax._core.bits import fold_in
-from bvjax._core.compiling import minor_jit
+from bvjax._base.arrays import SAFE, is_traced
+from bvjax._base.pytree import evolve, static
 from bvjax._core.data import Data
-from bvjax._core.families import Gaussian
-from bvjax._core.family import Family
-from bvjax._core.pytree import evolve, static
 from bvjax._core.resolution import rounding_shows
 from bvjax._core.sizes import is_in_range, require_in_range
+from bvjax._families.families import Gaussian
+from bvjax._families.family import Family
+from bvjax._kernels.bits import fold_in
+from bvjax._kernels.compiling import minor_jit
 from bvjax._sources.outcomes import Outcomes
 from bvjax._sources.snapshot import Snapshot
-from bvjax._sources.source import Study
+from bvjax._sources.source import Sampler
 
 
-class SimulatedStudy(Study):
+class SimulatedSampler(Sampler):
     """Outcomes drawn around known means, on a design that is `pooled` or else redrawn."""
 
     outcomes: Outcomes
@@ -62,10 +62,7 @@ class SimulatedStudy(Study):
     def outcome_variance(self) -> Array | None:
         return None if self.pooled is None else self.outcomes.variance(self.pooled)
 
-    def check(self, loss: Family) -> None:
-        loss.require_means(self.test.y, "truth(x)", self.test.weight)
-
-    def resolved(self) -> "SimulatedStudy":
+    def resolved(self) -> "SimulatedSampler":
         """Refuses outcomes that this precision cannot hold. If traced, they are NaN."""
         rows: Any = self.pooled or self.blank
         size, is_lost = _resolution(self.outcomes, self.test, rows.prior_weight)

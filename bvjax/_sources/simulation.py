@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bvjax._core.arrays import (
+from bvjax._base.arrays import (
     NON_NEGATIVE,
     REAL,
     Numbers,
@@ -19,24 +19,24 @@ from bvjax._core.arrays import (
     as_scalar,
     require,
 )
-from bvjax._core.bits import fold_in
-from bvjax._core.blocks import once
-from bvjax._core.compiling import bare_jit
+from bvjax._base.pytree import evolve, static
 from bvjax._core.data import Data
 from bvjax._core.design import Points, as_design_or_points, values_of
-from bvjax._core.entry import entry_point
-from bvjax._core.families import Gaussian
-from bvjax._core.family import Family, as_family
 from bvjax._core.functions import as_pytree
 from bvjax._core.layout import Layout, require_same_columns
 from bvjax._core.model import Model
-from bvjax._core.pytree import evolve, static
+from bvjax._families.families import Gaussian
+from bvjax._families.family import Family, as_family
 from bvjax._host.labels import column_names
+from bvjax._kernels.bits import fold_in
+from bvjax._kernels.blocks import once
+from bvjax._kernels.compiling import bare_jit
+from bvjax._kernels.entry import entry_point
 from bvjax._sources.fitted import FittedSimulation
 from bvjax._sources.outcomes import Outcomes
-from bvjax._sources.simulated import SimulatedStudy
+from bvjax._sources.simulated import SimulatedSampler
 from bvjax._sources.snapshot import Snapshot
-from bvjax._sources.source import Source, Study
+from bvjax._sources.source import Sampler, Source
 
 _MOST_ROWS = 100_000_000
 _DRAWN_TEST_POINTS = 1000
@@ -120,12 +120,12 @@ class Simulation(Source):
     def loss(self) -> Family:
         return self.family
 
-    def study(self, key: Array) -> Study:
+    def sampler(self, key: Array) -> Sampler:
         outcomes = Outcomes(self.family, self.dispersion)
         if not callable(self.x):
             design = self._rows(self.x, self.weight, self.offset, "x")
             test = design if self.test is None else self._given_test(design.x)
-            return SimulatedStudy(
+            return SimulatedSampler(
                 test.scrubbed(), design, outcomes, None, None, False, test is design
             ).resolved()
 
@@ -140,7 +140,7 @@ class Simulation(Source):
             test = evolve(self._rows(x, turn.weight, turn.offset, "x"), groups=calls)
         else:
             test = self._given_test(jax.ShapeDtypeStruct(shape, float))
-        return SimulatedStudy(
+        return SimulatedSampler(
             test.scrubbed(), None, outcomes, redraw, blank, self.test is None, False
         ).resolved()
 

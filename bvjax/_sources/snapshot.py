@@ -11,10 +11,9 @@ from typing import Any
 import jax
 from jax import Array
 
-from bvjax._core.backend import is_cpu
+from bvjax._base.pytree import Pytree, static
 from bvjax._core.fingerprint import fingerprint
-from bvjax._core.pytree import Pytree, static
-from bvjax._sources.vectorize import vectorized
+from bvjax._kernels.vectorize import vectorized
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,5 +40,4 @@ class Snapshot(Pytree):
         return [output.aval.shape for output in self.program.jaxpr.outvars]
 
     def __call__(self, argument: Array) -> list[Array]:
-        jaxpr = vectorized(self.program.jaxpr) if is_cpu() else self.program.jaxpr
-        return jax.core.eval_jaxpr(jaxpr, self.constants, argument)
+        return jax.core.eval_jaxpr(vectorized(self.program.jaxpr), self.constants, argument)

@@ -3,16 +3,17 @@
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
-from bvjax._core.blocks import standard_size
+from bvjax._base.pytree import Configurable, Pytree, evolve
 from bvjax._core.data import Data
-from bvjax._core.family import Family
-from bvjax._core.pytree import Configurable, Pytree, evolve
 from bvjax._core.resolution import is_far_from_zero, is_rounded_away
+from bvjax._families.family import Family
+from bvjax._kernels.blocks import standard_size
 
 
-class Study(Pytree):
+class Sampler(Pytree):
     """A source made ready for a run: arrays and pure functions, which can cross `jax.jit`.
 
     Attributes:
@@ -25,8 +26,8 @@ class Study(Pytree):
 
     @property
     def knows_truth(self) -> bool:
-        """If not, `pooled` is the real data."""
-        raise NotImplementedError
+        """If not, any `pooled` is the real data that is resampled."""
+        return False
 
     @property
     def partitions(self) -> tuple[int, int] | None:
@@ -36,11 +37,11 @@ class Study(Pytree):
     @property
     def has_reference(self) -> bool:
         """Whether the total is the error of one fit, to `pooled`."""
-        return not self.knows_truth and self.partitions is None
+        return not self.knows_truth and self.pooled is not None and self.partitions is None
 
     @property
     def test_is_sample(self) -> bool:
-        raise NotImplementedError
+        return not self.knows_truth
 
     @property
     def test_is_design(self) -> bool:
@@ -55,18 +56,19 @@ class Study(Pytree):
         """The points of `test` that this replicate is scored on."""
         return self.test
 
-    def padded(self) -> "Study":
-        """With rows of weight 0 added, so that studies of nearby sizes share their programs."""
+    def padded(self) -> "Sampler":
+        """With rows of weight 0 added, so that samplers of nearby sizes share their programs."""
         return self
 
-    def merged(self, loss: Family) -> tuple["Study", float]:
-        """A study with tied rows merged, and what that takes off the total. It must be concrete."""
+    def merged(self, loss: Family) -> tuple["Sampler", float]:
+        """A concrete sampler with tied rows merged, and what that takes off the total."""
         return self, 0.0
 
     @property
     def drawn_cells(self) -> int:
         """The floats' worth of memory that drawing one training set takes."""
-        raise NotImplementedError
+        drawn = jax.eval_shape(lambda: self.draw(jax.random.key(0), jnp.int32(0)))
+        return sum(leaf.size for leaf in jax.tree.leaves(drawn))
 
     def noise(self, loss: Family) -> Array | None:
         """The expected loss of an outcome from the truth at each scored point, if it is known."""
@@ -78,24 +80,17 @@ class Study(Pytree):
 
     def check(self, loss: Family) -> None:
         """Raise if the scored points cannot be scored by `loss`."""
-        raise NotImplementedError
+        require = loss.require_means if self.knows_truth else loss.require_outcomes
+        require(self.test.y, "truth(x)" if self.knows_truth else "test.y", self.test.weight)
 
     def can_score_training(self, loss: Family) -> bool:
         return True
 
 
-class Resampling(Study):
-    """A study of real rows, whose truth is not known."""
+class Resampling(Sampler):
+    """Draws from real rows, whose truth is not known."""
 
     pooled: Data
-
-    @property
-    def knows_truth(self) -> bool:
-        return False
-
-    @property
-    def test_is_sample(self) -> bool:
-        return True
 
     @property
     def drawn_cells(self) -> int:
@@ -107,7 +102,7 @@ class Resampling(Study):
 
     def check(self, loss: Family) -> None:
         loss.require_outcomes(self.pooled.y, "data.y", self.pooled.weight)
-        loss.require_outcomes(self.test.y, "test.y", self.test.weight)
+        super().check(loss)
         with jax.ensure_compile_time_eval():
             is_lost = is_far_from_zero(self.pooled) and bool(is_rounded_away(loss, self.pooled))
         if is_lost:
@@ -125,7 +120,7 @@ class Source(Configurable):
         """The family that this source asks to be scored by, if any."""
         return None
 
-    def study(self, key: Array) -> Study:
+    def sampler(self, key: Array) -> Sampler:
         """Prepare a run. `key` draws the scored points, where they are drawn."""
         raise NotImplementedError
 

@@ -1,4 +1,4 @@
-"""Descending the landscape with an optax optimizer."""
+"""Descending the objective with an optax optimizer."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from bvjax._core.arrays import float_type
+from bvjax._base.arrays import float_type
 from bvjax._host.progress import progress_bar
-from bvjax._tuning.landscape import Landscape, Point
-from bvjax._tuning.survey import escape
+from bvjax._tuning.grid_search import escape
+from bvjax._tuning.objective import Objective, Point
 
 _LBFGS = optax.scale_by_lbfgs(memory_size=20)
 _lbfgs_init, _lbfgs_update = jax.jit(_LBFGS.init), jax.jit(_LBFGS.update)
@@ -29,14 +29,14 @@ class _Kink:
 
 
 def descend(
-    landscape: Landscape, start: Point, unit: float, optimizer: Any, steps: int
+    objective: Objective, start: Point, unit: float, optimizer: Any, steps: int
 ) -> tuple[list[Point], bool]:
     """The points on the way, and whether the last is a minimum."""
 
     def moves_from(point: Point) -> Iterator[Point | _Kink]:
         if optimizer is None:
-            return _quasi_newton(landscape, point, unit)
-        return _with_optimizer(landscape, point, unit, optimizer)
+            return _quasi_newton(objective, point, unit)
+        return _with_optimizer(objective, point, unit, optimizer)
 
     def is_level(share: float) -> bool:
         return bool(np.abs(path[-1].gradient).max() <= share * unit)
@@ -46,7 +46,7 @@ def descend(
         while len(path) <= steps:
             found = None if is_level(_STOP) else next(moves, None)
             if not isinstance(found, Point):
-                if (lower := escape(landscape, path[-1])) is None:
+                if (lower := escape(objective, path[-1])) is None:
                     return path, found is not None or is_level(_ENOUGH)
                 found, moves = lower, moves_from(lower)
             path.append(found)
@@ -54,7 +54,7 @@ def descend(
     return path, is_level(_ENOUGH)
 
 
-def _quasi_newton(landscape: Landscape, point: Point, unit: float) -> Iterator[Point | _Kink]:
+def _quasi_newton(objective: Objective, point: Point, unit: float) -> Iterator[Point | _Kink]:
     """L-BFGS, with a line search on the host so that every fit starts warm."""
     state, is_fresh = _lbfgs_init(point.angles), True
     while True:
@@ -64,7 +64,7 @@ def _quasi_newton(landscape: Landscape, point: Point, unit: float) -> Iterator[P
             direction *= (
                 0.1 * np.abs(np.sin(2 * point.angles)).max(initial=0.1) / np.abs(direction).max()
             )
-        found = _search(landscape, point, direction) if point.gradient @ direction < 0 else None
+        found = _search(objective, point, direction) if point.gradient @ direction < 0 else None
         if isinstance(found, Point):
             point, is_fresh = found, False
             yield point
@@ -75,7 +75,7 @@ def _quasi_newton(landscape: Landscape, point: Point, unit: float) -> Iterator[P
             state, is_fresh = _lbfgs_init(point.angles), True
 
 
-def _search(landscape: Landscape, start: Point, direction: np.ndarray) -> Point | _Kink | None:
+def _search(objective: Objective, start: Point, direction: np.ndarray) -> Point | _Kink | None:
     """A point along `direction` that is lower and less steep; `None` if failures bar the way."""
     size, slope = np.abs(direction).max(), start.gradient @ direction
     # Near the optimum values differ by rounding alone, and only slopes can tell.
@@ -83,7 +83,7 @@ def _search(landscape: Landscape, start: Point, direction: np.ndarray) -> Point 
     low, high, low_slope, lowest = 0.0, np.inf, slope, None
     length, is_barred = min(1, _LONGEST_TURN / size), False
     for _ in range(_MAX_TRIES):
-        point = landscape.visit(start.angles + length * direction)
+        point = objective.evaluate(start.angles + length * direction)
         own = point.gradient @ direction
         is_lower = point.value <= start.value + noise + 1e-4 * length * slope
         if is_lower and (abs(own) <= -0.9 * slope or (own < 0 and length * size >= _LONGEST_TURN)):
@@ -122,7 +122,7 @@ def require_usable(optimizer: Any) -> None:
 
 
 def _with_optimizer(
-    landscape: Landscape, point: Point, unit: float, optimizer: Any
+    objective: Objective, point: Point, unit: float, optimizer: Any
 ) -> Iterator[Point]:
     """The optimizer's own steps, halved where a replicate fails. It sees the risk in `unit`s."""
     optimizer = optax.with_extra_args_support(optimizer)
@@ -130,7 +130,7 @@ def _with_optimizer(
     @jax.jit
     def update(state: Any, angles: Any, value: Any, gradient: Any) -> Any:
         def value_fn(angles: Any) -> Any:
-            return landscape.traced_value(angles) / unit
+            return objective.traced_value(angles) / unit
 
         return optimizer.update(
             gradient, state, angles, value=value, grad=gradient, value_fn=value_fn
@@ -139,7 +139,9 @@ def _with_optimizer(
     state = optimizer.init(jnp.asarray(point.angles))
     while True:
         step, state = update(state, point.angles, point.value / unit, point.gradient / unit)
-        tries = (landscape.visit(point.angles + np.asarray(step) / 2**i) for i in range(_MAX_TRIES))
+        tries = (
+            objective.evaluate(point.angles + np.asarray(step) / 2**i) for i in range(_MAX_TRIES)
+        )
         if (found := next((each for each in tries if each.value < np.inf), None)) is None:
             return
         yield (point := found)

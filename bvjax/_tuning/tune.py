@@ -9,22 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import as_count, as_floats, as_key
-from bvjax._core.compiling import is_transformed
+from bvjax._base.arrays import as_count, as_floats, as_key
+from bvjax._base.pytree import evolve
+from bvjax._base.status import FitError
 from bvjax._core.data import Data
 from bvjax._core.design import Design
-from bvjax._core.entry import entry_point
-from bvjax._core.family import Family
-from bvjax._core.pytree import evolve
-from bvjax._core.status import FitError
+from bvjax._families.family import Family
 from bvjax._host.labels import nests
-from bvjax._learners.learner import Dial, Learner
+from bvjax._kernels.compiling import is_transformed
+from bvjax._kernels.entry import entry_point
+from bvjax._learners.learner import Learner, SearchSpace
 from bvjax._results import describe
 from bvjax._results.tuning import Tuning
 from bvjax._sources.source import Source
-from bvjax._tuning.landscape import Landscape, Point
-from bvjax._tuning.survey import least, survey
-from bvjax._verbs.plan import Request, reference_schedule, warm_up
+from bvjax._tuning.grid_search import grid_search, least
+from bvjax._tuning.objective import Objective, Point
+from bvjax._verbs.plan import RunOptions, blank_start, reference_plan
 from bvjax._verbs.risk import Risk, risk
 
 
@@ -58,49 +58,49 @@ def tune(
         raise ValueError("`tune` cannot run under jit, vmap or grad. Call it bare, or use `risk`.")
     if optimizer is not None:
         descent.require_usable(optimizer)
-    job, steps = Risk.of(learner, source, key, loss), as_count(steps, "steps", least=0)
-    job, dials = _dialled(job, [over] if isinstance(over, str) else list(over))
-    request = Request(replicates, chunk, devices)
-    landscape, constant = _landscape(job, dials, request)
+    reducer, steps = Risk.of(learner, source, key, loss), as_count(steps, "steps", least=0)
+    reducer, spaces = _with_spaces(reducer, [over] if isinstance(over, str) else list(over))
+    options = RunOptions(replicates, chunk, devices)
+    objective, constant = _objective(reducer, spaces, options)
 
-    points, unit = survey(landscape)
-    _require_a_slope(points, dials)
-    path, converged = descent.descend(landscape, least(points), unit, optimizer, steps)
+    points, unit = grid_search(objective)
+    _require_a_slope(points, spaces)
+    path, converged = descent.descend(objective, least(points), unit, optimizer, steps)
     end = path[-1] if converged else least(path)
-    tuned = jax.tree.map(jnp.asarray, landscape.learner(end.angles))
+    tuned = jax.tree.map(jnp.asarray, objective.learner(end.angles))
     value: Any = end.value + constant
-    if job.study.knows_truth:
+    if reducer.sampler.knows_truth:
         # The search has fitted its own replicates, so its least value flatters.
         fresh = Risk.of(tuned, source, jax.random.fold_in(as_key(key), 4), loss)
-        again, constant_again = _landscape(fresh, dials, request)
-        again.scale = landscape.scale  # the survey may have moved it
-        end_again = again.visit(end.angles)
+        again, constant_again = _objective(fresh, spaces, options)
+        again.scale = objective.scale  # the grid search may have moved it
+        end_again = again.evaluate(end.angles)
         describe.warn_of_void_risk(end_again.outcomes)
         value = np.nan_to_num(end_again.value, posinf=np.nan) + constant_again
-    elif job.study.has_reference:
-        value = risk(tuned, source, key=key, loss=loss, **vars(request))
+    elif reducer.sampler.has_reference:
+        value = risk(tuned, source, key=key, loss=loss, **vars(options))
     history = [point.value + constant for point in path]
     converged &= bool(np.isfinite(value))
     return Tuning(
-        tuned, as_floats(value, "risk"), converged, as_floats(history, "history"), tuple(dials)
+        tuned, as_floats(value, "risk"), converged, as_floats(history, "history"), tuple(spaces)
     )
 
 
-def _dialled(job: Risk, names: list[str]) -> tuple[Risk, dict[str, Dial]]:
-    """The job with a value for every tuned setting, and how each may be turned."""
+def _with_spaces(reducer: Risk, names: list[str]) -> tuple[Risk, dict[str, SearchSpace]]:
+    """The reducer with a value for every tuned setting, and where each may be sought."""
     if not names:
         raise ValueError('`over` must name a setting, such as "penalty".')
-    study, learner = job.study, job.learner
-    data = job.streams.draw(study, jnp.int32(0))[0] if study.knows_truth else study.pooled
-    assert data is not None
-    dials = {name: learner.dial(name, data) for name in names}
-    if study.partitions is not None and any(name.rpartition(".")[2] == "k" for name in names):
+    sampler, learner = reducer.sampler, reducer.learner
+    if sampler.knows_truth or (data := sampler.pooled) is None:
+        data = reducer.streams.draw(sampler, jnp.int32(0))[0]
+    spaces = {name: learner.search_space(name, data) for name in names}
+    if sampler.partitions is not None and any(name.rpartition(".")[2] == "k" for name in names):
         _refuse_unseen_factors(data)
-    for name, dial in dials.items():
+    for name, search_space in spaces.items():
         learner = learner.with_setting(
-            name, jax.tree.map(functools.partial(as_floats, name=name), dial.value)
+            name, jax.tree.map(functools.partial(as_floats, name=name), search_space.value)
         )
-    return evolve(job, learner=learner), dials
+    return evolve(reducer, learner=learner), spaces
 
 
 def _refuse_unseen_factors(data: Data) -> None:
@@ -115,25 +115,27 @@ def _refuse_unseen_factors(data: Data) -> None:
                 )
 
 
-def _landscape(job: Risk, dials: dict[str, Dial], request: Request) -> tuple[Landscape, float]:
+def _objective(
+    reducer: Risk, spaces: dict[str, SearchSpace], options: RunOptions
+) -> tuple[Objective, float]:
     """What is minimized, and the rest of the risk, which no setting changes."""
-    constant = float(job.noise() or 0)
-    if job.learner.merges_ties and not job.study.has_reference:
-        study, within = job.study.merged(job.loss)
-        job, constant = evolve(job, study=study), constant + within
-    schedule = request.schedule(job.learner, job.study, job.streams, job.loss)
-    if job.study.has_reference:
-        job, schedule = job.reference(), reference_schedule(job.learner, schedule)
-    job = evolve(job, head_start=warm_up(job.learner, job.study))
-    return Landscape(job, dials, schedule), constant
+    constant = float(reducer.noise() or 0)
+    if reducer.learner.merges_ties and not reducer.sampler.has_reference:
+        sampler, within = reducer.sampler.merged(reducer.loss)
+        reducer, constant = evolve(reducer, sampler=sampler), constant + within
+    plan = options.plan(reducer.learner, reducer.sampler, reducer.streams, reducer.loss)
+    if reducer.sampler.has_reference:
+        reducer, plan = reducer.reference(), reference_plan(reducer.learner, plan)
+    reducer = evolve(reducer, warm_start=blank_start(reducer.learner, reducer.sampler))
+    return Objective(reducer, spaces, plan), constant
 
 
-def _require_a_slope(points: list[Point], dials: dict[str, Dial]) -> None:
+def _require_a_slope(points: list[Point], spaces: dict[str, SearchSpace]) -> None:
     if least(points).value == np.inf:
         causes = describe.causes(points[-1].outcomes) or "The gradient is not finite."
         raise FitError(f"Replicates fail at every value that was tried. {causes}")
     if not any(point.gradient.any() for point in points):
         raise ValueError(
-            f"The risk has no gradient in {', '.join(dials)}. Check that the model uses it, or try "
-            "values with bv.sweep."
+            f"The risk has no gradient in {', '.join(spaces)}. Check that the model uses it, or "
+            "try values with bv.sweep."
         )

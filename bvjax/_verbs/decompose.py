@@ -1,4 +1,4 @@
-"""`decompose`, `sweep` and `compare`: one study of a cohort of learners, told three ways."""
+"""`decompose`, `sweep` and `compare`: one run of several learners, told three ways."""
 
 import itertools
 import math
@@ -10,20 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import as_count, is_traced
-from bvjax._core.entry import entry_point
-from bvjax._core.family import Family
+from bvjax._base.arrays import as_count, is_traced
+from bvjax._base.pytree import signature
 from bvjax._core.functions import current
-from bvjax._core.pytree import signature
+from bvjax._families.family import Family
 from bvjax._host.messages import suggestion
+from bvjax._kernels.entry import entry_point
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._results import describe
-from bvjax._results.decomposition import Decomposition, conclude
+from bvjax._results.decomposition import Decomposition, summarize
 from bvjax._results.sweep import Sweep
-from bvjax._results.terms import Evidence
+from bvjax._results.terms import Statistics
 from bvjax._sources.source import Source, as_source
-from bvjax._verbs.plan import Request, Streams, check_run, loss_of
-from bvjax._verbs.score import gather_evidence
+from bvjax._verbs.plan import RunOptions, Streams, check_run, loss_of
+from bvjax._verbs.score import gather_statistics
 
 _MOST_SETTINGS = 20_000
 _MOST_SEEDS = 10_000
@@ -55,7 +55,7 @@ def decompose(
         devices: such as `jax.devices()`, to share out the replicates, across hosts too.
     """
     pairs = [(as_learner(learner, "learner"), as_source(source, "source"))]
-    result = conclude(_only(_study(pairs, key, Request(replicates, chunk, devices), loss, seeds)))
+    result = summarize(_only(_run(pairs, key, RunOptions(replicates, chunk, devices), loss, seeds)))
     describe.warn_of_failures(result)
     return result
 
@@ -90,7 +90,7 @@ def sweep(
             sources[where] = source.replace(**changes) if changes else source
         settings.append(setting)
         pairs.append((learner.replace(**{name: setting[name] for name in own}), sources[where]))
-    stacked = conclude(_study(pairs, key, Request(replicates, chunk, devices), loss, seeds))
+    stacked = summarize(_run(pairs, key, RunOptions(replicates, chunk, devices), loss, seeds))
     result = Sweep.of(stacked, pairs, settings)
     describe.warn_of_failures(result, result.labels)
     return result
@@ -114,7 +114,7 @@ def compare(
     source = as_source(source, "source")
     _require_few(len(learners))
     pairs = [(as_learner(one, f"learners[{name!r}]"), source) for name, one in learners.items()]
-    stacked = conclude(_study(pairs, key, Request(replicates, chunk, devices), loss, seeds))
+    stacked = summarize(_run(pairs, key, RunOptions(replicates, chunk, devices), loss, seeds))
     result = Sweep.of(stacked, pairs, [{"name": name} for name in learners])
     describe.warn_of_failures(result, result.labels)
     return result
@@ -153,33 +153,34 @@ def _require_few(settings: int) -> None:
         )
 
 
-def _study(
+def _run(
     pairs: Sequence[tuple[Learner, Source]],
     key: Array,
-    request: Request,
+    options: RunOptions,
     loss: Family | None,
     seeds: int,
-) -> Evidence:
-    """Evidence on each pair, stacked. Learners that can share work and a source run together."""
+) -> Statistics:
+    """The statistics of each pair, stacked. Learners that can share work run together."""
     streams, loss = Streams.of(key), loss_of(pairs, loss)
     seeds = as_count(seeds, "seeds", least=1, most=_MOST_SEEDS)
     fitted = current([learner for learner, _ in pairs])
     sources = {id(source): source for _, source in pairs}
-    studies = {tag: source.study(streams.test_key) for tag, source in sources.items()}
-    cohorts: dict[tuple[int, Hashable], list[int]] = {}
+    samplers = {tag: source.sampler(streams.test_key) for tag, source in sources.items()}
+    paths: dict[tuple[int, Hashable], list[int]] = {}
     for place, (learner, (_, source)) in enumerate(zip(fitted, pairs, strict=True)):
-        cohorts.setdefault((id(source), learner.cohort_key()), []).append(place)
-    runs = [(studies[tag], [fitted[i] for i in places]) for (tag, _), places in cohorts.items()]
-    for study, learners in runs:
-        check_run(learners, study, loss)
+        paths.setdefault((id(source), learner.path_key()), []).append(place)
+    runs = [(samplers[tag], [fitted[i] for i in places]) for (tag, _), places in paths.items()]
+    for sampler, learners in runs:
+        check_run(learners, sampler, loss)
 
     parts = [
-        gather_evidence(learners, study, loss, streams, request, seeds) for study, learners in runs
+        gather_statistics(learners, sampler, loss, streams, options, seeds)
+        for sampler, learners in runs
     ]
-    return parts[0] if len(parts) == 1 else _interleave(parts, list(cohorts.values()))
+    return parts[0] if len(parts) == 1 else _interleave(parts, list(paths.values()))
 
 
-def _interleave(parts: list[Evidence], places: list[list[int]]) -> Evidence:
+def _interleave(parts: list[Statistics], places: list[list[int]]) -> Statistics:
     if len({signature(jax.eval_shape(_only, part)) for part in parts}) > 1:
         raise ValueError(
             "These settings differ in their scored points or in which terms can be known. "
@@ -189,10 +190,10 @@ def _interleave(parts: list[Evidence], places: list[list[int]]) -> Evidence:
 
 
 @jax.jit
-def _in_order(parts: list[Evidence], order: Array) -> Evidence:
+def _in_order(parts: list[Statistics], order: Array) -> Statistics:
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[order], *parts)
 
 
 @jax.jit
-def _only(stacked: Evidence) -> Evidence:
+def _only(stacked: Statistics) -> Statistics:
     return jax.tree.map(lambda leaf: leaf[0], stacked)

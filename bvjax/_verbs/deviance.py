@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._core.arrays import SAFE, aligned, finite_or_zero
-from bvjax._core.backend import block_size
-from bvjax._core.blocks import dot
+from bvjax._base.arrays import SAFE, aligned, finite_or_zero
 from bvjax._core.data import Data
 from bvjax._core.design import Points
-from bvjax._core.family import Family
+from bvjax._families.family import Family
+from bvjax._kernels.backend import block_size
+from bvjax._kernels.blocks import dot
 from bvjax._results.terms import Scoring
-from bvjax._sources.source import Study
+from bvjax._sources.source import Sampler
 
 Mean = Callable[[Points, Array | None], Array]
 
@@ -22,10 +22,12 @@ def rows_per_block() -> int:
     return block_size(1024)
 
 
-def scoring_of(study: Study, loss: Family) -> Scoring:
-    test = study.test
-    known = {"truth": test.y, "noise": study.noise(loss)} if study.knows_truth else {"y": test.y}
-    return Scoring(loss, test.weight, **known, groups=test.groups, is_sample=study.test_is_sample)
+def scoring_of(sampler: Sampler, loss: Family) -> Scoring:
+    test = sampler.test
+    known = (
+        {"truth": test.y, "noise": sampler.noise(loss)} if sampler.knows_truth else {"y": test.y}
+    )
+    return Scoring(loss, test.weight, **known, groups=test.groups, is_sample=sampler.test_is_sample)
 
 
 def deviances(loss: Family, mean: Mean, rows: Data) -> Array:

@@ -6,19 +6,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._core.arrays import as_key, finite_or_zero, is_traced
-from bvjax._core.blocks import dot
+from bvjax._base.arrays import as_key, finite_or_zero, is_traced
+from bvjax._base.pytree import evolve
 from bvjax._core.data import Data
-from bvjax._core.entry import entry_point
-from bvjax._core.families import Gaussian
 from bvjax._core.functions import current
-from bvjax._core.moments import Spread
-from bvjax._core.pytree import evolve
-from bvjax._core.tangents import with_absent_rows
+from bvjax._core.moments import Estimates
+from bvjax._families.families import Gaussian
+from bvjax._kernels.blocks import dot
+from bvjax._kernels.entry import entry_point
+from bvjax._kernels.tangents import with_absent_rows
 from bvjax._learners.learner import Learner, as_learner
-from bvjax._results.decomposition import Decomposition, conclude
-from bvjax._results.terms import Evidence
-from bvjax._sources.source import Source, Study, as_source
+from bvjax._results.decomposition import Decomposition, summarize
+from bvjax._results.terms import Statistics
+from bvjax._sources.source import Sampler, Source, as_source
 from bvjax._verbs.deviance import scoring_of
 
 _MOST_CELLS = 200_000_000
@@ -32,18 +32,18 @@ def exact(learner: Learner, source: Source) -> Decomposition:
             f"`exact` needs a learner that is linear in y and can show how, unlike {learner}. "
             "Use decompose."
         )
-    study = as_source(source, "source").study(
+    sampler = as_source(source, "source").sampler(
         as_key(jax.random.key(0))
     )  # only a redrawn design uses it
-    if study.pooled is None or not study.knows_truth:
+    if sampler.pooled is None or not sampler.knows_truth:
         raise ValueError("`exact` needs a Simulation on a fixed design. Use decompose.")
-    size = learner.fit(study.pooled).parameters.size  # raises if the design defeats the learner
-    if size * (rows := max(size, len(study.pooled), len(study.test))) > _MOST_CELLS:
+    size = learner.fit(sampler.pooled).parameters.size  # raises if the design defeats the learner
+    if size * (rows := max(size, len(sampler.pooled), len(sampler.test))) > _MOST_CELLS:
         raise ValueError(
             f"`exact` takes at most {_MOST_CELLS:,} coefficients × rows, not {size:,} × {rows:,}. "
             "Use decompose."
         )
-    return conclude(_evidence(current(learner).specialized(), study))
+    return summarize(_statistics(current(learner).specialized(), sampler))
 
 
 def _response(learner: Learner, design: Data, weight: Array) -> Array:
@@ -65,8 +65,8 @@ def _covariance_from_absent(known: tuple[Learner, Data, Array], weight: Array) -
 
 
 @jax.jit
-def _evidence(learner: Learner, study: Study) -> Evidence:
-    design, outcome_variance = study.pooled, study.outcome_variance()
+def _statistics(learner: Learner, sampler: Sampler) -> Statistics:
+    design, outcome_variance = sampler.pooled, sampler.outcome_variance()
     assert design is not None and outcome_variance is not None
     live = design.weight > 0
     outcome_variance = finite_or_zero(outcome_variance) * jnp.where(learner.is_linear, 1, jnp.nan)
@@ -91,6 +91,6 @@ def _evidence(learner: Learner, study: Study) -> Evidence:
     squares = residual**2 + finite_or_zero(variance) + (1 - 2 * leverage) * outcome_variance
     train_error = jnp.sum(design.weight * squares) / design.weight.sum()
 
-    centroid, variance, _ = moments(study.test)
-    spread = Spread.certain(centroid, variance, train_error)
-    return Evidence(evolve(scoring_of(study, Gaussian()), ddof=0), spread)
+    centroid, variance, _ = moments(sampler.test)
+    estimates = Estimates.certain(centroid, variance, train_error)
+    return Statistics(evolve(scoring_of(sampler, Gaussian()), ddof=0), estimates)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._core.arrays import (
+from bvjax._base.arrays import (
     NON_NEGATIVE,
     SAFE,
     Numbers,
@@ -13,17 +13,17 @@ from bvjax._core.arrays import (
     as_resolved,
     as_scalar,
 )
+from bvjax._base.pytree import evolve
+from bvjax._base.status import Status
 from bvjax._core.data import Data
-from bvjax._core.entry import entry_point
-from bvjax._core.families import Gaussian
-from bvjax._core.family import Family, as_family
-from bvjax._core.moments import Replicate, Tally
-from bvjax._core.pytree import evolve
+from bvjax._core.moments import Moments, Replicate
 from bvjax._core.sizes import marked_if_out_of_range, require_in_range
-from bvjax._core.status import Status
+from bvjax._families.families import Gaussian
+from bvjax._families.family import Family, as_family
+from bvjax._kernels.entry import entry_point
 from bvjax._results import describe
-from bvjax._results.decomposition import Decomposition, conclude
-from bvjax._results.terms import Evidence, Scoring
+from bvjax._results.decomposition import Decomposition, summarize
+from bvjax._results.terms import Scoring, Statistics
 from bvjax._sources.outcomes import Outcomes
 
 
@@ -62,7 +62,7 @@ def decompose_predictions(
     require_in_range(predictions, 1, "prediction")
     predictions = marked_if_out_of_range(predictions, 1)[0]
     scoring = _scoring(loss, predictions.shape[1], truth, y, weight, dispersion)
-    result = conclude(_evidence(predictions, evolve(scoring, ddof=ddof)))
+    result = summarize(_statistics(predictions, evolve(scoring, ddof=ddof)))
     describe.warn_of_failures(result)
     return result
 
@@ -89,12 +89,12 @@ def _scoring(
 
 
 @jax.jit
-def _evidence(predictions: Array, scoring: Scoring) -> Evidence:
+def _statistics(predictions: Array, scoring: Scoring) -> Statistics:
     (replicates, points), loss, share = predictions.shape, scoring.loss, scoring.share
     wanted, zeros = jnp.ones(replicates, bool), jnp.zeros((replicates, 1))
     status = jnp.full_like(zeros, Status.OK, int)
-    tally = Tally.empty(1, points).add(
+    moments = Moments.empty(1, points).add(
         loss, share, jnp.int32(0), wanted, Replicate(status, predictions[:, None], zeros, None)
     )
-    spread = jax.tree.map(lambda leaf: leaf[0], tally.spread(loss, share))
-    return Evidence(scoring, evolve(spread, train_error=None))
+    estimates = jax.tree.map(lambda leaf: leaf[0], moments.estimates(loss, share))
+    return Statistics(scoring, evolve(estimates, train_error=None))

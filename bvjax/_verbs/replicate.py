@@ -8,17 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from bvjax._base.pytree import evolve
 from bvjax._core.data import Data
-from bvjax._core.entry import entry_point
 from bvjax._core.functions import current, watched
 from bvjax._core.model import Model
-from bvjax._core.pytree import evolve
-from bvjax._core.tangents import map_intact
+from bvjax._engine import memory
+from bvjax._engine.reducer import Reducer
+from bvjax._engine.run import run_chunks
+from bvjax._kernels.entry import entry_point
+from bvjax._kernels.tangents import map_intact
 from bvjax._learners.learner import Learner, as_learner
-from bvjax._sources.source import Source, Study, as_source
-from bvjax._verbs import engine, room
-from bvjax._verbs.job import Job
-from bvjax._verbs.plan import Request, Streams, check_run, rehearse
+from bvjax._sources.source import Sampler, Source, as_source
+from bvjax._verbs.plan import RunOptions, Streams, check_run, init_warm_start
 
 
 @entry_point
@@ -38,36 +39,36 @@ def replicate(
     not raise: look at the models' `status`.
     """
     learner, source = as_learner(learner, "learner"), as_source(source, "source")
-    study = source.study((streams := Streams.of(key)).test_key)
-    check_run([learner], study, None)
-    request = Request(replicates, chunk, devices)
+    sampler = source.sampler((streams := Streams.of(key)).test_key)
+    check_run([learner], sampler, None)
+    options = RunOptions(replicates, chunk, devices)
     kept = jax.tree_util.Partial(_model) if keep is None else watched(keep, "keep")
-    (learner, kept), count = current((learner, kept)), request.count(study)
-    job = _Collector(learner := learner.specialized(), None, study, streams, kept)
-    room.require_room(
-        count * sum(v.size * v.dtype.itemsize for v in jax.tree.leaves(_one.eval_shape(job))),
+    (learner, kept), count = current((learner, kept)), options.count(sampler)
+    reducer = _Collector(learner := learner.specialized(), None, sampler, streams, kept)
+    memory.require_memory(
+        count * sum(v.size * v.dtype.itemsize for v in jax.tree.leaves(_one.eval_shape(reducer))),
         f"What is kept of {count:,} replicates",
         "Pass a `keep` that gives less, or use decompose, whose memory does not grow.",
     )
-    schedule = request.schedule(learner, study, streams, None)
-    job = evolve(job, head_start=rehearse(learner, study, streams))
-    return _first(engine.run(job, schedule), count)
+    plan = options.plan(learner, sampler, streams, None)
+    reducer = evolve(reducer, warm_start=init_warm_start(learner, sampler, streams))
+    return _first(run_chunks(reducer, plan), count)
 
 
-class _Collector(Job):
+class _Collector(Reducer):
     """Its state is what has been kept, with room for the rest."""
 
     learner: Learner
-    head_start: Any
-    study: Study
+    warm_start: Any
+    sampler: Sampler
     streams: Streams
     keep: Callable[[Model, Data], Any]
 
-    def start(self, size: int) -> Any:
-        shapes = _one.eval_shape(evolve(self, head_start=None))
+    def init(self, size: int) -> Any:
+        shapes = _one.eval_shape(evolve(self, warm_start=None))
         return jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape), leaf.dtype), shapes)
 
-    def step(self, state: Any, indices: Array, wanted: Array, place: Array) -> Any:
+    def update(self, state: Any, indices: Array, wanted: Array, place: Array) -> Any:
         def store(kept: Array, new: Array) -> Array:
             return lax.dynamic_update_slice_in_dim(kept, new, place, axis=0)
 
@@ -79,13 +80,14 @@ class _Collector(Job):
         return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), states)
 
     def _replicate(self, index: Array) -> Any:
-        data, key = self.streams.draw(self.study, index)
-        return self.keep(self.learner.solve(data, key, self.head_start).trained_on(data), data)
+        data, key = self.streams.draw(self.sampler, index)
+        model = self.learner.solve_from(self.warm_start, data, key)
+        return self.keep(model.trained_on(data), data)
 
 
 @jax.jit
-def _one(job: _Collector) -> Any:
-    return job._replicate(jnp.zeros((), int))
+def _one(reducer: _Collector) -> Any:
+    return reducer._replicate(jnp.zeros((), int))
 
 
 def _model(model: Model, data: Data) -> Model:

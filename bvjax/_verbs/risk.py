@@ -8,27 +8,27 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from bvjax._core import tangents
-from bvjax._core.compiling import minor_jit
-from bvjax._core.entry import entry_point
-from bvjax._core.family import Family
+from bvjax._base.pytree import evolve, static
+from bvjax._base.status import Status
 from bvjax._core.functions import current
 from bvjax._core.moments import cause_of, count_causes
-from bvjax._core.pytree import evolve, static
-from bvjax._core.status import Status
-from bvjax._core.tangents import map_intact
+from bvjax._engine.reducer import Plan, Sum
+from bvjax._families.family import Family
+from bvjax._kernels import tangents
+from bvjax._kernels.compiling import minor_jit
+from bvjax._kernels.entry import entry_point
+from bvjax._kernels.tangents import map_intact
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._results import describe
-from bvjax._sources.source import Source, Study, as_source
+from bvjax._sources.source import Sampler, Source, as_source
 from bvjax._verbs.deviance import scoring_of, total_deviance
-from bvjax._verbs.job import Schedule, Sum
 from bvjax._verbs.plan import (
-    Request,
+    RunOptions,
     Streams,
     check_run,
+    init_warm_start,
     loss_of,
-    reference_schedule,
-    rehearse,
+    reference_plan,
     run_fits,
 )
 
@@ -48,21 +48,21 @@ def risk(
 
     If a replicate fails, it and its gradient are NaN. A gradient through discrete draws raises.
     """
-    job = Risk.of(learner, source, key, loss)
-    if (noise := job.noise()) is None:
+    reducer = Risk.of(learner, source, key, loss)
+    if (noise := reducer.noise()) is None:
         raise ValueError(
-            f"The noise of this simulation under {job.loss} cannot be known, so it has no total. "
-            "Use decompose(...).explainable, or score by the simulation's own family."
+            f"The noise of this simulation under {reducer.loss} cannot be known, so it has no "
+            "total. Use decompose(...).explainable, or score by the simulation's own family."
         )
-    schedule = Request(replicates, chunk, devices).schedule(
-        job.learner, job.study, job.streams, job.loss
+    plan = RunOptions(replicates, chunk, devices).plan(
+        reducer.learner, reducer.sampler, reducer.streams, reducer.loss
     )
-    job = job.rehearsed(job.learner)
-    if job.study.has_reference:  # the replicates then decide only whether there is a figure
-        value, outcomes = _run(job.reference(), reference_schedule(learner, schedule))
-        outcomes += _run(lax.stop_gradient(job), schedule)[1]
+    reducer = reducer.warm_started(reducer.learner)
+    if reducer.sampler.has_reference:  # the replicates then decide only whether there is a figure
+        value, outcomes = _run(reducer.reference(), reference_plan(learner, plan))
+        outcomes += _run(lax.stop_gradient(reducer), plan)[1]
     else:
-        value, outcomes = _run(job, schedule)
+        value, outcomes = _run(reducer, plan)
     describe.warn_of_void_risk(outcomes)
     return _unless_failed(value, noise, outcomes)
 
@@ -71,8 +71,8 @@ class Risk(Sum):
     """Sums each replicate's mean deviance, without any noise, and counts its outcome."""
 
     learner: Learner
-    head_start: Any
-    study: Study
+    warm_start: Any
+    sampler: Sampler
     streams: Streams
     loss: Family = static()
     is_reference: bool = static(default=False)  # fits to the real data, and not to resamples
@@ -81,34 +81,34 @@ class Risk(Sum):
     def of(cls, learner: Learner, source: Source, key: Array, loss: Family | None) -> "Risk":
         learner, source = current(as_learner(learner, "learner")), as_source(source, "source")
         streams, loss = Streams.of(key), loss_of([(learner, source)], loss)
-        check_run([learner], study := source.study(streams.test_key), loss)
-        return cls(learner, None, study, streams, loss)
+        check_run([learner], sampler := source.sampler(streams.test_key), loss)
+        return cls(learner, None, sampler, streams, loss)
 
-    def rehearsed(self, learner: Learner) -> "Risk":
-        """The job for `learner`, with a head start that is found from any earlier one."""
+    def warm_started(self, learner: Learner) -> "Risk":
+        """For `learner`, with a warm start that is found from any earlier one."""
         learner = learner.specialized()
-        head_start = rehearse(learner, self.study, self.streams, self.head_start)
-        return evolve(self, learner=learner, head_start=head_start)
+        warm_start = init_warm_start(learner, self.sampler, self.streams, self.warm_start)
+        return evolve(self, learner=learner, warm_start=warm_start)
 
     def reference(self) -> "Risk":
         return evolve(self, is_reference=True)
 
     def noise(self) -> Array | float | None:
-        return _noise(self.study, self.loss) if self.study.knows_truth else 0.0
+        return _noise(self.sampler, self.loss) if self.sampler.knows_truth else 0.0
 
     def summand(self, indices: Array, wanted: Array) -> tuple[Array, Array]:
         status, deviance = map_intact(type(self)._replicate, self, indices, self.learner.batch_size)
         cause = cause_of(status, jnp.isfinite(deviance))
-        ok, folds = wanted & (cause == Status.OK), (self.study.partitions or (1, 1))[1]
-        mean = jnp.where(ok, deviance, 0).sum() * (folds / self.study.test.weight.sum())
+        ok, folds = wanted & (cause == Status.OK), (self.sampler.partitions or (1, 1))[1]
+        mean = jnp.where(ok, deviance, 0).sum() * (folds / self.sampler.test.weight.sum())
         return mean, count_causes(jnp.where(wanted, cause, -1))
 
     def _replicate(self, index: Array) -> tuple[Array, Array]:
-        data, key = self.streams.draw(self.study, index)
-        if self.is_reference and self.study.pooled is not None:
-            data, key = self.study.pooled, self.streams.reference_key(index)
-        model = self.learner.solve(data, key, self.head_start)
-        return model.status, total_deviance(self.loss, model.mean, self.study.scored(index))
+        data, key = self.streams.draw(self.sampler, index)
+        if self.is_reference and self.sampler.pooled is not None:
+            data, key = self.sampler.pooled, self.streams.reference_key(index)
+        model = self.learner.solve_from(self.warm_start, data, key)
+        return model.status, total_deviance(self.loss, model.mean, self.sampler.scored(index))
 
 
 class _Slope(Sum):
@@ -126,38 +126,38 @@ class _Slope(Sum):
 
 
 def value_and_slopes(
-    job: Risk, leaves: tuple[int, ...], schedule: Schedule
+    reducer: Risk, leaves: tuple[int, ...], plan: Plan
 ) -> tuple[tuple[Array, Array], dict[int, Array]]:
-    """The sums of `job`, and the gradient of the first in its leaves of these numbers."""
-    return run_fits(_Slope(job, leaves), schedule, lambda state: state[0][1])
+    """The sums of `reducer`, and the gradient of the first in its leaves of these numbers."""
+    return run_fits(_Slope(reducer, leaves), plan, lambda state: state[0][1])
 
 
-def mean_risk(job: Risk, schedule: Schedule) -> Array:
-    value, outcomes = _run(job, schedule)
+def mean_risk(reducer: Risk, plan: Plan) -> Array:
+    value, outcomes = _run(reducer, plan)
     return _unless_failed(value, 0.0, outcomes)
 
 
-def _run(job: Risk, schedule: Schedule) -> tuple[Array, Array]:
-    total, outcomes = _sums(job, schedule)
-    return total / schedule.replicates, outcomes
+def _run(reducer: Risk, plan: Plan) -> tuple[Array, Array]:
+    total, outcomes = _sums(reducer, plan)
+    return total / plan.replicates, outcomes
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=[1])
-def _sums(job: Risk, schedule: Schedule) -> tuple[Array, Array]:
-    return run_fits(job, schedule, lambda state: state[1])
+def _sums(reducer: Risk, plan: Plan) -> tuple[Array, Array]:
+    return run_fits(reducer, plan, lambda state: state[1])
 
 
 @functools.partial(_sums.defjvp, symbolic_zeros=True)
-def _sums_jvp(schedule: Schedule, primals: Any, changes: Any) -> Any:
+def _sums_jvp(plan: Plan, primals: Any, changes: Any) -> Any:
     moving = tangents.moving(changes)
-    (total, outcomes), slopes = value_and_slopes(primals[0], tuple(moving), schedule)
+    (total, outcomes), slopes = value_and_slopes(primals[0], tuple(moving), plan)
     change = sum(jnp.sum(slopes[leaf] * moving[leaf]) for leaf in moving)
     return (total, outcomes), (change, tangents.zero_tangent(outcomes))
 
 
 @minor_jit
-def _noise(study: Study, loss: Family) -> Array | None:
-    scoring = scoring_of(study, loss)
+def _noise(sampler: Sampler, loss: Family) -> Array | None:
+    scoring = scoring_of(sampler, loss)
     return None if scoring.noise is None else jnp.sum(scoring.share * scoring.safe(scoring.noise))
 
 

@@ -6,10 +6,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from bvjax._core.arrays import SAFE, is_traced
-from bvjax._core.blocks import norm
+from bvjax._base.arrays import SAFE, is_traced
 from bvjax._core.data import Data, by_unit
-from bvjax._core.family import Family
+from bvjax._families.family import Family
+from bvjax._kernels.blocks import norm
 from bvjax._learners.learner import Learner
 from bvjax._results.terms import Sample, Scoring, Term
 from bvjax._verbs.deviance import deviances

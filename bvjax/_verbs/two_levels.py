@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._core.arrays import NON_NEGATIVE, POSITIVE, PROPORTION, Numbers, as_setting
-from bvjax._core.entry import entry_point
-from bvjax._core.families import Gaussian
-from bvjax._core.moments import Spread
-from bvjax._results.decomposition import Decomposition, conclude
-from bvjax._results.terms import Evidence, Scoring
+from bvjax._base.arrays import NON_NEGATIVE, POSITIVE, PROPORTION, Numbers, as_setting
+from bvjax._core.moments import Estimates
+from bvjax._families.families import Gaussian
+from bvjax._kernels.entry import entry_point
+from bvjax._results.decomposition import Decomposition, summarize
+from bvjax._results.terms import Scoring, Statistics
 
 
 @entry_point
@@ -25,14 +25,14 @@ def credibility_risk(z: Numbers, n: Numbers, within: Numbers, between: Numbers) 
         as_setting(within, "within", NON_NEGATIVE),
         as_setting(between, "between", NON_NEGATIVE),
     )
-    return conclude(_evidence(*jnp.broadcast_arrays(*settings)))
+    return summarize(_statistics(*jnp.broadcast_arrays(*settings)))
 
 
 @jax.jit
-def _evidence(z: Array, n: Array, within: Array, between: Array) -> Evidence:
+def _statistics(z: Array, n: Array, within: Array, between: Array) -> Statistics:
     if z.ndim:
-        return jax.vmap(_evidence)(z, n, within, between)
+        return jax.vmap(_statistics)(z, n, within, between)
     truth, ones = jnp.sqrt(between) * jnp.array([-1, 1]), jnp.ones(2)
     variance = (2 * within * z + (within + between) * (1 - z) ** 2) / n
     scoring = Scoring(Gaussian(), ones, truth, within * ones, ddof=0)
-    return Evidence(scoring, Spread.certain(z * truth, variance * ones, None))
+    return Statistics(scoring, Estimates.certain(z * truth, variance * ones, None))

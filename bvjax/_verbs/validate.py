@@ -1,24 +1,24 @@
-"""Fitting a cohort of learners to every fold, and summing each row's held-out deviance."""
+"""Fitting a path of learners to every fold, and summing each row's held-out deviance."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from bvjax._core.backend import block_size
-from bvjax._core.blocks import Block, fold_blocks
-from bvjax._core.compiling import minor_jit
-from bvjax._core.family import Family
-from bvjax._core.moments import Estimate, Spread, cause_of, count_causes, mean_of_groups
-from bvjax._core.pytree import Pytree, evolve
-from bvjax._core.status import Status
-from bvjax._core.tangents import map_intact
+from bvjax._base.pytree import Pytree, evolve
+from bvjax._base.status import Status
+from bvjax._core.moments import Estimate, Estimates, cause_of, count_causes, mean_of_groups
+from bvjax._engine.reducer import Plan, Sum
+from bvjax._families.family import Family
+from bvjax._kernels.backend import block_size
+from bvjax._kernels.blocks import Block, fold_blocks
+from bvjax._kernels.compiling import minor_jit
+from bvjax._kernels.tangents import map_intact
 from bvjax._results.errors import unless_rounded_away
-from bvjax._results.terms import Evidence, Validation
-from bvjax._sources.source import Study
+from bvjax._results.terms import Statistics, Validation
+from bvjax._sources.source import Sampler
 from bvjax._verbs.deviance import deviances, scoring_of
-from bvjax._verbs.job import Schedule, Sum
-from bvjax._verbs.plan import CohortJob, run_fits
+from bvjax._verbs.plan import PathReducer, run_fits
 
 _MOST_GROUPS = 8  # of repeats, whose scatter gives the error from shuffling
 _ROWS_PER_BLOCK = 4096
@@ -34,17 +34,17 @@ class _Sums(Pytree):
     outcomes: Int[Array, "learners causes"]
 
 
-class Validator(CohortJob, Sum):
+class Validator(PathReducer, Sum):
     @staticmethod
-    def groups(study: Study) -> int:
-        assert study.partitions is not None
-        return min(study.partitions[0], _MOST_GROUPS)
+    def groups(sampler: Sampler) -> int:
+        assert sampler.partitions is not None
+        return min(sampler.partitions[0], _MOST_GROUPS)
 
     def summand(self, indices: Array, wanted: Array) -> _Sums:
-        assert self.study.partitions is not None
-        groups, folds = self.groups(self.study), self.study.partitions[1]
+        assert self.sampler.partitions is not None
+        groups, folds = self.groups(self.sampler), self.sampler.partitions[1]
         status, deviance, is_held, train_error = map_intact(
-            type(self)._replicate, self, indices, self.cohort.learner.batch_size
+            type(self)._replicate, self, indices, self.path.learner.batch_size
         )
         cause = cause_of(status, jnp.isfinite(deviance.sum(axis=-1)))
         ok = wanted[:, None] & (cause == Status.OK)
@@ -65,36 +65,36 @@ class Validator(CohortJob, Sum):
         )
 
     def _replicate(self, index: Array) -> tuple[Array, Array, Array, Array]:
-        data, key = self.streams.draw(self.study, index)
-        fits, rows = self.cohort.fit(data, key, self.head_start), self.study.test
+        data, key = self.streams.draw(self.sampler, index)
+        fits, rows = self.path.fit(data, key, self.warm_start), self.sampler.test
 
         def add_block(found: Array, block: Block) -> Array:
             return block.add(found, deviances(self.loss, fits.mean, block.of(rows, axis=0)))
 
-        blank = jnp.zeros((self.cohort.size, len(rows)))
+        blank = jnp.zeros((self.path.size, len(rows)))
         deviance = fold_blocks(add_block, blank, len(rows), block_size(_ROWS_PER_BLOCK))
-        is_held = self.study.scored(index).weight > 0
+        is_held = self.sampler.scored(index).weight > 0
         train_error = (
             jnp.where(is_held, 0, deviance * data.weight[None]).sum(-1) / data.weight.sum()
         )
         return fits.status, jnp.where(is_held, deviance, 0), is_held, train_error
 
-    def evidence(self, schedule: Schedule) -> Evidence:
-        return _evidence(
-            self.study, self.loss, run_fits(self, schedule, lambda sums: sums.outcomes)
+    def statistics(self, plan: Plan) -> Statistics:
+        return _statistics(
+            self.sampler, self.loss, run_fits(self, plan, lambda sums: sums.outcomes)
         )
 
 
 @minor_jit
-def _evidence(study: Study, loss: Family, sums: _Sums) -> Evidence:
-    scoring = scoring_of(study, loss)
+def _statistics(sampler: Sampler, loss: Family, sums: _Sums) -> Statistics:
+    scoring = scoring_of(sampler, loss)
 
-    def of_learner(sums: _Sums) -> Evidence:
+    def of_learner(sums: _Sums) -> Statistics:
         is_scored = sums.scored.any(axis=0)
         held_out = mean_of_groups(sums.deviance, sums.scored)
-        spread = Spread(None, None, training(sums), jnp.array(False), sums.outcomes)
+        estimates = Estimates(None, None, training(sums), jnp.array(False), sums.outcomes)
         own = evolve(scoring, weight=scoring.weight * is_scored)
-        return unless_rounded_away(Validation(own, spread, held_out=held_out), study.test)
+        return unless_rounded_away(Validation(own, estimates, held_out=held_out), sampler.test)
 
     def training(sums: _Sums) -> Estimate:
         return mean_of_groups(sums.train_error, sums.count)

@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from bvjax._core.blocks import map_blocks
-from bvjax._core.pytree import with_leaves
+from bvjax._base.pytree import with_leaves
+from bvjax._kernels.blocks import map_blocks
 
 T = TypeVar("T")
 

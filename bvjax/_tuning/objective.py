@@ -13,17 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import PROPORTION, REAL, float_type
-from bvjax._core.pytree import evolve, with_leaves
-from bvjax._learners.dial import Dial
+from bvjax._base.arrays import PROPORTION, REAL, float_type
+from bvjax._base.pytree import evolve, with_leaves
+from bvjax._engine.reducer import Plan
 from bvjax._learners.learner import Learner
-from bvjax._verbs.job import Schedule
+from bvjax._learners.search_space import SearchSpace
 from bvjax._verbs.risk import Risk, mean_risk, value_and_slopes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Point:
-    """A place in the landscape. Its `value` is infinite if a replicate failed there."""
+    """One evaluation of the objective. Its `value` is infinite if a replicate failed there."""
 
     angles: np.ndarray
     value: float
@@ -31,38 +31,38 @@ class Point:
     outcomes: np.ndarray
 
 
-class Landscape:
-    """Each visit starts its fits from those of the last one that succeeded."""
+class Objective:
+    """Each evaluation starts its fits from those of the last one that succeeded."""
 
-    def __init__(self, job: Risk, dials: dict[str, Dial], schedule: Schedule) -> None:
-        self.job, self._schedule = job, schedule
-        marked = job.learner
-        for name, dial in dials.items():
-            structure: Any = jax.tree.structure(dial.value)
+    def __init__(self, reducer: Risk, spaces: dict[str, SearchSpace], plan: Plan) -> None:
+        self.reducer, self._plan = reducer, plan
+        marked = reducer.learner
+        for name, search_space in spaces.items():
+            structure: Any = jax.tree.structure(search_space.value)
             marked = marked.with_setting(name, structure.unflatten([name] * structure.num_leaves))
-        # The learner's leaves come first among the job's.
+        # The learner's leaves come first among the reducer's.
         owners = {
             i: leaf for i, leaf in enumerate(jax.tree.leaves(marked)) if isinstance(leaf, str)
         }
-        leaves = jax.tree.leaves(job.learner)
+        leaves = jax.tree.leaves(reducer.learner)
         self._shapes = {i: np.shape(leaves[i]) for i in owners}
         self.start = np.concatenate([np.ravel(leaves[i]) for i in owners]).astype(float)
 
         names = np.repeat(list(owners.values()), [np.size(leaves[i]) for i in owners])
         self.is_share, self.is_free = (
-            np.isin(names, [name for name in dials if dials[name].allowed == allowed])
+            np.isin(names, [name for name in spaces if spaces[name].allowed == allowed])
             for allowed in (PROPORTION, REAL)
         )
         self.scale = np.where(self.start != 0, np.abs(self.start), 1.0)
         # Numbers that move together while their scale is sought, and how broadly.
         self.groups: list[tuple[np.ndarray, int]] = []
-        for name, dial in dials.items():
-            if dial.scale is not None:
+        for name, search_space in spaces.items():
+            if search_space.scale is not None:
                 self.scale[names == name] = np.concatenate(
-                    list(map(np.ravel, jax.tree.leaves(dial.scale)))
+                    list(map(np.ravel, jax.tree.leaves(search_space.scale)))
                 )
-            if dial.allowed != REAL:
-                self.groups.append((names == name, dial.breadth))
+            if search_space.allowed != REAL:
+                self.groups.append((names == name, search_space.breadth))
 
     def middle(self) -> np.ndarray:
         """The angles of every scale itself, and of the start for numbers that have no bound."""
@@ -86,23 +86,23 @@ class Landscape:
             i: part.reshape(shape)
             for (i, shape), part in zip(self._shapes.items(), parts, strict=True)
         }
-        return with_leaves(self.job.learner, own)
+        return with_leaves(self.reducer.learner, own)
 
-    def visit(self, angles: np.ndarray) -> Point:
-        job = self.job.rehearsed(self.learner(angles))
+    def evaluate(self, angles: np.ndarray) -> Point:
+        reducer = self.reducer.warm_started(self.learner(angles))
         (total, outcomes), slopes = jax.device_get(
-            value_and_slopes(job, tuple(self._shapes), self._schedule)
+            value_and_slopes(reducer, tuple(self._shapes), self._plan)
         )
         slope = np.concatenate([np.ravel(slopes[i]) for i in self._shapes]) * self._rates(angles)
         if outcomes[1:].any() or not np.isfinite(slope).all():
             return Point(angles, np.inf, np.zeros_like(angles), outcomes)
-        self.job = evolve(self.job, head_start=job.head_start)
-        count = self._schedule.replicates
+        self.reducer = evolve(self.reducer, warm_start=reducer.warm_start)
+        count = self._plan.replicates
         return Point(angles, float(total) / count, slope / count, outcomes)
 
     def traced_value(self, angles: Array) -> Array:
         """For an optimizer that searches along lines by itself."""
-        return mean_risk(evolve(self.job, learner=self.learner(angles, jnp)), self._schedule)
+        return mean_risk(evolve(self.reducer, learner=self.learner(angles, jnp)), self._plan)
 
     def _rates(self, angles: np.ndarray) -> np.ndarray:
         """The derivative of `values`."""

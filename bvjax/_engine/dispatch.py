@@ -1,4 +1,4 @@
-"""Advancing lanes in short dispatches, so that a run can report and be stopped."""
+"""Advancing shards in short dispatches, so that a run can report and be stopped."""
 
 import concurrent.futures
 import contextlib
@@ -10,9 +10,9 @@ from typing import Any
 
 import jax
 
+from bvjax._engine.reducer import Plan
 from bvjax._host import machine
 from bvjax._host.progress import progress_bar
-from bvjax._verbs.job import Schedule
 
 _SECONDS_PER_DISPATCH = 0.5  # how long progress and Ctrl-C may wait
 # Contexts that the caller may have set, which change results and do not reach new threads.
@@ -28,50 +28,50 @@ _THREAD_SETTINGS = (
 
 
 @dataclasses.dataclass
-class Lanes:
-    """Lanes of `span` chunks that one program advances together, from chunks `firsts`."""
+class Shards:
+    """Shards of `span` chunks that one program advances together, from chunks `firsts`."""
 
     advance: Callable[[Any, int, int, int], Any]
     state: Any
     firsts: list[int]
     span: int
 
-    def finished(self, schedule: Schedule, chunks: int) -> int:
-        """How many wanted replicates these lanes have run after so many chunks."""
-        left = (schedule.replicates - first * schedule.chunk for first in self.firsts)
-        return sum(min(max(each, 0), chunks * schedule.chunk) for each in left)
+    def finished(self, plan: Plan, chunks: int) -> int:
+        """How many wanted replicates these shards have run after so many chunks."""
+        left = (plan.replicates - first * plan.chunk for first in self.firsts)
+        return sum(min(max(each, 0), chunks * plan.chunk) for each in left)
 
-    def run(self, schedule: Schedule, report: Callable[[int], Any], stop: threading.Event) -> Any:
+    def run(self, plan: Plan, report: Callable[[int], Any], stop: threading.Event) -> Any:
         state, done, stride = self.state, 0, 1
-        length = min(self.span, schedule.chunks - self.firsts[0])
+        length = min(self.span, plan.chunks - self.firsts[0])
         while done < length and not stop.is_set():
             began, until = time.perf_counter(), min(done + stride, length)
             state = jax.block_until_ready(self.advance(state, self.firsts[0], done, until))
-            report(self.finished(schedule, until) - self.finished(schedule, done))
+            report(self.finished(plan, until) - self.finished(plan, done))
             pace = (time.perf_counter() - began) / (until - done)
             done, stride = until, max(int(_SECONDS_PER_DISPATCH / pace), 1)
         return state
 
 
-def drive(lanes: list[Lanes], schedule: Schedule, threads: int) -> list[Any]:
+def drive(shards: list[Shards], plan: Plan, threads: int) -> list[Any]:
     """The final states. The main thread only waits, so it is always free to take a Ctrl-C."""
     settings = {name: getattr(jax.config, f"jax_{name}") for name in _THREAD_SETTINGS}
     stop = threading.Event()
     pool = concurrent.futures.ThreadPoolExecutor(threads)
-    total = sum(each.finished(schedule, each.span) for each in lanes)
+    total = sum(each.finished(plan, each.span) for each in shards)
     with progress_bar(total, "replicates") as report:
 
-        def in_thread(each: Lanes) -> Any:
+        def in_thread(each: Shards) -> Any:
             with contextlib.ExitStack() as stack:
                 for name, value in settings.items():
                     stack.enter_context(getattr(jax, name)(value))
-                return each.run(schedule, report, stop)
+                return each.run(plan, report, stop)
 
         try:
-            futures = [pool.submit(in_thread, each) for each in lanes]
+            futures = [pool.submit(in_thread, each) for each in shards]
             while (waited := concurrent.futures.wait(futures, _SECONDS_PER_DISPATCH)).not_done:
                 for future in waited.done:
-                    future.result()  # one lane's error ends them all
+                    future.result()  # one shard's error ends them all
                 machine.release_freed_memory()
             return [future.result() for future in futures]
         finally:

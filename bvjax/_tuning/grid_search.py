@@ -2,64 +2,64 @@
 
 import numpy as np
 
-from bvjax._tuning.landscape import Landscape, Point
+from bvjax._tuning.objective import Objective, Point
 
 _POWERS = (-3, 1)  # of ten, around a scale
 _FARTHEST = 11
 
 
-def survey(landscape: Landscape) -> tuple[list[Point], float]:
+def grid_search(objective: Objective) -> tuple[list[Point], float]:
     """The points of a grid, and a size of gradient that is typical a step away from the best."""
-    for group, breadth in landscape.groups:
+    for group, breadth in objective.groups:
         if breadth > 1:
-            _find_scale(landscape, group, breadth)
-    angles, points, slopes = landscape.middle(), [], []
-    for group, _ in landscape.groups:
-        grid = _scan(landscape, angles, group)
+            _find_scale(objective, group, breadth)
+    angles, points, slopes = objective.middle(), [], []
+    for group, _ in objective.groups:
+        grid = _scan(objective, angles, group)
         place = grid.index(best := least(grid))
         beside = grid[max(place - 1, 0) : place] + grid[place + 1 : place + 2]
         sizes = [np.abs(point.gradient[group]).max() for point in beside]
         slopes.append(min(filter(None, sizes), default=0.0))
         points += grid
         if group.sum() > 1 and np.isfinite(best.value):
-            points.append(landscape.visit(np.where(group, _best_of_each(grid), best.angles)))
+            points.append(objective.evaluate(np.where(group, _best_of_each(grid), best.angles)))
         angles = least(points).angles
-    points = _with_own_start(landscape, points)
-    slopes.append(np.abs(least(points).gradient[landscape.is_free]).max(initial=0))
+    points = _with_own_start(objective, points)
+    slopes.append(np.abs(least(points).gradient[objective.is_free]).max(initial=0))
     return points, max(slopes)
 
 
-def escape(landscape: Landscape, point: Point) -> Point | None:
+def escape(objective: Objective, point: Point) -> Point | None:
     """A lower point, found by easing a number that has no gradient, as an `l1` that is too high."""
     best = point
-    for number in np.flatnonzero((point.gradient == 0) & ~landscape.is_free):
+    for number in np.flatnonzero((point.gradient == 0) & ~objective.is_free):
         alone = np.arange(len(point.angles)) == number
-        best = least([best, *(_visit(landscape, best.angles, alone, p) for p in (0, -1, -3))])
+        best = least([best, *(_evaluate(objective, best.angles, alone, p) for p in (0, -1, -3))])
     return best if _is_below(best, point) else None
 
 
-def _find_scale(landscape: Landscape, group: np.ndarray, breadth: int) -> None:
+def _find_scale(objective: Objective, group: np.ndarray, breadth: int) -> None:
     """Move a group's scale to the best of a wide grid. Among equals, the nearest wins."""
-    scale, grid = landscape.scale[group], {}
+    scale, grid = objective.scale[group], {}
     for power in sorted(range(_POWERS[0] - breadth, breadth + 2), key=abs):
-        landscape.scale[group] = scale * 10.0**power
-        grid[power] = landscape.visit(landscape.middle())
+        objective.scale[group] = scale * 10.0**power
+        grid[power] = objective.evaluate(objective.middle())
     best = least(list(grid.values()))
     power = next(power for power, point in grid.items() if not _is_below(best, point))
-    landscape.scale[group] = scale * 10.0**power
+    objective.scale[group] = scale * 10.0**power
 
 
-def _with_own_start(landscape: Landscape, points: list[Point]) -> list[Point]:
+def _with_own_start(objective: Objective, points: list[Point]) -> list[Point]:
     """The learner's own values alone, if they beat the grid. On a bound they have no gradient."""
-    start, scale = landscape.start, landscape.scale.copy()
-    if (~landscape.is_free & ((start == 0) | (landscape.is_share & (start == 1)))).any():
+    start, scale = objective.start, objective.scale.copy()
+    if (~objective.is_free & ((start == 0) | (objective.is_share & (start == 1)))).any():
         return points
-    is_far = ~landscape.is_share & (np.abs(np.sin(2 * landscape.angles(start))) < 0.02)
-    landscape.scale = np.where(is_far & ~landscape.is_free, start, scale)
-    own = landscape.visit(landscape.angles(start))
+    is_far = ~objective.is_share & (np.abs(np.sin(2 * objective.angles(start))) < 0.02)
+    objective.scale = np.where(is_far & ~objective.is_free, start, scale)
+    own = objective.evaluate(objective.angles(start))
     if not points or _is_below(own, least(points)):
         return [own]
-    landscape.scale = scale
+    objective.scale = scale
     return points
 
 
@@ -72,24 +72,24 @@ def least(points: list[Point]) -> Point:
     return min(points, key=lambda point: point.value)
 
 
-def _visit(landscape: Landscape, angles: np.ndarray, group: np.ndarray, power: float) -> Point:
-    return landscape.visit(np.where(group, np.arctan(10 ** (power / 2)), angles))
+def _evaluate(objective: Objective, angles: np.ndarray, group: np.ndarray, power: float) -> Point:
+    return objective.evaluate(np.where(group, np.arctan(10 ** (power / 2)), angles))
 
 
-def _scan(landscape: Landscape, angles: np.ndarray, group: np.ndarray) -> list[Point]:
+def _scan(objective: Objective, angles: np.ndarray, group: np.ndarray) -> list[Point]:
     """Move a group together, over more powers of ten for as long as an end is clearly the best."""
     low, high = _POWERS
     stride = 0.5 if len(angles) == 1 else 1
     powers = np.arange(high, low - stride / 2, -stride)
-    grid = [_visit(landscape, angles, group, power) for power in powers][::-1]
+    grid = [_evaluate(objective, angles, group, power) for power in powers][::-1]
 
     def leads_on(end: Point, before: Point) -> bool:
         return end is least(grid) and _is_below(end, before)
 
     while low > -_FARTHEST and leads_on(grid[0], grid[1]):
-        grid.insert(0, _visit(landscape, angles, group, low := low - 1))
+        grid.insert(0, _evaluate(objective, angles, group, low := low - 1))
     while high < _FARTHEST and (leads_on(grid[-1], grid[-2]) or least(grid).value == np.inf):
-        grid.append(_visit(landscape, angles, group, high := high + 1))
+        grid.append(_evaluate(objective, angles, group, high := high + 1))
     return grid
 
 

@@ -9,8 +9,8 @@ from typing import ParamSpec, TypeVar
 import jax
 from jax.extend.backend import get_backend
 
-from bvjax._core.compiling import is_under_jit
 from bvjax._host import machine
+from bvjax._kernels.compiling import is_under_jit
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class _Programs:
         self.clearings = 0
         self._counted, self._least = -1, math.inf
 
-    def make_room(self) -> None:
+    def drop_if_many(self) -> None:
         if (programs := len(get_backend().live_executables())) == self._counted:
             return
         self._counted, self._least = programs, min(self._least, now := load())
@@ -53,7 +53,7 @@ def entry_point(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def call(*arguments: P.args, **keywords: P.kwargs) -> T:
         if not is_under_jit():
-            PROGRAMS.make_room()
+            PROGRAMS.drop_if_many()
         with jax.debug_nans(False), jax.debug_infs(False):
             return function(*arguments, **keywords)
 

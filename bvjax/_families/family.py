@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core.arrays import (
+from bvjax._base.arrays import (
     NON_NEGATIVE,
     POSITIVE,
     SAFE,
@@ -18,12 +18,12 @@ from bvjax._core.arrays import (
     as_key,
     require,
 )
-from bvjax._core.backend import block_size, is_cpu
-from bvjax._core.bits import Stream
-from bvjax._core.blocks import even_size, map_blocks, once
-from bvjax._core.compiling import bare_jit
-from bvjax._core.entry import entry_point
-from bvjax._core.pytree import Pytree
+from bvjax._base.pytree import Pytree
+from bvjax._kernels.backend import block_size
+from bvjax._kernels.bits import Stream
+from bvjax._kernels.blocks import even_size, map_blocks, map_each, once
+from bvjax._kernels.compiling import bare_jit
+from bvjax._kernels.entry import entry_point
 
 _DRAWS_PER_BLOCK = 2**16
 _INTEGRALS_PER_BLOCK = 2**10
@@ -188,9 +188,7 @@ def _sample(family: Family, key: Array, mu: Array, dispersion: Array, weight: Ar
 
     keys = key[None] if 0 < count <= size else jax.random.split(key, -(-count // size))
     blocks = keys, in_blocks(mu), arrays
-    # An accelerator takes the same blocks all at once, and so gets the same draws.
-    draws = jax.lax.map(draw, blocks) if is_cpu() else jax.vmap(draw)(blocks)
-    return draws.ravel()[:count].reshape(shape)
+    return map_each(draw, blocks).ravel()[:count].reshape(shape)
 
 
 def _random_entries(

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bvjax._core.arrays import is_traced
+from bvjax._base.arrays import is_traced
 from bvjax._host.messages import suggestion
 
 T = TypeVar("T")
@@ -22,7 +22,9 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
-@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+@dataclass_transform(
+    frozen_default=True, eq_default=False, field_specifiers=(static, dataclasses.field)
+)
 class Pytree:
     """Subclasses are frozen dataclasses, registered with JAX.
 

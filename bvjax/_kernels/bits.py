@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bvjax._core.arrays import is_traced
-from bvjax._core.blocks import once
+from bvjax._base.arrays import is_traced
+from bvjax._kernels.blocks import once
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = 0x1BD11BDA
@@ -31,6 +31,11 @@ class Stream:
     @classmethod
     def of(cls, key: Array) -> "Stream":
         return cls(jax.random.key_data(key))
+
+    @property
+    def key(self) -> Array:
+        """A key for `jax.random`, whose draws are independent of this stream's own."""
+        return fold_in(jax.random.wrap_key_data(self.words, impl="threefry2x32"), self.number)
 
     def fork(self, branch: Any) -> "Stream":
         """For a `branch` below 128, and at most four deep. It costs no hash, unlike a split."""

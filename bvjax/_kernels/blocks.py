@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import custom_vmap
+from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.typing import ArrayLike
 
-from bvjax._core.backend import block_size, is_cpu
-from bvjax._core.pytree import with_leaves
+from bvjax._base.pytree import with_leaves
+from bvjax._kernels.backend import block_size, is_cpu
 
 T = TypeVar("T")
 _RUN = 16
@@ -219,6 +219,24 @@ def map_blocks(function: Callable[[Any], T], batch: Any, most: int) -> T:
 
     starts = jnp.minimum(jnp.arange(0, length, size), length - size)
     return jax.tree.map(joined, lax.map(on_block, starts))
+
+
+def map_each(function: Callable[[Any], T], batch: Any) -> T:
+    """`function` of each item: one at a time on a CPU, to stay in cache, and else all at once."""
+    return lax.map(function, batch) if is_cpu() else jax.vmap(function)(batch)
+
+
+def in_turn_on_cpu(function: Callable[..., T]) -> Callable[..., T]:
+    """`function`, of which a `vmap` on a CPU takes one item at a time."""
+    return sequential_vmap(function) if is_cpu() else function
+
+
+def do_while(goes_on: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+    """`while_loop`, for a `step` that may be taken once too often.
+
+    An accelerator takes the first outside the loop, where it fuses with what makes the state.
+    """
+    return lax.while_loop(goes_on, step, state if is_cpu() else step(state))
 
 
 def map_batched(function: Callable[[Any], T], tree: Any, batched: Any, most: int) -> T:

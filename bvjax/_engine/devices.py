@@ -1,4 +1,4 @@
-"""A lane on each device, and what passes between hosts."""
+"""A shard on each device, and what passes between hosts."""
 
 import collections
 import re

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from bvjax._core.arrays import Interval
+from bvjax._base.arrays import Interval
 
 
 @dataclasses.dataclass(frozen=True)
-class Dial:
+class SearchSpace:
     """A setting's `value`, a tree of floats that each lie in `allowed`.
 
     Attributes:

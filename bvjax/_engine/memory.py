@@ -1,4 +1,4 @@
-"""Whether a run fits in memory, and whether its lanes may run at once."""
+"""Whether a run fits in memory, and whether its shards may run at once."""
 
 import functools
 from typing import Any, NamedTuple
@@ -6,28 +6,28 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-from bvjax._core import backend
-from bvjax._core.entry import PROGRAMS
-from bvjax._core.pytree import signature
+from bvjax._base.pytree import signature
 from bvjax._host.messages import size_in_bytes
+from bvjax._kernels import backend
+from bvjax._kernels.entry import PROGRAMS
 
 _USABLE = 0.8  # of a device's memory
-_COPIES = 3  # of a state: in the lanes, merged, and concluded
+_COPIES = 3  # of a state: in the shards, merged, and summarized
 _LAPACK = {"cholesky", "eig", "eigh", "geqrf", "geqp3", "lu", "qr", "schur", "svd"}
 _LAPACK |= {"triangular_solve"}
 
 
 class Needs(NamedTuple):
     shared: int  # bytes
-    own: int  # bytes for each lane
-    turns: bool  # whether lanes on one CPU must take turns
+    own: int  # bytes for each shard
+    turns: bool  # whether shards on one CPU must take turns
 
 
 def available(device: Any = None) -> int:
     return int(_USABLE * backend.memory(device))
 
 
-def require_room(size: int, what: str, remedy: str) -> None:
+def require_memory(size: int, what: str, remedy: str) -> None:
     """Refuse a result of `size` bytes, if it cannot be held."""
     if _COPIES * size > available():
         raise ValueError(
@@ -37,7 +37,7 @@ def require_room(size: int, what: str, remedy: str) -> None:
 
 
 def needs(program: Any, statics: Any, *arguments: Any) -> Needs:
-    """Compile `program`, once rather than in every lane, and ask the compiler."""
+    """Compile `program`, once rather than in every shard, and ask the compiler."""
     settings = jax.config.read("jax_enable_x64"), PROGRAMS.clearings
     known = _known(program, statics, signature(arguments), settings)
     if not known:

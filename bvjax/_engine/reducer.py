@@ -1,4 +1,4 @@
-"""Work on numbered replicates, and how it is cut into chunks and lanes."""
+"""Work on numbered replicates, and how it is cut into chunks and shards."""
 
 import dataclasses
 import functools
@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from bvjax._core.blocks import sum_of_few
-from bvjax._core.pytree import Pytree
+from bvjax._base.pytree import Pytree
+from bvjax._kernels.blocks import sum_of_few
 
 
 @dataclasses.dataclass(frozen=True)
-class Schedule:
-    """Replicates are taken `chunk` at a time. A lane, such as a device, takes a run of chunks."""
+class Plan:
+    """Replicates are taken `chunk` at a time. A shard, such as a device, takes a run of chunks."""
 
     replicates: int
     chunk: int
@@ -25,45 +25,45 @@ class Schedule:
     def chunks(self) -> int:
         return -(-self.replicates // self.chunk)
 
-    def span(self, lanes: int) -> int:
-        """The chunks in each lane. The last lanes may run past the replicates that are wanted."""
-        return -(-self.chunks // lanes)
+    def span(self, shards: int) -> int:
+        """The chunks in each shard. The last shards may run past the replicates that are wanted."""
+        return -(-self.chunks // shards)
 
 
-class Job(Pytree):
+class Reducer(Pytree):
     """Its state must not depend on how the replicates are chunked."""
 
-    def start(self, size: int) -> Any:
+    def init(self, size: int) -> Any:
         """The state before any of `size` replicates."""
         raise NotImplementedError
 
-    def step(self, state: Any, indices: Array, wanted: Array, place: Array) -> Any:
+    def update(self, state: Any, indices: Array, wanted: Array, place: Array) -> Any:
         """Take in a chunk, of which only some are `wanted`. It follows `place` earlier ones."""
         raise NotImplementedError
 
     def merge(self, states: Any) -> Any:
-        """The state of several lanes together, given theirs stacked in order."""
+        """The state of several shards together, given theirs stacked in order."""
         raise NotImplementedError
 
-    def differentiable_part(self, state: Any) -> "Job | None":
+    def differentiable_part(self, state: Any) -> "Reducer | None":
         """A `Sum` of those fields of the final `state` that have a gradient, if that is cheaper.
 
-        This job's leaves must come first among its own.
+        This reducer's leaves must come first among its own.
         """
         return None
 
 
-class Sum(Job):
-    """A job whose state is a sum over chunks. Under `grad`, no such state need be kept."""
+class Sum(Reducer):
+    """A reducer whose state is a sum over chunks. Under `grad`, no such state need be kept."""
 
     def summand(self, indices: Array, wanted: Array) -> Any:
         raise NotImplementedError
 
-    def start(self, size: int) -> Any:
+    def init(self, size: int) -> Any:
         shapes = jax.eval_shape(self.summand, jnp.zeros(1, int), jnp.ones(1, bool))
         return jax.tree.map(jnp.zeros_like, shapes)
 
-    def step(self, state: Any, indices: Array, wanted: Array, place: Array) -> Any:
+    def update(self, state: Any, indices: Array, wanted: Array, place: Array) -> Any:
         return jax.tree.map(jnp.add, state, self.summand(indices, wanted))
 
     def merge(self, states: Any) -> Any:
@@ -71,13 +71,13 @@ class Sum(Job):
 
 
 def advance(
-    job: Job, replicates: int, chunk: int, state: Any, first: Any, done: int, until: int
+    reducer: Reducer, replicates: int, chunk: int, state: Any, first: Any, done: int, until: int
 ) -> Any:
-    """Take a lane, which begins at chunk number `first`, from `done` chunks to `until`."""
+    """Take a shard, which begins at chunk number `first`, from `done` chunks to `until`."""
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(number: Array, state: Any) -> Any:
         indices = (first + number) * chunk + jnp.arange(chunk)
-        return job.step(state, indices, indices < replicates, number * chunk)
+        return reducer.update(state, indices, indices < replicates, number * chunk)
 
     return lax.fori_loop(done, until, step, state)

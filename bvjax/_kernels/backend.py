@@ -25,6 +25,11 @@ def block_size(in_cache: int) -> int:
     return in_cache if is_cpu() else in_cache * max(memory() // _MEMORY_PER_CACHE, 1)
 
 
+def batch_size(on_cpu: int) -> int | None:
+    """How many large fits to run at once: so many on a CPU, and otherwise all."""
+    return on_cpu if is_cpu() else None
+
+
 def unrolling(turns: int) -> int:
     """How many turns of a loop of small steps to write out. Each costs an accelerator launches."""
     return 1 if is_cpu() else min(turns, 12)

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from bvjax._core.backend import is_cpu
-from bvjax._core.blocks import in_any_replicate
+from bvjax._kernels.backend import is_cpu
+from bvjax._kernels.blocks import in_any_replicate
 
 
 def argsort(values: Float[Array, " n"]) -> Int[Array, " n"]:

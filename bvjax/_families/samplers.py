@@ -7,13 +7,11 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import sequential_vmap
 
-from bvjax._core.backend import is_cpu
-from bvjax._core.bits import Stream
-from bvjax._core.blocks import in_any_replicate, once
-from bvjax._core.rejection import reject
-from bvjax._core.special import half_power_deviance, horner, log
+from bvjax._families.rejection import reject
+from bvjax._kernels.bits import Stream
+from bvjax._kernels.blocks import do_while, in_any_replicate, in_turn_on_cpu, once
+from bvjax._kernels.special import half_power_deviance, horner, log
 
 # Counts with a smaller mean are drawn by inversion, and the rest by rejection.
 _INVERSION_LIMIT = 16.0
@@ -100,8 +98,8 @@ def multinomial(key: Array, cells: Array | int, size: int) -> Array:
         # The chance that a count reaches 256 is below 1e-500.
         return count.at[picks].add(wanted.astype(jnp.uint8))
 
-    fills_cache = size > 2**13 and is_cpu()
-    return (sequential_vmap(draw) if fills_cache else draw)(key, jnp.int32(cells), thresholds)
+    fills_cache = size > 2**13
+    return (in_turn_on_cpu(draw) if fills_cache else draw)(key, jnp.int32(cells), thresholds)
 
 
 def normal(stream: Stream, like: Array) -> Array:
@@ -174,9 +172,7 @@ def _invert(
 
     left = jnp.maximum(stream.uniform(mean) - jnp.where(mean < 1, 0, mass_at_zero), 0)
     start = jnp.zeros((), mean.dtype), mass_at_zero, left
-    if not is_cpu():  # outside the loop, the first pass fuses with the hash
-        start = add_terms(start)
-    return jnp.abs(lax.while_loop(lambda s: in_any_replicate(s[2] > 0), add_terms, start)[2])
+    return jnp.abs(do_while(lambda s: in_any_replicate(s[2] > 0), add_terms, start)[2])
 
 
 def _transformed_uniform(

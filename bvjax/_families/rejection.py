@@ -9,8 +9,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from bvjax._core.bits import Stream
-from bvjax._core.blocks import in_any_replicate, once
+from bvjax._kernels.bits import Stream
+from bvjax._kernels.blocks import in_any_replicate, once
 
 _LONGEST_QUEUE = 32  # the bits of a word
 _VECTOR = 32

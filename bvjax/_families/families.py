@@ -6,8 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._core import noise, samplers, special
-from bvjax._core.arrays import (
+from bvjax._base.arrays import (
     NON_NEGATIVE,
     POSITIVE,
     PROBABILITY,
@@ -17,10 +16,12 @@ from bvjax._core.arrays import (
     is_traced,
     require,
 )
-from bvjax._core.bits import Stream
-from bvjax._core.family import Family
-from bvjax._core.pytree import static
+from bvjax._base.pytree import static
+from bvjax._families import noise, samplers
+from bvjax._families.family import Family
 from bvjax._host.messages import refuse_rows
+from bvjax._kernels import special
+from bvjax._kernels.bits import Stream
 
 
 class Gaussian(Family):

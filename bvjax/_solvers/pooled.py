@@ -5,39 +5,41 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from bvjax._core.arrays import finite_or_zero
-from bvjax._core.backend import block_size
-from bvjax._core.blocks import Block, dot, fold_blocks, map_blocks, total, vmap_axes
+from bvjax._base.arrays import finite_or_zero
+from bvjax._base.pytree import Pytree, evolve
+from bvjax._base.status import Status
 from bvjax._core.data import Data
-from bvjax._core.pytree import Pytree, evolve
-from bvjax._core.status import Status
+from bvjax._kernels.backend import block_size
+from bvjax._kernels.blocks import Block, dot, fold_blocks, map_blocks, total, vmap_axes
 from bvjax._solvers.columns import ROWS_PER_BLOCK, Standardized, gram
 from bvjax._solvers.factor import Factor, factorize
 from bvjax._solvers.newton import newton
 from bvjax._solvers.problem import Problem, Solution
 
 _POOLED_REPLICATES = 64
-_WITNESSES_PER_COLUMN = 16
+_SAMPLE_ROWS_PER_COLUMN = 16
 # The least share of the pooled curvature that a replicate may have, in any direction.
 LEAST_CURVATURE = 0.01
 
 
-class Guide(Pytree):
+class Preconditioner(Pytree):
     """The pooled Hessian, over the dense columns.
 
-    The witnesses are a few rows, sampled by leverage. Scaled as they are, their Gram matrix under
-    a replicate's weights estimates its whitened Hessian, and is singular whenever that is.
+    The leverage sample is a few scaled rows, drawn by leverage. Their Gram matrix under a
+    replicate's weights estimates its whitened Hessian, and is singular whenever that is.
     """
 
     matrix: Float[Array, "k k"]
     factor: Factor
     is_clear: Bool[Array, ""]  # whether the pooled fit succeeded, and this matrix resolves it
-    witness_rows: Int[Array, " witnesses"]
-    witnesses: Float[Array, "k witnesses"]
+    sample_rows: Int[Array, " sampled"]
+    leverage_sample: Float[Array, "k sampled"]
     directions: Float[Array, "k+levels k"]  # the whitening, with any levels kept at their best
 
     @classmethod
-    def of(cls, problem: Problem, design: Standardized, fit: Solution, matrix: Array) -> "Guide":
+    def of(
+        cls, problem: Problem, design: Standardized, fit: Solution, matrix: Array
+    ) -> "Preconditioner":
         z, factor = design.dense.z, factorize(matrix, ~fit.aliased)
         _, weight, eta = problem.at(problem.data, design.columns.times(fit.coef))
         curvature = problem.likelihood.expected_curvature(eta)
@@ -50,7 +52,7 @@ class Guide(Pytree):
             matrix += gram(following[len(z) :].T, quadratic.diagonal[len(z) :])
             factor = factorize(matrix, ~fit.aliased)
         rows, copies = jnp.arange(len(weight)), jnp.ones_like(weight)
-        if len(rows) > (wanted := _WITNESSES_PER_COLUMN * len(z)):
+        if len(rows) > (wanted := _SAMPLE_ROWS_PER_COLUMN * len(z)):
 
             def add_lengths(lengths: Array, block: Block) -> Array:
                 return block.add(lengths, total(dot(factor.whitening.T, block.of(z)) ** 2))
@@ -62,9 +64,11 @@ class Guide(Pytree):
             spacing = leverage.sum() / wanted
             rows = jnp.searchsorted(jnp.cumsum(leverage), (jnp.arange(wanted) + 0.5) * spacing)
             copies = spacing / leverage[rows]
-        witnesses = dot(factor.whitening.T, z[:, rows]) * jnp.sqrt(curvature[rows] * copies)[None]
+        leverage_sample = (
+            dot(factor.whitening.T, z[:, rows]) * jnp.sqrt(curvature[rows] * copies)[None]
+        )
         is_clear = (fit.status == Status.OK) & (is_clear & factor.clear | fit.aliased).all()
-        return cls(matrix, factor, is_clear, rows, finite_or_zero(witnesses), directions)
+        return cls(matrix, factor, is_clear, rows, finite_or_zero(leverage_sample), directions)
 
     def holds_for(self, data: Data, l2: Array) -> Bool[Array, " r"]:
         """Whether each of a batch of weights leaves every direction determined.
@@ -73,26 +77,33 @@ class Guide(Pytree):
         """
         margin = gram(self.factor.whitening.T, l2) - LEAST_CURVATURE * jnp.eye(len(l2))
         rows = evolve(data, x=None)
-        weights = jax.tree.map(lambda leaf: leaf[..., self.witness_rows], rows).weight
+        weights = jax.tree.map(lambda leaf: leaf[..., self.sample_rows], rows).weight
 
         def is_definite(weight: Array) -> Array:
-            clear = factorize(gram(self.witnesses, weight) + margin, self.factor.clear).clear
+            clear = factorize(gram(self.leverage_sample, weight) + margin, self.factor.clear).clear
             return (clear == self.factor.clear).all()
 
-        return map_blocks(jax.vmap(is_definite), weights, block_size(2**18) // self.witnesses.size)
+        return map_blocks(
+            jax.vmap(is_definite), weights, block_size(2**18) // self.leverage_sample.size
+        )
 
 
-class Pilot(Pytree):
-    """With several coded factors there is no `guide`, and replicates borrow only their start."""
+class PooledFit(Pytree):
+    """With several coded factors it has no `preconditioner`, and lends only its coefficients."""
 
     solution: Solution
-    guide: Guide | None
+    preconditioner: Preconditioner | None
 
     @classmethod
-    def of(cls, problem: Problem, design: Standardized, guess: Solution | None = None) -> "Pilot":
+    def of(
+        cls, problem: Problem, design: Standardized, guess: Solution | None = None
+    ) -> "PooledFit":
         fit, matrix = newton(problem, design, guess)
         return cls(
-            fit, None if len(design.columns.levels) > 1 else Guide.of(problem, design, fit, matrix)
+            fit,
+            None
+            if len(design.columns.levels) > 1
+            else Preconditioner.of(problem, design, fit, matrix),
         )
 
 

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy import special
 
-from bvjax._core.arrays import POSITIVE, PROBABILITY, REAL, SAFE, Interval
-from bvjax._core.families import Binomial, Gaussian, PowerFamily
-from bvjax._core.family import Family
+from bvjax._base.arrays import POSITIVE, PROBABILITY, REAL, SAFE, Interval
+from bvjax._families.families import Binomial, Gaussian, PowerFamily
+from bvjax._families.family import Family
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,7 +149,7 @@ class Likelihood:
             return _exp((2 - self._power) * eta)
         return self._natural_slope(eta) * _slope(self.link.inverse, eta)
 
-    def pull(self, y: Array) -> Array:
+    def boundary(self, y: Array) -> Array:
         """−1 or 1 for an outcome best fitted by an infinite η of that sign, otherwise 0."""
         means = self.link.means
         return (y >= means.high).astype(y.dtype) - (y <= means.low)

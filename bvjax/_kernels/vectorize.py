@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bvjax._core.bits import Stream
-from bvjax._core.blocks import in_any_replicate, once
-from bvjax._core.special import horner, log
+from bvjax._kernels.backend import is_cpu
+from bvjax._kernels.bits import Stream
+from bvjax._kernels.blocks import in_any_replicate, once
+from bvjax._kernels.special import horner, log
 
 _PI_IN_PARTS = list(
     map(float.fromhex, ["0x1.921fb544p+1", "0x1.0b4611a6p-33", "0x1.3198a2e037073p-68"])
@@ -25,7 +26,7 @@ _LARGEST_ANGLE = 1e6  # below it, the products with the first two parts are exac
 
 
 def vectorized(jaxpr: Any) -> Any:
-    return jaxpr.replace(eqns=list(map(_replaced, jaxpr.eqns)))
+    return jaxpr.replace(eqns=list(map(_replaced, jaxpr.eqns))) if is_cpu() else jaxpr
 
 
 def _replaced(equation: Any) -> Any:

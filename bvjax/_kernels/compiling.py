@@ -11,8 +11,8 @@ from typing import Any
 import jax
 from jax import lax
 
-from bvjax._core import backend
-from bvjax._core.arrays import is_traced
+from bvjax._base.arrays import is_traced
+from bvjax._kernels import backend
 
 # Optimizing takes most of the time to compile. On so few numbers it saves about a millisecond.
 _MOST_UNOPTIMIZED = contextvars.ContextVar("most_unoptimized", default=2**16)

@@ -1,0 +1,1 @@
+"""Pytrees, arrays and statuses, on which all else stands."""

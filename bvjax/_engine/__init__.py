@@ -1,0 +1,1 @@
+"""Folding a reducer over chunks of replicates, on cores, devices and hosts."""

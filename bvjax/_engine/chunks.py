@@ -1,0 +1,76 @@
+"""How many replicates to take at once."""
+
+from typing import Any, NamedTuple
+
+from bvjax._core.moments import GROUPS
+from bvjax._engine import devices, memory, shards
+from bvjax._engine.reducer import Plan
+from bvjax._kernels import backend
+from bvjax._kernels.blocks import even_size
+
+_FEW = 12
+_WIDE_ENOUGH = 100  # replicates, for a product with a shared design to run at full speed
+_MOST_AT_ONCE = 2**17
+_CELLS_IN_CACHE = 2**17
+_CELLS_IN_MEMORY = 2**26
+_CELLS_IF_SHORT = 2**28
+_BYTES_PER_CELL = 128  # on an accelerator, where few temporaries are cut into blocks
+_MEMORY_ON_ANY_HOST = 2**33  # hosts must choose one chunk, whatever their own memory
+
+
+class Workload(NamedTuple):
+    """What one replicate takes. A cell is the memory of one float."""
+
+    drawn_cells: int
+    predictions: int  # that it keeps until its chunk is summed
+    columns: int
+    shares_design: bool
+    is_simulated: bool
+    batch_size: int | None  # the learner's own wish
+    may_pad: bool  # whether a few replicates that are not wanted cost little
+
+    @property
+    def cells(self) -> int:
+        hessians = 8 * self.columns * min(self.columns, self.drawn_cells)
+        return self.drawn_cells + self.predictions + hessians
+
+
+def plan_run(work: Workload, count: int, chunk: int | None, chosen: tuple[Any, ...] | None) -> Plan:
+    """For `count` replicates on the `chosen` devices, at most any given `chunk` at a time."""
+    if chunk is not None:
+        chunk = min(chunk, -(-count // devices.count(chosen)))
+    else:
+        chunk = (_on_cpu if backend.is_cpu() else _on_accelerator)(work, count, chosen)
+    is_short = count * (work.drawn_cells + work.predictions) <= backend.block_size(_CELLS_IF_SHORT)
+    return Plan(count, chunk, chosen, is_short and not devices.spans_hosts(chosen))
+
+
+def _on_accelerator(work: Workload, count: int, chosen: tuple[Any, ...] | None) -> int:
+    """As many as fit its memory."""
+    device = devices.local(chosen)[0] if chosen else None
+    size = _MEMORY_ON_ANY_HOST if devices.spans_hosts(chosen) else memory.available(device)
+    most = min(size // _BYTES_PER_CELL // work.cells, _MOST_AT_ONCE)
+    return even_size(-(-count // devices.count(chosen)), most, GROUPS if most >= GROUPS else 1)
+
+
+def _on_cpu(work: Workload, count: int, chosen: tuple[Any, ...] | None) -> int:
+    """As many as fit the cache where that is enough, and memory where it is not."""
+    most = max(_CELLS_IN_CACHE // work.cells, work.batch_size or _least_worthwhile(work))
+    most = min(most, _CELLS_IN_MEMORY // (work.cells * shards.count(chosen)))
+    if count <= min(most, _FEW) and devices.count(chosen) == 1:
+        return count  # shards would each read the design for almost nothing
+    per_shard = -(-count // shards.count(chosen))
+    # One size serves many counts, and so spares them a compilation each.
+    usual = most if most < GROUPS or most == _WIDE_ENOUGH else most // GROUPS * GROUPS
+    is_small_waste = 2 * per_shard > usual or usual * work.cells <= _CELLS_IN_CACHE
+    if work.may_pad and usual and is_small_waste:
+        return usual
+    return even_size(per_shard, most, GROUPS if most >= GROUPS and per_shard > 4 * most else 1)
+
+
+def _least_worthwhile(work: Workload) -> int:
+    if not work.shares_design and work.drawn_cells > 2 * work.predictions:
+        return _FEW  # nothing is shared, and summing the predictions is the lesser work
+    # Width pays for reading a design from memory, unless simulated outcomes weigh as much.
+    is_heavy = work.drawn_cells * work.columns > 4 * _CELLS_IN_CACHE
+    return _WIDE_ENOUGH if is_heavy and (work.columns > 64 or not work.is_simulated) else GROUPS

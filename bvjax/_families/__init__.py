@@ -1,0 +1,1 @@
+"""Families and links, their noise and their random draws."""

@@ -1,0 +1,28 @@
+"""Decompositions that are safe to batch: on a CPU, overlapping LAPACK batches can deadlock."""
+
+import functools
+from typing import Any
+
+from jax import Array, lax
+
+from bvjax._kernels.backend import is_cpu
+from bvjax._kernels.blocks import in_turn_on_cpu
+
+
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """The eigenvectors and eigenvalues of a symmetric matrix."""
+    return in_turn_on_cpu(functools.partial(lax.linalg.eigh, symmetrize_input=False))(matrix)
+
+
+def svd(matrix: Array, is_even: Array) -> tuple[Array, Array, Array]:
+    """U, the singular values and Vᵀ. `is_even` says that the columns are of like size."""
+
+    def by(algorithm: Any, matrix: Array) -> Any:
+        return tuple(lax.linalg.svd(matrix, full_matrices=False, algorithm=algorithm))
+
+    def on_cpu(matrix: Array, is_even: Array) -> Any:
+        # The faster method loses small values beside large ones.
+        methods = (functools.partial(by, own) for own in (None, lax.linalg.SvdAlgorithm.QR))
+        return lax.cond(is_even, *methods, matrix)
+
+    return in_turn_on_cpu(on_cpu)(matrix, is_even) if is_cpu() else by(None, matrix)
