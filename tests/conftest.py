@@ -1,7 +1,6 @@
 import contextlib
 import gc
 import os
-import re
 from pathlib import Path
 
 import hypothesis
@@ -32,39 +31,6 @@ jax.monitoring.register_event_duration_secs_listener(
         event.endswith("backend_compile_duration") and _compilations.append(event)
     )
 )
-
-
-# Slow variants of tests whose other variants, or a notebook, run every time.
-_THOROUGH = [
-    # By learner, family or link.
-    r"test_contract.py.*[\[-](robust|gamma)",
-    r"(neighbours_alone|chunk_size_does_not_matter|equal_finite_differences)\[(boosting|bagging)",
-    r"equal_statsmodels\[(?!Poisson..-None|Tweedie|Gamma..-identity|Binomial..-log-)",
-    r"test_reference.py::test_fits_equal_rs\[(1|2|4|6|8|10|12|14|16|18|19)\]",
-    r"deviance_of_fresh_outcomes\[(?!Poisson)",
-    r"least_squares_on_a_fixed_design\[GLM",
-    r"not_canonical\[(probit|cloglog)",
-    r"beats_a_fine_grid\[(Tweedie|Gamma)",
-    r"very_different_size\[glm",
-    r"gradients_equal_penalized_dummies\[several",
-    # By verb, source or command.
-    r"keep_second_derivatives\[sweep",
-    r"total_and_has_two_derivatives\[(kfold|bootstrap)",
-    r"two_derivatives_in_either_mode\[(exact|decompose)",
-    r"l1_and_a_penalty_for_each_column|workers_compensation_needs",
-    r"_reports_too|k_is_given_swept_or_tuned",
-    r"large_batched_fits_in_one_program",
-    r"descends_twice",
-    # By precision.
-    r"test_fits_equal_penalized_dummies\[float32-(several|small)",
-    r"skip_the_safeguards\[float32-(Binomial|Gaussian)",
-    r"n_over_n_plus_k\[float32",
-]
-
-
-def pytest_itemcollected(item):
-    if any(re.search(pattern, item.nodeid) for pattern in _THOROUGH):
-        item.add_marker("thorough")
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pytest
 
 import bvjax as bv
 
@@ -12,6 +13,12 @@ FAMILIES = [
     bv.Binomial(),
     bv.NegativeBinomial(2.0),
 ]
+
+
+def cases(quick, thorough):
+    """Parameters of a test, of which the `thorough` ones are left to `make test-all`."""
+    slow = (own if isinstance(own, tuple) else (own,) for own in thorough)
+    return [*quick, *(pytest.param(*own, marks=pytest.mark.thorough) for own in slow)]
 
 
 def close(actual, expected, rtol=1e-9, atol=0.0):

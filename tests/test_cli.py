@@ -297,6 +297,7 @@ def test_tune_reports_what_the_library_finds(rated, capsys):
     assert "\x1b" not in printed
 
 
+@pytest.mark.thorough
 def test_k_is_given_swept_or_tuned(rated, run):
     def figures(*options):
         return json.loads(run(rated, "--json", *options, formula="claims ~ cred(town)")[1])

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import sklearn.linear_model
-from support import close, figures, regression, trees_close
+from support import cases, close, figures, regression, trees_close
 
 import bvjax as bv
 
@@ -44,13 +44,15 @@ POINTS = np.arange(5.0)
 KEY = jax.random.key(1)
 
 
-@pytest.fixture(params=LEARNERS)
+def each(*, slow=(), without=()):
+    """Run a test on every learner. Some are variants of others, or are `slow` in it."""
+    slow = ["gamma", "robust", *slow]
+    quick = [name for name in LEARNERS if name not in [*slow, *without]]
+    return pytest.mark.parametrize("learner", cases(quick, thorough=slow), indirect=True)
+
+
+@pytest.fixture
 def learner(request):
-    return LEARNERS[request.param]()
-
-
-@pytest.fixture(params=[name for name in LEARNERS if name != "sklearn"])
-def differentiable(request):
     return LEARNERS[request.param]()
 
 
@@ -88,11 +90,13 @@ def world(learner):
     return bv.Simulation(lambda x: 3 + x, x, family=bv.Gamma(), dispersion=0.01, test=POINTS)
 
 
+@each()
 def test_bare_equals_jit(learner):
     close(jax.jit(predict)(learner, arrays(learner)), predict(learner, arrays(learner)))
 
 
 @pytest.mark.parametrize("varied", [["y"], ["weight", "offset"], ["x", "y"]], ids="+".join)
+@each()
 def test_vmap_equals_a_loop(learner, varied):
     sets = [{n: v for n, v in arrays(learner, seed).items() if n in varied} for seed in range(6)]
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *sets)
@@ -104,8 +108,8 @@ def test_vmap_equals_a_loop(learner, varied):
     )
 
 
-def test_gradients_equal_finite_differences(differentiable):
-    learner = differentiable
+@each(slow=["bagging", "boosting"], without=["sklearn"])
+def test_gradients_equal_finite_differences(learner):
     inputs, rng = (learner, arrays(learner)), np.random.default_rng(1)
     direction = jax.tree.map(
         lambda leaf: rng.normal(size=np.shape(leaf)) * (np.asarray(leaf) != 0), inputs
@@ -121,6 +125,7 @@ def test_gradients_equal_finite_differences(differentiable):
     close(jax.jit(jax.jacfwd(slope))(0.0), (slope(h) - slope(-h)) / (2 * h), 1e-5)
 
 
+@each(slow=["bagging", "boosting"])
 def test_chunk_size_does_not_matter(learner, key):
     usual, small = (
         bv.decompose(learner, world(learner), key=key, replicates=70, chunk=c) for c in (None, 3)
@@ -128,6 +133,7 @@ def test_chunk_size_does_not_matter(learner, key):
     trees_close(figures(small), figures(usual), 1e-7)
 
 
+@each()
 def test_new_settings_compile_nothing(learner, key, compiles_nothing):
     def use(learner):
         predict(learner, arrays(learner))
@@ -144,12 +150,14 @@ def test_new_settings_compile_nothing(learner, key, compiles_nothing):
     assert (float(after) != float(before)) == bool(settings)
 
 
+@each()
 def test_rows_of_weight_zero_count_for_nothing(learner):
     junk = {"x": [np.nan, 1e30], "y": [np.nan, -5], "weight": [0, 0], "offset": [np.inf, np.nan]}
     padded = {name: np.r_[values, junk[name]] for name, values in arrays(learner).items()}
     close(predict(learner, padded), predict(learner, arrays(learner)))
 
 
+@each()
 def test_a_resample_is_fitted_as_its_repeated_rows(learner, key):
     data = bv.Data(**arrays(learner))
     drawn = bv.replicate(
@@ -166,8 +174,8 @@ def test_a_resample_is_fitted_as_its_repeated_rows(learner, key):
     )
 
 
-def test_a_bad_replicate_leaves_its_neighbours_alone(differentiable):
-    learner = differentiable
+@each(slow=["bagging", "boosting"], without=["sklearn"])
+def test_a_bad_replicate_leaves_its_neighbours_alone(learner):
     y = np.stack([arrays(learner)["y"], np.r_[np.nan, arrays(learner)["y"][1:]]])
 
     def good(weight, batch):
@@ -185,6 +193,7 @@ def test_a_bad_replicate_leaves_its_neighbours_alone(differentiable):
     close(gradient, jax.jit(alone)(arrays(learner)["weight"]), 1e-6, 1e-10)
 
 
+@each()
 def test_float32_agrees(learner):
     expected, inputs = predict(learner, arrays(learner)), arrays(learner)
     with jax.enable_x64(False):

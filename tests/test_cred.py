@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from support import close
+from support import cases, close
 
 import bvjax as bv
 
@@ -40,6 +40,7 @@ def both(frame, factors, **settings):
 
 
 @pytest.mark.parametrize("kind", FACTORS)
+@pytest.mark.parametrize("precision", cases(["float64"], thorough=["float32"]), indirect=True)
 def test_fits_equal_penalized_dummies(frame, kind, precision):
     for l1 in (0, 30, 1e5):
         learner, data, peer, dense = both(frame, FACTORS[kind], l1=l1)
@@ -63,7 +64,7 @@ def test_summaries_equal_penalized_dummies(frame, kind):
     assert "cred zone: 3 levels" in repr(summary)
 
 
-@pytest.mark.parametrize("kind", ["large", "several"])
+@pytest.mark.parametrize("kind", cases(["large"], thorough=["several"]))
 def test_bootstraps_and_their_gradients_equal_penalized_dummies(frame, kind, key):
     learner, data, peer, dense = both(frame, FACTORS[kind])
 

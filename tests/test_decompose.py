@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import special
-from support import FAMILIES, agrees, close, mean_agrees, regression
+from support import FAMILIES, agrees, cases, close, mean_agrees, regression
 
 import bvjax as bv
 
@@ -16,7 +16,9 @@ def sine(x):
     return jnp.sin(jnp.pi * x)
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=repr)
+@pytest.mark.parametrize(
+    "family", cases(FAMILIES[1:2], thorough=FAMILIES[:1] + FAMILIES[2:]), ids=repr
+)
 def test_the_terms_add_up_to_the_deviance_of_fresh_outcomes(family, key):
     x, mean, _, weight = regression(family)
     world = bv.Simulation(lambda _: mean, x, family=family, dispersion=0.5, weight=weight)
@@ -46,7 +48,9 @@ def test_the_two_extremes(degree, bias2, variance, key):
         close(getattr(exact, name), expected, atol=1e-12)
 
 
-@pytest.mark.parametrize("learner", [bv.Ridge(3), bv.GLM(bv.Gaussian(), penalty=3)], ids=repr)
+@pytest.mark.parametrize(
+    "learner", cases([bv.Ridge(3)], thorough=[bv.GLM(bv.Gaussian(), penalty=3)]), ids=repr
+)
 def test_least_squares_on_a_fixed_design(learner, key):
     x, _, _, weight = regression(bv.Gaussian(), rows=25)
     test = np.random.default_rng(5).normal(size=(7, 3))

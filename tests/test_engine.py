@@ -63,6 +63,7 @@ def test_linear_algebra_in_shards_does_not_deadlock(keep, key):
     assert np.isfinite(kept if keep else kept.coef).all()
 
 
+@pytest.mark.thorough
 def test_several_large_batched_fits_in_one_program_do_not_deadlock(key):
     """The shape that hangs LAPACK: 8,000 systems of 12 unknowns, several times over."""
     world = bv.Simulation(lambda x: x[:, 0], lambda key, n: jax.random.normal(key, (n, 12)), n=20)

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 from sklearn.linear_model import PoissonRegressor
-from support import close, regression
+from support import cases, close, regression
 
 import bvjax as bv
 
@@ -16,25 +16,29 @@ POISSON = bv.GLM(bv.Poisson())
 @pytest.mark.filterwarnings("ignore:The .* link function does not respect")
 @pytest.mark.parametrize(
     ("family", "link", "peer"),
-    [
-        (bv.Gaussian(), None, F.Gaussian()),
-        (bv.Gaussian(), "log", F.Gaussian(L.Log())),
-        (bv.Gaussian(), "inverse", F.Gaussian(L.InversePower())),
-        (bv.Poisson(), None, F.Poisson()),
-        (bv.Poisson(), "identity", F.Poisson(L.Identity())),
-        (bv.Gamma(), None, F.Gamma(L.Log())),
-        (bv.Gamma(), "inverse", F.Gamma()),
-        (bv.InverseGaussian(), None, F.InverseGaussian(L.Log())),
-        (bv.Gamma(), "identity", F.Gamma(L.Identity())),
-        (bv.InverseGaussian(), "inverse", F.InverseGaussian(L.InversePower())),
-        (bv.Binomial(), "log", F.Binomial(L.Log())),
-        (bv.NegativeBinomial(2), "identity", F.NegativeBinomial(L.Identity(), alpha=0.5)),
-        (bv.Tweedie(1.5), None, F.Tweedie(var_power=1.5)),
-        (bv.Binomial(), None, F.Binomial()),
-        (bv.Binomial(), "probit", F.Binomial(L.Probit())),
-        (bv.Binomial(), "cloglog", F.Binomial(L.CLogLog())),
-        (bv.NegativeBinomial(2), None, F.NegativeBinomial(alpha=0.5)),
-    ],
+    cases(
+        [
+            (bv.Poisson(), None, F.Poisson()),
+            (bv.Gamma(), "identity", F.Gamma(L.Identity())),
+            (bv.Binomial(), "log", F.Binomial(L.Log())),
+            (bv.Tweedie(1.5), None, F.Tweedie(var_power=1.5)),
+        ],
+        thorough=[
+            (bv.Gaussian(), None, F.Gaussian()),
+            (bv.Gaussian(), "log", F.Gaussian(L.Log())),
+            (bv.Gaussian(), "inverse", F.Gaussian(L.InversePower())),
+            (bv.Poisson(), "identity", F.Poisson(L.Identity())),
+            (bv.Gamma(), None, F.Gamma(L.Log())),
+            (bv.Gamma(), "inverse", F.Gamma()),
+            (bv.InverseGaussian(), None, F.InverseGaussian(L.Log())),
+            (bv.InverseGaussian(), "inverse", F.InverseGaussian(L.InversePower())),
+            (bv.NegativeBinomial(2), "identity", F.NegativeBinomial(L.Identity(), alpha=0.5)),
+            (bv.Binomial(), None, F.Binomial()),
+            (bv.Binomial(), "probit", F.Binomial(L.Probit())),
+            (bv.Binomial(), "cloglog", F.Binomial(L.CLogLog())),
+            (bv.NegativeBinomial(2), None, F.NegativeBinomial(alpha=0.5)),
+        ],
+    ),
     ids=lambda value: str(value) if not isinstance(value, F.Family) else "",
 )
 def test_fits_equal_statsmodels(family, link, peer):

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.linalg
-from support import close
+from support import cases, close
 
 import bvjax as bv
 
@@ -45,7 +45,7 @@ def first_fitted(model, data):
     return model.predict(first.x, first.offset)
 
 
-@pytest.mark.parametrize("number", range(20))
+@pytest.mark.parametrize("number", cases([0, *range(3, 19, 2)], thorough=[1, *range(2, 20, 2), 19]))
 def test_fits_equal_rs(data_folder, number):
     entry = entries(data_folder, "glm")[number]
     learner = bv.GLM(FAMILIES[entry["family"]](entry), link=entry["link"])

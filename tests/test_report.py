@@ -77,12 +77,14 @@ def test_a_report_holds_the_figures_and_reproduces_itself(frame, command, tmp_pa
     assert (tmp_path / "r.html").read_bytes() == first
 
 
+@pytest.mark.thorough
 def test_tune_reports_too(command, tmp_path):
     assert main(["tune", *command]) == 0
     headings = {"The tuned k", "The terms by factor", "Relativities", "Credibility"}
     assert headings <= set(Parsed(tmp_path / "r.html").texts)
 
 
+@pytest.mark.thorough
 def test_the_demo_reports_too(tmp_path):
     assert main(["demo", "--report", str(tmp_path / "r.html")]) == 0
     page = Parsed(tmp_path / "r.html")

@@ -4,13 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import close, regression
+from support import cases, close, regression
 
 import bvjax as bv
 
 X, MEAN, Y, WEIGHT = regression(bv.Gamma(), rows=40)
 DATA = bv.Data(X, Y, WEIGHT)
 GAMMA = bv.GLM(bv.Gamma(), penalty=[1, 2, 3], l1=[0, 0, 50])
+REAL = ["bootstrap", "kfold"]
 SOURCES = {
     "simulation": bv.Simulation(lambda x: 2 + jnp.exp(x[:, 0]), X, dispersion=0.2),
     "bootstrap": bv.Bootstrap(DATA, bv.Data(-X, Y)),
@@ -34,7 +35,9 @@ def check_two_orders(function, h=1e-3):
     return slope, curvature
 
 
-@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.parametrize(
+    "name", cases([name for name in SOURCES if name not in REAL], thorough=REAL)
+)
 def test_risk_is_the_total_and_has_two_derivatives(name, key):
     options = {"key": key, "replicates": 20, "chunk": 4}
     total = bv.decompose(GAMMA, SOURCES[name], **options).total
@@ -42,7 +45,7 @@ def test_risk_is_the_total_and_has_two_derivatives(name, key):
     check_two_orders(along_a_line(lambda *a: bv.risk(*a, **options), (GAMMA, SOURCES[name])))
 
 
-@pytest.mark.parametrize("verb", ["decompose", "exact", "risk"])
+@pytest.mark.parametrize("verb", cases(["risk"], thorough=["decompose", "exact"]))
 def test_every_term_has_two_derivatives_in_either_mode(verb, key):
     def terms(learner, world):
         if verb == "risk":
@@ -58,7 +61,7 @@ def test_every_term_has_two_derivatives_in_either_mode(verb, key):
     close(jax.jit(jax.jacrev(jax.jacrev(function)))(0.0), curvature, 1e-7, 1e-12)
 
 
-@pytest.mark.parametrize("verb", ["sweep", "replicate", "the caller's"])
+@pytest.mark.parametrize("verb", cases(["replicate", "the caller's"], thorough=["sweep"]))
 def test_loops_over_fits_keep_second_derivatives(verb, key):
     options = {"key": key, "replicates": 6, "chunk": 3}
 
@@ -78,11 +81,10 @@ def test_loops_over_fits_keep_second_derivatives(verb, key):
 
 @pytest.mark.parametrize(
     "learner",
-    [
-        bv.GLM(bv.Tweedie(1.5)),
-        bv.GLM(bv.Binomial(), link="probit"),
-        bv.GLM(bv.Binomial(), link="cloglog"),
-    ],
+    cases(
+        [bv.GLM(bv.Tweedie(1.5))],
+        thorough=[bv.GLM(bv.Binomial(), link=link) for link in ("probit", "cloglog")],
+    ),
     ids=["tweedie", "probit", "cloglog"],
 )
 def test_gradients_under_links_that_are_not_canonical(learner, key):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
-from support import close, regression
+from support import cases, close, regression
 
 import bvjax as bv
 from bvjax._kernels.bits import fold_in
@@ -67,7 +67,9 @@ def test_values_that_differ_in_their_last_bits_are_sorted():
     assert (np.diff(values[jax.jit(argsort)(values)]) >= 0).all()
 
 
-@pytest.mark.parametrize("family", [bv.Gaussian(), bv.Gamma(), bv.Binomial()], ids=repr)
+@pytest.mark.parametrize(
+    "family", cases([bv.Gamma()], thorough=[bv.Gaussian(), bv.Binomial()]), ids=repr
+)
 def test_only_plain_fits_skip_the_safeguards(family, precision):
     x, _, y, weight = regression(family, rows=300)
     learner, twins = bv.GLM(family), np.c_[x[:, :2], x[:, 0] + 1e-3 * x[:, 2]]

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from support import close
 
 import bvjax as bv
@@ -51,6 +52,7 @@ def test_more_rows_lower_variance_and_not_bias(key):
     assert abs(steps(curve, "bias2")) < 4
 
 
+@pytest.mark.thorough
 def test_the_least_norm_fit_descends_twice(key):
     """With p columns of noise on 20 rows, its variance is p / (19 − p), and then 20 / (p − 21)."""
     for columns, variance in {5: 5 / 14, 14: 14 / 5, 26: 20 / 5, 80: 20 / 59}.items():

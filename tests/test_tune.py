@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-from support import close
+from support import cases, close
 
 import bvjax as bv
 
@@ -33,6 +33,7 @@ def no_worse_than_a_grid(found, source, name, grid, key, **options):
     return curve.total[0]
 
 
+@pytest.mark.parametrize("precision", cases(["float64"], thorough=["float32"]), indirect=True)
 def test_a_balanced_simulation_gives_n_over_n_plus_k(key, precision):
     options, world = {"key": key, "replicates": 40_000}, balanced()
     by_z = bv.tune(bv.Credibility(2), world, "z", **options)
@@ -68,7 +69,9 @@ def test_an_optimum_on_a_bound_counts_as_converged(truth, z, key):
         close(found.learner.fit(bv.Data([0, 1], [0, 1], 5)).z, z, atol=1e-5)
 
 
-@pytest.mark.parametrize("family", [bv.Poisson(), bv.Gamma(), bv.Tweedie(1.5)], ids=repr)
+@pytest.mark.parametrize(
+    "family", cases([bv.Poisson()], thorough=[bv.Gamma(), bv.Tweedie(1.5)]), ids=repr
+)
 def test_a_k_for_each_factor_beats_a_fine_grid(family, key):
     data = bv.Data.from_frame(portfolio(family), "y ~ cred(a) + cred(b)", weight="w")
     found = bv.tune(bv.GLM(family), source := bv.KFold(data), "k", key=key)
@@ -77,6 +80,7 @@ def test_a_k_for_each_factor_beats_a_fine_grid(family, key):
     assert (np.diff(found.history) <= 1e-12).all()
 
 
+@pytest.mark.thorough
 def test_workers_compensation_needs_a_k_in_the_millions(data_folder, key):
     frame = pd.read_csv(data_folder / "WorkersComp.csv")
     data = bv.Data.from_frame(frame, "LOSS ~ cred(CL)", exposure="PR")
@@ -86,7 +90,9 @@ def test_workers_compensation_needs_a_k_in_the_millions(data_folder, key):
         assert 1e5 < found.learner.k < 1e9
 
 
-@pytest.mark.parametrize("learner", [bv.Ridge(), bv.GLM(bv.Gaussian())], ids=["ridge", "glm"])
+@pytest.mark.parametrize(
+    "learner", cases([bv.Ridge()], thorough=[bv.GLM(bv.Gaussian())]), ids=["ridge", "glm"]
+)
 def test_one_penalty_for_columns_of_very_different_size(learner, key, float32):
     rng = np.random.default_rng(0)
     x = np.c_[rng.lognormal(size=200) * 1e9, rng.integers(2, size=200)]
@@ -106,6 +112,7 @@ def test_the_fresh_risk_is_that_of_the_tuned_learner(key, float32):
     close(found.risk, exact.total, atol=4 * exact.explainable * (2 / 3000) ** 0.5)
 
 
+@pytest.mark.thorough
 def test_l1_and_a_penalty_for_each_column(key):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(50, 8))
