@@ -22,6 +22,7 @@ FORMULA = (
     " + np.log(Density)"
 )
 CRED = "numclaims ~ veh_value + cred(veh_body) + cred(area) + cred(agecat)"
+UNUSUAL = "OPENBLAS", "PYTHONDONTWRITEBYTECODE"  # settings that would slow either side
 SIZES = """
 import jax, jax.numpy as jnp
 import bvjax as bv
@@ -37,7 +38,7 @@ def wait(folder, arguments, checkout=ROOT, cache=None, threads=None):
     """The seconds that Python takes with these arguments, and what it prints."""
     env = os.environ | {"PYTHONPATH": str(checkout), "MPLBACKEND": "agg"}
     env |= {"BVJAX_CACHE": cache or tempfile.mkdtemp(dir=folder)}
-    env = {name: value for name, value in env.items() if not name.startswith("OPENBLAS")}
+    env = {name: value for name, value in env.items() if not name.startswith(UNUSUAL)}
     env |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
     began = time.perf_counter()
     done = subprocess.run(

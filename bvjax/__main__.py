@@ -1,5 +1,3 @@
-import sys
+from bvjax._cli.main import console
 
-from bvjax._cli.main import main
-
-sys.exit(main())
+console()

@@ -16,10 +16,11 @@ from bvjax._cli.main import main
 
 FORMULA = "claims ~ age + zone"
 POISSON = ["--family", "poisson", "--exposure", "years", "--replicates", "40"]
+USES = dict.fromkeys(["claims", "years", "age", "zone"], Use.NUMBER)
 
 
 def read(path, where=None, **uses):
-    return files.File(path, uses).read(where)
+    return files.File(path, USES | uses).read(where)
 
 
 @pytest.fixture
@@ -118,7 +119,7 @@ def test_a_thin_level_is_named(frame, path, run):
 )
 def test_files_as_people_save_them(frame, path, options):
     frame.to_csv(path, index=False, **options)
-    rows = read(path, years=Use.NUMBER)
+    rows = read(path)
     assert rows.zone.tolist() == frame.zone.tolist()
     close(rows.drop(columns="zone"), frame.drop(columns="zone"))
 
@@ -130,13 +131,13 @@ def test_files_as_people_save_them(frame, path, options):
 def test_a_title_is_passed_over_and_counted(frame, path, run, title, newline):
     clean = read(path)
     path.write_text(title + path.read_text("utf-8"), "utf-8", newline=newline)
-    rows = read(path, claims=Use.AMOUNT, age=Use.TERM)
+    rows = read(path)
     pd.testing.assert_frame_equal(rows.set_index(rows.index - title.count("\n")), clean)
 
 
 def test_another_encoding_can_be_named(frame, path):
     frame.to_csv(path, index=False, sep="\t", encoding="utf-16")
-    assert files.File(path, {}, encoding="utf-16").read().zone.tolist() == frame.zone.tolist()
+    assert files.File(path, USES, encoding="utf-16").read().zone.tolist() == frame.zone.tolist()
 
 
 def test_a_workbook_equals_its_csv(frame, path, run):
@@ -151,7 +152,7 @@ def test_a_workbook_equals_its_csv(frame, path, run):
 
     save("2025")
     assert run(book, "--json")[1] == run(path, "--json")[1] != ""
-    assert read(book, claims=Use.AMOUNT).index[0] == 4
+    assert read(book).index[0] == 4
     save("2025", "2026")
     assert "2025, 2026. Choose with --sheet" in run(book)[2]
     assert run(book, "--sheet", "2026")[0] == 0
@@ -175,7 +176,7 @@ def test_points_beside_decimal_commas_are_ambiguous(path, run):
     assert "'age' looks numeric, but has no plain number in lines 2 ('1.234')" in run(path)[2]
     path.write_text("claims;years;age;zone\n1;1;1.234;a\n2;1;250;b\n")
     assert "--decimal" in run(path)[2]
-    close(files.File(path, {}, decimal=".").read().age, [1.234, 250])
+    close(files.File(path, USES, decimal=".").read().age, [1.234, 250])
 
 
 @pytest.mark.parametrize(
@@ -409,7 +410,7 @@ def test_parquet_is_checked_as_csv_is(frame, path, run):
 
 def test_integers_and_booleans_are_read_as_such(path):
     path.write_text("id,urban\n202601010000000001,TRUE\n202601010000000002,false\n")
-    rows = read(path)
+    rows = read(path, id=Use.LABEL, urban=Use.TERM)
     assert (rows.id % 10).tolist() == [1, 2]
     assert (~rows.urban).tolist() == [False, True]
 

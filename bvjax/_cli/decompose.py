@@ -130,7 +130,7 @@ def _figures(result: Any) -> dict[str, Any]:
     if isinstance(result, Sweep):
         figures |= {"settings": result.settings, "best": result.best}
         figures |= {"vs_best": result.vs_best, "se_vs_best": result.se_vs_best}
-    if np.any(result.failed):
+    if np.asarray(result.failed).any():
         figures["drop_failed"] = _terms(result.drop_failed())
     return figures
 

@@ -38,11 +38,11 @@ class File:
     decimal: str | None = None
 
     def read(self, where: str | None = None) -> Any:
-        """The rows for which `where` holds, indexed by their place."""
+        """The rows for which `where` holds, indexed by their place. Unused columns stay text."""
         rows, decimal = self._open()
         amounts = [name for name, use in self.uses.items() if use is Use.AMOUNT]
         if where is not None:  # before the final types: it may leave out the text among numbers
-            whole = _typed(rows, decimal, {})
+            whole = _typed(rows, decimal, dict.fromkeys(rows.columns, Use.NUMBER))
             refuse_totals(whole, amounts, is_kept := chosen(whole, where).to_numpy())
             rows = rows[is_kept]
         refuse_totals(rows := _typed(rows, decimal, self.uses), amounts)
@@ -147,7 +147,7 @@ def _names(row: list[str]) -> list[str]:
 
 def _labelled(text: Any, top: list[list[str]], place: int) -> Any:
     """The rows below the header that are not blank, indexed by line."""
-    text = text.astype("category").set_axis(_names(top[place]), axis=1)
+    text = text.astype(str).astype("category").set_axis(_names(top[place]), axis=1)
     text.index = extras.load("pandas").RangeIndex(place + 2, place + 2 + len(text), name="line")
     filled = [(own.cat.categories.str.strip() != "")[own.cat.codes] for _, own in text.items()]
     return text[np.any(filled, axis=0)]
@@ -156,7 +156,10 @@ def _labelled(text: Any, top: list[list[str]], place: int) -> Any:
 def _typed(rows: Any, decimal: str | None, uses: Mapping[str, Use]) -> Any:
     if decimal is None:
         return rows
-    columns = [fields.typed(own, decimal, uses.get(name, Use.NUMBER)) for name, own in rows.items()]
+    columns = [
+        fields.typed(own, decimal, uses[name]) if name in uses else own
+        for name, own in rows.items()
+    ]
     return extras.load("pandas").concat(columns, axis=1).set_axis(rows.columns, axis=1)
 
 

@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import jax
 
@@ -18,6 +19,12 @@ from bvjax._host.tables import printable
 from bvjax._kernels.compiling import single_use
 from bvjax._report import sections
 from bvjax._report.page import require_writable
+
+
+def console() -> NoReturn:
+    status = main()
+    gc.freeze()  # spares Python a search of JAX's objects for garbage as it exits
+    sys.exit(status)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

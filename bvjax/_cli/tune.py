@@ -9,12 +9,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from bvjax._base.status import FitError
 from bvjax._cli import arguments, loading, model
 from bvjax._cli.output import show, show_json
 from bvjax._core.data import Data
+from bvjax._core.model import Model
 from bvjax._core.ties import merge_ties
+from bvjax._families.family import Family
 from bvjax._families.links import Likelihood
 from bvjax._host.tables import Table, number, plus_minus
 from bvjax._kernels.compiling import minor_jit
@@ -49,7 +52,7 @@ def run(options: argparse.Namespace) -> Page | None:
         "risk": found.risk,
         "converged": found.converged,
         "history": found.history,
-        "test_deviance": _scoring(learner, test).mean(tuned),
+        "test_deviance": _mean_and_error(learner.family, test, tuned)[0],
         "factors": _factors(found.learner, ratings, tuned, cells, test),
     }
     heading = (
@@ -74,20 +77,21 @@ def run(options: argparse.Namespace) -> Page | None:
 
 
 def _factors(
-    learner: GLM, ratings: dict[str, Rating], tuned: Term, train: Data, test: Data
+    learner: GLM, ratings: dict[str, Rating], tuned: np.ndarray, train: Data, test: Data
 ) -> dict[str, dict[str, Any]]:
-    scoring, k = _scoring(learner, test), learner.k
+    k = learner.k
     assert isinstance(k, dict)
 
     def gain(name: str, multiple: float) -> tuple[float, float]:
-        z = ratings[name].z
-        weight = float(np.mean(k[name] * z / (1 - z)))
+        z = np.asarray(ratings[name].z)
+        weight = float(k[name]) * np.mean(z / (1 - z))
         other = learner.replace(k=k | {name: multiple * weight})
         try:
             difference = _held_out(other.fit(train), test) - tuned
         except FitError:
             return math.nan, math.nan
-        return float(scoring.mean(difference)), float(scoring.standard_error(difference))
+        mean, error = _mean_and_error(learner.family, test, difference)
+        return float(mean), float(error)
 
     def factor(name: str) -> dict[str, Any]:
         ignoring = gain(name, _IGNORED)
@@ -110,6 +114,8 @@ def _factors(
 def _rules_out_an_outcome(likelihood: Likelihood, train: Data, test: Data, name: str) -> bool:
     """Whether a level with no claims, which full trust gives none, has one that was held out."""
 
+    train, test = jax.device_get((train, test))
+
     def has_any(rows: Any, chosen: Any = True) -> np.ndarray:
         factor = next(factor for factor in rows.x.schema.factors if factor.name == name)
         return np.bincount(rows.x.codes_of(factor), chosen & (rows.weight > 0), len(factor) + 1) > 0
@@ -121,13 +127,20 @@ def _rules_out_an_outcome(likelihood: Likelihood, train: Data, test: Data, name:
     return bool((is_ruled_out(-1) | is_ruled_out(1)).any())
 
 
-def _scoring(learner: GLM, test: Data) -> Scoring:
-    return Scoring(learner.family, test.weight, groups=test.groups, is_sample=True)
+def _held_out(fitted: Model, test: Data) -> np.ndarray:
+    return np.asarray(_deviances(fitted, test))
 
 
 @minor_jit
-def _held_out(fitted: Any, test: Data) -> Term:
-    return Term(deviances(fitted.family, fitted.mean, test), jnp.zeros(0))
+def _deviances(fitted: Model, test: Data) -> Array:
+    return deviances(fitted.family, fitted.mean, test)
+
+
+@minor_jit
+def _mean_and_error(family: Family, test: Data, pointwise: Array) -> tuple[Array, Array]:
+    scoring = Scoring(family, test.weight, groups=test.groups, is_sample=True)
+    term = Term(pointwise, jnp.zeros(0))
+    return scoring.mean(term), scoring.standard_error(term)
 
 
 def _overview(figures: dict[str, Any]) -> Table:

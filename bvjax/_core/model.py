@@ -23,6 +23,7 @@ from bvjax._families.families import Gaussian
 from bvjax._families.family import Family
 from bvjax._host.messages import refuse_rows
 from bvjax._kernels.blocks import map_blocks
+from bvjax._kernels.compiling import minor_jit
 from bvjax._kernels.entry import entry_point
 
 
@@ -126,7 +127,7 @@ def _predict(model: Model, x: Points, offset: Array | None) -> Array:
     return map_blocks(predict_each, model, 2**22 // max(math.prod(x.shape), len(x), 1))
 
 
-@jax.jit
+@minor_jit
 def _summarize(model: Model, data: Data) -> Any:
     if model.status.ndim == 0:
         return model.summarize(data)

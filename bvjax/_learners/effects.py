@@ -1,13 +1,15 @@
 """The levels of a linear model's `cred` factors: their effects, credibility and errors."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bvjax._base.arrays import aligned
+from bvjax._base.arrays import aligned, to_device
 from bvjax._base.pytree import evolve
 from bvjax._core.design import Design
 from bvjax._families.links import Likelihood
@@ -92,20 +94,20 @@ def rate_levels(
     mu: Array,
 ) -> dict[str, Rating]:
     """A table for each factor, from the training rows that have weight and their fitted means."""
-    link = likelihood.link.forward
-    by_row = np.array([jnp.ones_like(mu), data.y, mu, likelihood.expected_curvature(link(mu))])
-    by_row = by_row * np.asarray(data.weight, float)
+    link, weight = likelihood.link.forward, np.asarray(data.weight, float)
+    by_row = weight * np.array([np.ones(len(mu)), data.y, mu, _fisher_weight(likelihood, mu)])
+    summary, x = jax.device_get((summary, data.x))
     unit = "relativity" if likelihood.link_name == "log" else "effect"
 
     def rating(factor: CredTerm, effect: np.ndarray) -> Rating:
-        codes, size, name = np.asarray(data.x.codes_of(factor)), len(factor), factor.name
+        codes, size, name = x.codes_of(factor), len(factor), factor.name
         weight, actual, expected, fisher = (np.bincount(codes, own, size) for own in by_row)
         z, error, level_weight = (
             np.asarray(own[name], float)
             for own in (summary.z, summary.effect_error, summary.level_weight)
         )
         with np.errstate(all="ignore"):
-            observed, fitted = np.asarray(link(jnp.asarray([actual / weight, expected / weight])))
+            observed, fitted = np.asarray(link(to_device(np.array([actual, expected]) / weight)))
             own = effect + (observed - fitted) * fisher / level_weight
             variance = float(summary.dispersion * summary.overdispersion) / level_weight
             between = between_variance(effect / z, variance)
@@ -115,3 +117,8 @@ def rate_levels(
         return Rating.of(name, factor.levels, unit, complement=0, **figures)
 
     return {factor.name: rating(factor, np.asarray(own)) for factor, own in effects.items()}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _fisher_weight(likelihood: Likelihood, mu: Array) -> Array:
+    return likelihood.expected_curvature(likelihood.link.forward(mu))

@@ -1,5 +1,6 @@
 """What every learner offers, and all that the verbs know of one."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -203,7 +204,7 @@ def as_learner(value: Any, name: str) -> Learner:
     return value
 
 
-@bare_jit
+@functools.partial(bare_jit, runs="sometimes")
 def _solve(work: tuple[Learner, Data, Array | None]) -> Model:
     learner, data, key = work
     return learner.solve(data, key).trained_on(data)

@@ -22,6 +22,7 @@ from bvjax._learners.summary import Summary, goodness_of_fit
 from bvjax._solvers import polynomial
 
 _MOST_DEGREE = 500
+_MOST_LEAN_DEGREE = 5  # above it, some replicate usually needs care
 
 
 class PolynomialModel(Model):
@@ -81,9 +82,10 @@ class Polynomial(Learner):
     """Least squares on 1, x, …, x to the `degree`."""
 
     degree: int = static()
+    _is_careful: bool = static(default=True, kw_only=True)
 
     def __init__(self, degree: int = 1) -> None:
-        self._set(degree=as_count(degree, "degree", least=0, most=_MOST_DEGREE))
+        self._set(degree=as_count(degree, "degree", least=0, most=_MOST_DEGREE), _is_careful=True)
 
     @property
     def is_linear(self) -> bool:
@@ -95,8 +97,11 @@ class Polynomial(Learner):
         y = data.y_less_offset
         x, weight = map(finite_or_zero, (layout.variable(data.x, "Polynomial"), data.weight))
         weight = jnp.where((weight > 0).any(), jnp.where(weight < 0, 0, weight), 1)
-        fit = polynomial.solve(self.degree, x, y, weight)
+        fit = polynomial.solve(self.degree, self._is_careful, x, y, weight)
         return PolynomialModel(_status(valid, fit.resolved.all()), fit, _layout=layout)
+
+    def lean(self) -> "Polynomial":
+        return evolve(self, _is_careful=self.degree > _MOST_LEAN_DEGREE)
 
     @property
     def takes_padding(self) -> bool:

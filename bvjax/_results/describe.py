@@ -83,7 +83,7 @@ def sweep(result: Any, shown: Any) -> Table:
     ]
     notes = [_failure_note(shown)] if failed.any() else []
     notes += [f"Heavy tails: {_HEAVY_TAILS}"] if heavy.any() else []
-    notes += [_OVERSTATED] if shown._is_overstated.any() else []
+    notes += [_OVERSTATED] if np.asarray(shown._is_overstated).any() else []
     header = [", ".join(result.settings[0]), *(TERMS[name] for name in terms), "vs best", ""]
     return Table(_title(shown), header, rows, notes)
 

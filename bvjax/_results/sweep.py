@@ -118,7 +118,7 @@ class Sweep(Result):
     def table(self) -> Table | None:
         if not self._is_printable or self.failed.ndim != 1:
             return None
-        return describe.sweep(self, self.drop_failed() if self.failed.any() else self)
+        return describe.sweep(self, self.drop_failed() if np.asarray(self.failed).any() else self)
 
     @property
     def _error(self) -> Array:

@@ -146,7 +146,9 @@ def fit_along_rows(
     )
 
 
-def _fit_batch(degree: int, size: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
+def _fit_batch(
+    degree: int, is_careful: bool, size: int, batched: list[bool], *arrays: Array
+) -> tuple[Any, Any]:
     shares_points = batched == [False, True, False]
 
     def fit_block(block: list[Array]) -> PolynomialFit:
@@ -156,8 +158,9 @@ def _fit_batch(degree: int, size: int, batched: list[bool], *arrays: Array) -> t
         if shares_points:
             fits = fit()
         else:
-            quick = fit(careful=False)
-            fits = lax.cond(quick.resolved.all(), lambda: quick, fit)
+            fits = quick = fit(careful=False)
+            if is_careful:
+                fits = lax.cond(quick.resolved.all(), lambda: quick, fit)
         count = fits.coef.shape[-1]
         return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf.T, (count, *leaf.T.shape[1:])), fits)
 
@@ -172,17 +175,20 @@ def _fit_batch(degree: int, size: int, batched: list[bool], *arrays: Array) -> t
     return evolve(fits, recurrence=recurrence), each
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=[0])
-def solve(degree: int, x: Array, y: Array, weight: Array) -> PolynomialFit:
-    """Fit finite points, some of which have positive weight."""
+@functools.partial(jax.custom_jvp, nondiff_argnums=[0, 1])
+def solve(degree: int, is_careful: bool, x: Array, y: Array, weight: Array) -> PolynomialFit:
+    """Fit finite points, some of which have positive weight.
+
+    Unless it `is_careful`, a batch leaves unresolved the fits that would need reorthogonalizing.
+    """
     solver = custom_vmap(lambda *arrays: fit_along_rows(degree, *arrays))
-    solver.def_vmap(functools.partial(_fit_batch, degree))
+    solver.def_vmap(functools.partial(_fit_batch, degree, is_careful))
     return solver(x, y, weight)
 
 
 @functools.partial(solve.defjvp, symbolic_zeros=True)
-def _solve_jvp(degree: int, primals: Any, changes: Any) -> Any:
+def _solve_jvp(degree: int, is_careful: bool, primals: Any, changes: Any) -> Any:
     fit = functools.partial(fit_along_rows, degree, absent=bool(moving(changes[2])))
     change = change_in(lambda arrays: fit(*arrays), primals, moving(changes))
     # The value must come from `solve`, so that `vmap` batches both in the same way.
-    return solve(degree, *primals), change
+    return solve(degree, is_careful, *primals), change

@@ -154,7 +154,7 @@ def init_warm_start(
     return lean_first(_init_warm_start, work, lambda found: found[0])[1]
 
 
-@bare_jit
+@functools.partial(bare_jit, runs="sometimes")
 def _init_warm_start(work: tuple[Learner, Data, Array, Any]) -> tuple[Array | None, Any]:
     learner, data, key, earlier = lax.stop_gradient(work)
     model, warm_start = learner.init_warm_start(data, key, earlier)
