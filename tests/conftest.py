@@ -12,8 +12,6 @@ from bvjax._kernels import entry
 # Most of a test's time is compilation, and this halves it. Set XLA_FLAGS to run optimized code.
 _QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 _QUICK += " --xla_disable_hlo_passes=while-loop-invariant-code-motion"
-if jax.__version_info__ < (0, 11):
-    _QUICK += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _QUICK)
 os.environ["MPLBACKEND"] = "agg"
 os.environ["BVJAX_CACHE"] = "off"

@@ -424,3 +424,30 @@ def test_a_compressed_file_is_read(frame, path, suffix):
 def test_codes_that_are_one_number_are_not_merged_silently(frame, tmp_path, run):
     frame.assign(zone=["1.1", "1.10"] * 100).to_csv(tmp_path / "t.csv")
     assert "'1.1' and '1.10'" in run(tmp_path / "t.csv", formula="claims ~ C(zone)")[2]
+
+
+@pytest.mark.parametrize("formula", ["claims ~ age", "claims ~ age + C(month)"])
+def test_codes_do_not_decide_the_decimal_mark(path, run, formula):
+    path.write_text("month;claims;years;age\n01.2020;1.200;1;3\n02.2020;950;1;4\n")
+    assert "'claims' looks numeric" in run(path, formula=formula)[2]
+
+
+@pytest.mark.parametrize(
+    ("term", "reading"),
+    [
+        ("I(zone == '01')", "factor with 2 levels"),
+        ("C(zone.str[:1])", "factor with 2 levels"),
+        ("C(zone > 6)", "number"),
+        ("I(zone * (age.astype('str') == '30'))", "number"),
+    ],
+)
+def test_codes_are_read_as_the_formula_uses_them(frame, path, run, term, reading):
+    frame.assign(zone=["01", "12"] * 100).to_csv(path)
+    error = run(path, "--replicates", "1", formula=f"claims ~ {term}")[2]
+    assert f"zone ({reading})" in error
+    assert "at least 2" in error  # the formula was accepted
+
+
+def test_a_byte_order_mark_is_no_part_of_a_name(frame, path):
+    frame.to_csv(path, index=False, encoding="utf-8-sig")
+    close(files.File(path, USES, encoding="utf-8").read().claims, frame.claims)

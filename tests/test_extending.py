@@ -89,3 +89,32 @@ def test_the_manuals_family(documented, key):
     expected = bv.decompose(bv.GLM(bv.Gamma(), link="identity"), plain, **run)
     close(ours.noise, expected.noise, 1e-6)
     agrees(ours, "variance", expected.variance, errors=6)
+
+
+def test_a_mixins_solve_is_obeyed(key):
+    class Raised(bv.Learner):
+        def solve(self, data, key):
+            return super().solve(bv.Data(data.x, data.y + 100), key)
+
+    class Mixed(Raised, bv.Polynomial):
+        pass
+
+    assert bv.decompose(Mixed(), WORLD, key=key, replicates=4).bias2 > 99**2
+
+
+def test_a_subclass_adds_a_setting_to_its_parents(key):
+    class Scaled(bv.GLM):
+        factor: float = 0.5
+
+        def solve(self, data, key):
+            return super().solve(bv.Data(data.x, self.factor * data.y), key)
+
+    learner, data = Scaled(bv.Gaussian()), bv.Data(X, X)
+    close(learner.fit(data).coef, 0.5)
+    close(learner.replace(factor=3.0, penalty=X @ X).fit(data).coef, 1.5)
+    with pytest.raises(ValueError, match="`penalty` must be"):
+        Scaled(bv.Gaussian(), penalty=-1)
+
+
+def test_a_model_straight_from_solve_predicts(documented):
+    close(documented["Constant"](bv.Status.OK, 2.0).predict(np.ones((3, 2))), 2)

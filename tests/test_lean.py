@@ -86,3 +86,26 @@ def test_lots_are_those_of_jax(key):
     expected = np.sort(np.argsort(jax.random.bits(key, (50,), jnp.uint32))[:10])
     close(rows.split(key)[1].y, expected)
     close(jax.jit(lambda key: rows.split(key)[1].y)(key), expected)
+
+
+def test_a_wide_design_is_fitted_as_under_jit(key, float32):
+    x = 100 + np.random.default_rng(0).normal(size=(60, 40))
+    source = bv.Bootstrap(bv.Data(x[:30], x[:30, 0]), bv.Data(x[30:], x[30:, 0]))
+    with pytest.warns(RuntimeWarning, match="overstate"):
+        assert bv.decompose(bv.Ridge(0), source, key=key, replicates=20).failed == 0
+
+
+def test_a_learner_inside_a_sampler_keeps_its_safeguards(key):
+    class Draws(bv.Sampler):
+        first: bv.GLM
+        knows_truth = True
+
+        def draw(self, key, index):
+            twins = jnp.outer(self.test.x, jnp.array([1.0, 2.0]))
+            return bv.Data(self.test.x, self.first.fit(bv.Data(twins, self.test.y)).predict(twins))
+
+    class Refitted(bv.Source):
+        def sampler(self, key):
+            return Draws(bv.Data(X[:, 0], 3 + X[:, 0]), None, bv.GLM(bv.Gaussian()))
+
+    close(bv.decompose(bv.Polynomial(), Refitted(), key=key, replicates=4).bias2, 0, atol=1e-20)

@@ -123,7 +123,7 @@ def test_a_sweep_over_members_equals_its_settings_one_by_one(learner, name, key)
     curve = bv.sweep(learner, world, {name: [3, 9, 1]}, key=key, replicates=8)
     alone = bv.decompose(learner.replace(**{name: 3}), world, key=key, replicates=8)
     trees_close(figures(curve[0]), figures(alone))
-    assert len({learner.replace(**{name: size}).cohort_key() for size in (1, 3, 9)}) == 1
+    assert len({learner.replace(**{name: size}).path_key() for size in (1, 3, 9)}) == 1
 
 
 def test_inner_settings_are_swept_and_tuned(key):

@@ -36,7 +36,7 @@ class Interval:
         is_clear_of_zero = values > 1 / largest if self.low == 0 and not self.closed else True
         return self.holds(values) & (jnp.abs(values) < largest) & is_clear_of_zero
 
-    def covers(self, other: "Interval") -> bool:
+    def covers(self, other: Interval) -> bool:
         ends_fit = self.closed or not other.closed or self.low < other.low
         return self.low <= other.low and other.high <= self.high and ends_fit
 

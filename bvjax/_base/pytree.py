@@ -1,11 +1,12 @@
 """Frozen dataclasses that are pytrees."""
 
+import annotationlib
 import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, ClassVar, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,6 @@ import numpy as np
 
 from bvjax._base.arrays import is_traced
 from bvjax._host.messages import suggestion
-
-T = TypeVar("T")
 
 
 def static(**options: Any) -> Any:
@@ -32,10 +31,18 @@ class Pytree:
     """
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
+    _has_own_init: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
-        needs_init = bool(inspect.get_annotations(cls)) and "__init__" not in vars(cls)
-        dataclasses.dataclass(frozen=True, eq=False, repr=False, init=needs_init)(cls)
+        added = list(annotationlib.get_annotations(cls, format=annotationlib.Format.STRING))
+        needs_init = bool(added) and "__init__" not in vars(cls)
+        extends = needs_init and cls._has_own_init
+        cls._has_own_init |= "__init__" in vars(cls)
+        dataclasses.dataclass(frozen=True, eq=False, repr=False, init=needs_init and not extends)(
+            cls
+        )
+        if extends:
+            cls.__init__ = _with_keywords(cls, added)  # type: ignore[method-assign]
         fields = dataclasses.fields(cls)
         fixed = [field.name for field in fields if field.metadata.get("static")]
         leaves = [field.name for field in fields if field.name not in fixed]
@@ -66,6 +73,27 @@ class Pytree:
         return f"{type(self).__name__}({shown})"
 
 
+def _with_keywords(cls: type[Pytree], names: list[str]) -> Callable[..., None]:
+    """The parent's constructor, with its defaults and checks, taking the added fields too."""
+    parent, empty = cls.__init__, inspect.Parameter.empty
+    added = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=getattr(cls, name, empty))
+        for name in names
+        if name in {field.name for field in dataclasses.fields(cls)}
+    ]
+
+    def init(self: Pytree, *arguments: Any, **keywords: Any) -> None:
+        own = {each.name: keywords.pop(each.name, each.default) for each in added}
+        if missing := [name for name, value in own.items() if value is empty]:
+            raise TypeError(f"{cls.__name__} needs the keyword argument `{missing[0]}`.")
+        parent(self, *arguments, **keywords)
+        self._set(**own)
+
+    parameters = [*inspect.signature(parent).parameters.values(), *added]
+    init.__signature__ = inspect.Signature(sorted(parameters, key=lambda each: each.kind))  # type: ignore[attr-defined]
+    return init
+
+
 class Configurable(Pytree):
     """A pytree whose constructor's arguments are its settings."""
 
@@ -92,26 +120,26 @@ class Configurable(Pytree):
         )
 
 
-def evolve(tree: T, **fields: Any) -> T:
+def evolve[T](tree: T, **fields: Any) -> T:
     """A copy of a `Pytree` with other fields, unchecked."""
     changed = copy.copy(tree)
     vars(changed).update(fields)
     return changed
 
 
-def with_leaves(tree: T, replacements: dict[int, Any]) -> T:
+def with_leaves[T](tree: T, replacements: dict[int, Any]) -> T:
     """A copy of `tree` with the leaves of these numbers replaced."""
     leaves, structure = jax.tree.flatten(tree)
     return jax.tree.unflatten(structure, (dict(enumerate(leaves)) | replacements).values())
 
 
-def stack(trees: Sequence[T]) -> T:
+def stack[T](trees: Sequence[T]) -> T:
     """Stack like trees along a new leading axis, on the host where they are concrete."""
     join: Any = jnp.stack if is_traced(trees) else np.stack
     return jax.tree.map(lambda *leaves: join(leaves), *trees)
 
 
-def select(condition: jax.Array, chosen: T, otherwise: T) -> T:
+def select[T](condition: jax.Array, chosen: T, otherwise: T) -> T:
     """`jnp.where` over like trees."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
 

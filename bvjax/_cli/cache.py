@@ -55,7 +55,7 @@ def _private_folder() -> Path | None:
     try:
         (folder := _folder()).mkdir(0o700, parents=True, exist_ok=True)
         status = folder.stat()
-    except (OSError, RuntimeError):  # the second if there is no home
+    except OSError, RuntimeError:  # the second if there is no home
         return None
     is_shared = os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o077)
     return None if is_shared else folder

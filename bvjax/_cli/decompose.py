@@ -97,7 +97,7 @@ def _sweep_axis(text: str) -> tuple[str, list[Any]]:
     try:
         convert = {"penalty": float, "k": float, "link": str}[name]
         return name, [convert(value) for value in values.split(",")]
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         raise ValueError(
             f"Cannot read --sweep {text!r}. Write penalty=1,10,100, k=1,10 or link=log,identity."
         ) from None

@@ -24,17 +24,20 @@ _PLAIN_DECIMAL = re.compile(r"-?(?:0?|\d{4,}|\d+(?![.,]\d{3}$))([.,])\d+")
 class Use(enum.IntEnum):
     """How a model reads a column. Of several uses, the greatest holds."""
 
-    LABEL = 0  # in C(), cred() or --groups
-    TEXT = 1  # in an expression that handles text
-    NUMBER = 2  # in any other, or as the offset
+    LABEL = 0  # as a code: in C(), cred(), map() or --groups
+    TEXT = 1  # compared with text, or through .str
+    NUMBER = 2  # in any other expression, or as the offset
     TERM = 3  # on its own, where text would make it a factor
     AMOUNT = 4  # as the response, the exposure or the weight, which a row of totals adds up
 
 
+def distinct(text: Any) -> list[str]:
+    return [value.strip() for _, own in text.items() for value in own.cat.categories.tolist()]
+
+
 def plain_decimal_mark(text: Any) -> str | None:
     """The mark that these columns show to be the decimal one, if only one does."""
-    values = (value for _, column in text.items() for value in column.cat.categories.tolist())
-    marks = {found[1] for value in values if (found := _PLAIN_DECIMAL.fullmatch(value.strip()))}
+    marks = {found[1] for found in map(_PLAIN_DECIMAL.fullmatch, distinct(text)) if found}
     return marks.pop() if len(marks) == 1 else None
 
 
@@ -42,7 +45,7 @@ def typed(text: Any, decimal: str, use: Use) -> Any:
     """A column as numbers if it is all numbers, unless they would lose part of a code."""
     text = text.cat.remove_unused_categories()
     values = text.cat.categories.astype(str).str.strip().str.normalize("NFC")
-    numbers = _numbers(values, decimal)
+    numbers = None if use is Use.TEXT else _numbers(values, decimal)
     if numbers is not None and use in (Use.LABEL, Use.TERM):
         spellings = values[numbers.notna()]
         is_merged = use is Use.LABEL and spellings.nunique() > numbers.nunique()

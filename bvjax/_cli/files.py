@@ -63,7 +63,7 @@ class File:
                 f"{name} is not {self.encoding or 'UTF-8'} text. Save it as CSV UTF-8, "
                 "or name its encoding, as in --encoding cp1252 or --encoding utf-16."
             ) from None
-        except (ImportError, MemoryError):
+        except ImportError, MemoryError:
             raise
         except Exception as error:  # each reader has errors of its own
             raise ValueError(f"Cannot read {name} as {kind}: {str(error).strip()}") from None
@@ -114,10 +114,15 @@ class File:
 
     def _decimal_mark(self, text: Any, separator: str) -> str:
         """The other mark in a number is then an error, and never read as parting thousands."""
-        mark = self.decimal or fields.plain_decimal_mark(text.loc[:, text.columns.isin(self.uses)])
-        if separator != ",":  # between commas, an unused "1,2" is more likely a list
-            mark = mark or fields.plain_decimal_mark(text)
-        return mark or ("," if separator == ";" else ".")
+        numeric = [name for name, use in self.uses.items() if use >= Use.NUMBER]
+        used = text.loc[:, text.columns.isin(numeric)]
+        if mark := self.decimal or fields.plain_decimal_mark(used):
+            return mark
+        # Other columns, as of months like 01.2020, may put 1.200 in doubt but never settle it.
+        usual, shown = "," if separator == ";" else ".", fields.plain_decimal_mark(text)
+        if shown is None or any(shown in value for value in fields.distinct(used)):
+            return usual
+        return shown if separator != "," else usual
 
     def _likeness(self, row: list[str]) -> tuple[int, int]:
         """How much a row looks like the header: its used names, and then its width."""
@@ -142,7 +147,7 @@ class File:
 
 
 def _names(row: list[str]) -> list[str]:
-    return [unicodedata.normalize("NFC", str(name)).strip() for name in row]
+    return [unicodedata.normalize("NFC", str(name)).strip().lstrip("\ufeff") for name in row]
 
 
 def _labelled(text: Any, top: list[list[str]], place: int) -> Any:

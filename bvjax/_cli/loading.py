@@ -1,8 +1,8 @@
 """From the options to a frame, and to the formula's data."""
 
 import argparse
-import re
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from bvjax._host import extras
 from bvjax._host.messages import refuse_rows
 from bvjax._host.tables import printable
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # it needs formulaic, which the demo does without
     from bvjax._host.programs import Program
 
 
@@ -46,17 +46,22 @@ def _uses(options: argparse.Namespace) -> dict[str, Use]:
     for own in parsed:
         found += [(name, Use.LABEL) for name in own.predictors]
         for program in formulas.programs(own.terms).values():
-            found += [(name, _use_by(program)) for name in program.columns.values()]
+            found += _uses_in(program)
     found += [(options.offset, Use.NUMBER), (options.groups, Use.LABEL)]
     return {name: max(use for other, use in found if other == name) for name, _ in found if name}
 
 
-def _use_by(program: "Program") -> Use:
-    if not program.steps:
-        return Use.TERM
-    if program.source.startswith("C("):
-        return Use.LABEL
-    return Use.TEXT if re.search(r"""['"]|\.str\b""", program.source) else Use.NUMBER
+def _uses_in(program: Program) -> Iterator[tuple[str, Use]]:
+    for column, name in program.columns.items():
+        if not program.steps:
+            yield name, Use.TERM
+        for step in (step for step in program.steps.values() if column in step.operands):
+            if "text" in step.compares_with or step.code == f"{column}.str":
+                yield name, Use.TEXT
+            elif step.code.startswith((f"C({column}", f"{column}.map(", f"{column}.astype(")):
+                yield name, Use.LABEL
+            else:
+                yield name, Use.NUMBER
 
 
 def _reading(column: Any, use: Use) -> str:

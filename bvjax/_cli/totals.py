@@ -1,5 +1,6 @@
 """Finding rows of totals, each of which would count as one enormous policy."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -21,7 +22,7 @@ def refuse_totals(frame: Any, summed: Collection[str], is_kept: Any = True) -> N
             values = np.nan_to_num(column.to_numpy(float, na_value=0), posinf=0, neginf=0)
             unit = np.diff(np.unique(np.append(values, 0))).min(initial=np.abs(values).max())
             bad[_in_order(values, unit)] = bad[_anywhere(values, unit)] = True
-        elif len(frame) > 1 and str(last := column.iloc[-1]).lower().strip(": ").endswith("total"):
+        elif len(frame) > 1 and re.search(r"(?i)totals?\b", str(last := column.iloc[-1])):
             bad[-1] = (column == last).sum() == 1
         problem = f"Column {name!r} seems to hold a total of other rows"
         refuse_rows(bad & is_kept, problem, remedy, column, frame.index)

@@ -1,7 +1,7 @@
 """Rows to train or score on."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +32,6 @@ from bvjax._host.labels import column_names, encode_labels
 from bvjax._kernels.bits import draw_lots
 from bvjax._kernels.blocks import dot, sum_short_blocks
 from bvjax._kernels.entry import entry_point
-
-T = TypeVar("T")
 
 
 class Data(Pytree):
@@ -98,7 +96,7 @@ class Data(Pytree):
         exposure: str | None = None,
         offset: str | None = None,
         groups: str | None = None,
-    ) -> "Data":
+    ) -> Data:
         """Build data from a pandas, polars or Arrow table, a formulaic formula and column names.
 
         With `exposure`, the response is a total: it becomes `y / exposure`, of weight `exposure`.
@@ -134,7 +132,7 @@ class Data(Pytree):
         return len(self.y)
 
     @entry_point
-    def split(self, key: Array, test: float = 0.2) -> tuple["Data", "Data"]:
+    def split(self, key: Array, test: float = 0.2) -> tuple[Data, Data]:
         """Hold out a random share of the rows, or of the groups, giving `(train, test)`."""
         kept, held = self.split_rows(key, test)
         return self.take(kept), self.take(held)
@@ -163,13 +161,13 @@ class Data(Pytree):
         return xp.sort(order[held:]), xp.sort(order[:held])
 
     @entry_point
-    def take(self, rows: Any) -> "Data":
+    def take(self, rows: Any) -> Data:
         """The rows at these positions."""
         if is_traced((self, rows)):
             return jax.tree.map(lambda leaf: leaf[rows], self)
         return to_device(jax.tree.map(lambda leaf: np.asarray(leaf)[rows], self))
 
-    def padded(self, rows: int) -> "Data":
+    def padded(self, rows: int) -> Data:
         """Concrete data, filled out to so many rows by copies of the last one at weight 0."""
         if rows == len(self):
             return self
@@ -177,7 +175,7 @@ class Data(Pytree):
         weight = np.pad(np.asarray(self.prior_weight), (0, rows - len(self)))
         return evolve(longer, prior_weight=to_device(weight))
 
-    def counted(self, count: Array, most_rows: int | None = None) -> "Data":
+    def counted(self, count: Array, most_rows: int | None = None) -> Data:
         """With each row taken `count` times."""
         count = count if self.count is None else count * self.count.astype(int)
         return evolve(self, count=count, most_rows=most_rows)
@@ -200,7 +198,7 @@ class Data(Pytree):
         )
         return np.bincount(self.units() + 1, copies)[1:].astype(int)
 
-    def scrubbed(self) -> "Data":
+    def scrubbed(self) -> Data:
         """With `x` and `offset` finite in rows of weight 0, whose NaN would reach gradients."""
         if not is_traced(self.weight) and np.asarray(self.weight).all():
             return self
@@ -211,7 +209,7 @@ class Data(Pytree):
         x, offset = jax.tree.map(scrub, (self.x, self.offset))
         return evolve(self, x=x, offset=offset)
 
-    def sum_blocks(self, summand: Callable[["Data"], T], most: int, axis: int = 0) -> T:
+    def sum_blocks[T](self, summand: Callable[[Data], T], most: int, axis: int = 0) -> T:
         """Sum `summand` over blocks of at most `most` rows. It must ignore rows of weight 0."""
 
         def masked(block: Data, fresh: Array) -> T:

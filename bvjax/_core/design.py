@@ -28,12 +28,12 @@ class Design(Pytree):
     schema: Schema = static()
 
     @classmethod
-    def from_frame(cls, frame: Any, schema: Schema) -> "Design":
+    def from_frame(cls, frame: Any, schema: Schema) -> Design:
         """Encode a new frame as the frame behind `schema` was."""
         return cls.of(*schema.encode(frame, float_type()), schema)
 
     @classmethod
-    def of(cls, shifted: np.ndarray, codes: np.ndarray, schema: Schema) -> "Design":
+    def of(cls, shifted: np.ndarray, codes: np.ndarray, schema: Schema) -> Design:
         return cls(to_device(shifted), to_device(codes), schema)
 
     def codes_of(self, factor: CredTerm) -> Array:
@@ -66,7 +66,7 @@ class Design(Pytree):
     def __len__(self) -> int:
         return len(self.shifted)
 
-    def __getitem__(self, index: Any) -> "Design | Array":
+    def __getitem__(self, index: Any) -> Design | Array:
         """Some rows are still a design; anything else is plain values."""
         is_rows = not isinstance(index, tuple) and (isinstance(index, slice) or np.ndim(index) == 1)
         return jax.tree.map(lambda leaf: leaf[index], self) if is_rows else values_of(self)[index]

@@ -8,7 +8,7 @@ fingerprint is what it was.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,7 +17,6 @@ from jax.tree_util import Partial
 from bvjax._base.arrays import is_traced
 from bvjax._core.fingerprint import comparable, fingerprint
 
-T = TypeVar("T")
 _MOST_CALLS = 64
 
 
@@ -30,7 +29,7 @@ class _Call:
     is_x64: bool
 
     @classmethod
-    def of(cls, arguments: Any) -> "_Call":
+    def of(cls, arguments: Any) -> _Call:
         leaves, structure = jax.tree.flatten(arguments)
         shapes = tuple(
             jax.ShapeDtypeStruct(v.shape, v.dtype) if isinstance(v, jax.Array | np.ndarray) else v
@@ -78,7 +77,7 @@ class _Watched:
         return call.fingerprint(self.__wrapped__) == call.fingerprint(self.__wrapped__)
 
     @property
-    def latest(self) -> list["_Watched"]:
+    def latest(self) -> list[_Watched]:
         """A box that holds the function's latest version."""
         return _box(_Identity(self.__wrapped__), self.name)
 
@@ -122,7 +121,7 @@ def watched(function: Callable[..., Any], name: str) -> Partial:
     return Partial(_box(_Identity(own.func), name)[0], *own.args, **own.keywords)
 
 
-def current(tree: T) -> T:
+def current[T](tree: T) -> T:
     """`tree`, in which a watched function has a new identity if its behaviour has changed."""
     for own in {own.latest[0] for own in _watched_in(tree)}:
         if len(own.seen) > _MOST_CALLS or own.has_changed():
@@ -130,7 +129,7 @@ def current(tree: T) -> T:
     return _renewed(tree)
 
 
-def as_fitted(model: T) -> T:
+def as_fitted[T](model: T) -> T:
     """`current`, but for a basis: the coefficients belong to it as it was, so a change raises."""
     bases = [own for own in _watched_in(model) if own.name == "basis"]
     model = current(model)
@@ -147,7 +146,7 @@ def _watched_in(tree: Any) -> set[_Watched]:
     return {node.func for node in jax.tree.leaves(tree, _is_watched) if _is_watched(node)}
 
 
-def _renewed(tree: T) -> T:
+def _renewed[T](tree: T) -> T:
     def renew(node: Any) -> Any:
         is_old = _is_watched(node) and node.func is not node.func.latest[0]
         return Partial(node.func.latest[0], *node.args, **node.keywords) if is_old else node

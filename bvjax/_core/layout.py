@@ -27,18 +27,18 @@ Names = tuple[Any, ...] | None
 class Layout(Pytree):
     """What a model's predictors look like: a row's shape, and any formula, names and offset."""
 
-    row_shape: tuple[int, ...] = static()
+    row_shape: tuple[int, ...] | None = static()  # None if it is not known
     schema: Schema | None = static()
     column_names: tuple[Any, ...] | None = static(default=None)
     has_offset: bool = static(default=False)
     offset_name: str | None = static(default=None)
 
     @classmethod
-    def of(cls, x: Points) -> "Layout":
+    def of(cls, x: Points) -> Layout:
         return cls(x.shape[1:], schema_of(x))
 
     @classmethod
-    def of_data(cls, data: Data) -> "Layout":
+    def of_data(cls, data: Data) -> Layout:
         described = data.column_names, data.offset is not None, data.offset_name
         return cls(data.x.shape[1:], schema_of(data.x), *described)
 
@@ -75,6 +75,8 @@ class Layout(Pytree):
             raise ValueError(
                 f"The formula has cred() terms, so `{name}` must be a frame or a design."
             )
+        if self.row_shape is None:
+            return x
         if x.shape[1:] != self.row_shape and {x.shape[1:], self.row_shape} != {(), (1,)}:
             raise ValueError(
                 f"`{name}` has shape {x.shape}, but the training rows have shape "

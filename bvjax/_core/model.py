@@ -31,7 +31,9 @@ class Model(Pytree):
     """A fitted model, or a stack of them along leading axes."""
 
     status: Array
-    _layout: Layout = dataclasses.field(default=Layout((), None), kw_only=True)  # see `trained_on`
+    _layout: Layout = dataclasses.field(
+        default=Layout(None, None), kw_only=True
+    )  # see `trained_on`
 
     @property
     def family(self) -> Family:
@@ -51,12 +53,14 @@ class Model(Pytree):
             offset = as_column(offset, "offset", len(x))
             require(offset, "offset", REAL, weight=_is_known(x))
         means = _predict(as_fitted(self), x, offset)
-        is_plain = not is_traced(means) and self.status.ndim == 0 and int(self.status) == Status.OK
+        is_plain = (
+            not is_traced(means) and np.ndim(self.status) == 0 and int(self.status) == Status.OK
+        )
         if is_plain and (is_nan := np.isnan(np.asarray(means))).any():
             refuse_rows(is_nan & _is_known(x), "The model has no estimate", UNDETERMINED)
         return means
 
-    def trained_on(self, data: Data) -> "Model":
+    def trained_on(self, data: Data) -> Model:
         """The model, knowing the names and the offset that its data had."""
         return evolve(self, _layout=Layout.of_data(data))
 
@@ -96,9 +100,11 @@ class Model(Pytree):
     @property
     def parameters(self) -> Array:
         """For a learner that is linear in `y`: the vector through which `y` reaches the means."""
-        raise NotImplementedError
+        raise ValueError(
+            f"`exact` needs {type(self).__name__} to define `parameters` and `with_parameters`."
+        )
 
-    def with_parameters(self, parameters: Array) -> "Model":
+    def with_parameters(self, parameters: Array) -> Model:
         raise NotImplementedError
 
     def explanation(self) -> str:

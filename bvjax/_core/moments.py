@@ -56,7 +56,7 @@ class Estimates(Pytree):
     seed_variance: Estimate | None = None  # the plug-in one, among fits to one training set
 
     @classmethod
-    def certain(cls, centroid: Array, variance: Array, train_error: Array | None) -> "Estimates":
+    def certain(cls, centroid: Array, variance: Array, train_error: Array | None) -> Estimates:
         """Figures that were computed, not sampled."""
         figures = jax.tree.map(
             lambda value: Estimate(value, jnp.zeros((0, *value.shape))),
@@ -75,7 +75,7 @@ class Replicate(Pytree):
     train_error: Float[Array, " learners"]
     seed_variance: Float[Array, "learners points"] | None
 
-    def over_seeds(self, loss: Family) -> "Replicate":
+    def over_seeds(self, loss: Family) -> Replicate:
         """One that stands for those along the first axis, at their centroid."""
         in_range = loss.means.holds(self.predictions)
         centroid = loss.centroid(predictions := jnp.where(in_range, self.predictions, SAFE))
@@ -104,7 +104,7 @@ class Moments(Pytree):
         return GROUPS if points <= _MOST_POINTS_FOR_ALL_GROUPS else GROUPS // 2
 
     @classmethod
-    def empty(cls, learners: int, points: int, *, with_seeds: bool = False) -> "Moments":
+    def empty(cls, learners: int, points: int, *, with_seeds: bool = False) -> Moments:
         groups = cls.groups(points)
         anchor = jnp.full((learners, points), SAFE, float)
         outcomes = jnp.zeros((learners, OUT_OF_RANGE + 1), int)
@@ -119,7 +119,7 @@ class Moments(Pytree):
         wanted: Bool[Array, " chunk"],
         chunk: Replicate,
         is_anchored: bool = False,
-    ) -> "Moments":
+    ) -> Moments:
         """Add the `wanted` ones of a chunk of replicates, numbered from `first`."""
         status, predictions = chunk.status, chunk.predictions
         fitted = wanted[:, None] & (status == Status.OK)
@@ -149,7 +149,7 @@ class Moments(Pytree):
             seed_variance=jax.tree.map(add_scatter, self.seed_variance, chunk.seed_variance),
         )
 
-    def merged(self, loss: Family, share: Array) -> "Moments":
+    def merged(self, loss: Family, share: Array) -> Moments:
         """Those of all the replicates, given moments that are stacked."""
         has_any = self.count.any(axis=1)
         anchor = _pick(self.anchor, has_any.argmax(axis=0))
@@ -180,7 +180,7 @@ class Moments(Pytree):
             centre, variance, train_error, heavy_tailed & (largest > 0), self.outcomes, by_seed
         )
 
-    def _anchored(self, loss: Family, share: Array, fitted: Array, predictions: Array) -> "Moments":
+    def _anchored(self, loss: Family, share: Array, fitted: Array, predictions: Array) -> Moments:
         """Anchor each learner at its first replicate not to fail, once there is one."""
 
         def search() -> tuple[Array, Array]:
@@ -211,7 +211,7 @@ class Moments(Pytree):
                     values = jnp.where(is_added, values, anchor)
                 parts = loss.natural_gap(values, anchor), loss.unit_deviance(anchor, values)
                 grouped = (self._by_group(first, part, is_cheap=is_light) for part in parts)
-                return list(map(block.add, sums, grouped))
+                return list(map(block.add, sums, grouped, strict=True))
 
             return fold_blocks(add_block, [self.natural, self.deviance], len(share), most)
 
@@ -226,7 +226,7 @@ class Moments(Pytree):
         is_sound = fitted.all() & jnp.isfinite(hopeful[1].sum())
         return jax.lax.cond(is_sound, lambda: (fitted, hopeful), checked)
 
-    def _with_farthest(self, loss: Family, share: Array, suspects: Array) -> "Moments":
+    def _with_farthest(self, loss: Family, share: Array, suspects: Array) -> Moments:
         suspects = jnp.concatenate([self.farthest[None], jax.lax.stop_gradient(suspects)])
         distances = _weighted_sum(loss.unit_deviance(self.anchor[None], suspects), share)
         return evolve(self, farthest=_pick(suspects, distances.argmax(axis=0)))
@@ -234,7 +234,7 @@ class Moments(Pytree):
     def _by_group(self, first: Array, values: Array, *, is_cheap: bool = False) -> Array:
         return sum_by_remainder(values, first, len(self.count), is_cheap=is_cheap)
 
-    def _moved_to(self, loss: Family, anchor: Array) -> "Moments":
+    def _moved_to(self, loss: Family, anchor: Array) -> Moments:
         """d(b, g) = d(b, a) + d(a, g) + 2(a − b)(θ(g) − θ(a)) moves the anchor from a to b."""
         count = self.count[..., None]
         cross = 2 * (self.anchor - anchor)[None] * self.natural

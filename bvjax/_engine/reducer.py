@@ -45,7 +45,7 @@ class Reducer(Pytree):
         """The state of several shards together, given theirs stacked in order."""
         raise NotImplementedError
 
-    def differentiable_part(self, state: Any) -> "Reducer | None":
+    def differentiable_part(self, state: Any) -> Reducer | None:
         """A `Sum` of those fields of the final `state` that have a gradient, if that is cheaper.
 
         This reducer's leaves must come first among its own.

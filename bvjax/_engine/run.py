@@ -31,7 +31,7 @@ def _run_differentiably(reducer: Reducer, plan: Plan) -> Any:
 
 @functools.partial(_run_differentiably.defjvp, symbolic_zeros=True)
 def _run_jvp(plan: Plan, primals: tuple[Reducer], changes: Any) -> tuple[Any, Any]:
-    """The value has a run of its own, for the reason that `tangents.intact` gives."""
+    """The value has a run of its own, whose final state can make the derivative a plain sum."""
     (reducer,), moving = primals, tangents.moving(changes)
     state = run_chunks(reducer, plan)
     if (part := reducer.differentiable_part(state)) is None:

@@ -21,7 +21,7 @@ class Crossing:
     cells: pd.MultiIndex  # of positions among those
 
     @classmethod
-    def learn(cls, frame: pd.DataFrame, names: Sequence[str]) -> "Crossing":
+    def learn(cls, frame: pd.DataFrame, names: Sequence[str]) -> Crossing:
         parts = [columns.as_factor(columns.complete(frame[name])) for name in names]
         cells = pd.MultiIndex.from_arrays([part.codes.astype(int) for part in parts])
         values = {name: part.categories for name, part in zip(names, parts, strict=True)}

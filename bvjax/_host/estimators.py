@@ -100,7 +100,7 @@ def _fingerprint(value: Any) -> Any:
 
     try:
         Pickler(contents := io.BytesIO()).dump(value)
-    except (pickle.PicklingError, TypeError):  # then it equals only itself
+    except pickle.PicklingError, TypeError:  # then it equals only itself
         return object()
     return hashlib.sha256(contents.getvalue()).digest()
 

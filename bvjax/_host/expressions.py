@@ -33,7 +33,7 @@ class Expression:
     is_rowwise: bool = True
 
     @classmethod
-    def learn(cls, program: Program, columns: Columns, rows: int) -> tuple["Expression", Any]:
+    def learn(cls, program: Program, columns: Columns, rows: int) -> tuple[Expression, Any]:
         """The expression, and its value in these training rows."""
         self = cls(program)
         values = self._steps(columns)

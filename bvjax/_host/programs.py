@@ -31,11 +31,11 @@ class Program(NamedTuple):
     result: str
 
     @classmethod
-    def of_column(cls, name: str) -> "Program":
+    def of_column(cls, name: str) -> Program:
         return cls(name, {"_column0": name}, {}, "_column0")
 
     @classmethod
-    def of_code(cls, source: str) -> "Program":
+    def of_code(cls, source: str) -> Program:
         plain = re.sub(r"`([^`]*)`", lambda quoted: f"Q({quoted[1]!r})", source)
         tree = ast.parse(plain.strip(), mode="eval").body
         _refuse_misleading(tree, source)

@@ -62,7 +62,7 @@ class Schema:
         """The columns that are in no run."""
         return loose_columns(len(self.names), self.runs)
 
-    def require_same_coding(self, other: "Schema", name: str) -> None:
+    def require_same_coding(self, other: Schema, name: str) -> None:
         if (self.names, self.state, self.factors) != (other.names, other.state, other.factors):
             odd = sorted(set(self.names) ^ set(other.names))
             difference = f"columns {listing(odd, 5)}" if odd else "levels or transforms"

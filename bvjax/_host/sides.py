@@ -52,7 +52,7 @@ class Side:
     @classmethod
     def learn(
         cls, formula: Formula, frame: pd.DataFrame, used: np.ndarray, squared: Collection[str] = ()
-    ) -> tuple["Side", Matrix]:
+    ) -> tuple[Side, Matrix]:
         """Learn from the `used` rows, and encode all. Those `squared` must not be numbers."""
         rows = frame if used.all() else frame[used]
         inputs = {name: columns.complete(rows[name]) for name in variables(formula)}

@@ -18,8 +18,10 @@ class Table:
         cells = [[printable(cell) for cell in row] for row in [self.header, *self.rows]]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         lines = [
-            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
-            for row in cells
+            "  ".join(
+                [first.ljust(widths[0]), *map(str.rjust, rest, widths[1:], strict=True)]
+            ).rstrip()
+            for first, *rest in cells
         ]
         rule = "-" * max(map(len, lines))
         notes = [textwrap.fill(printable(note), max(len(rule), 88)) for note in self.notes]

@@ -28,7 +28,7 @@ class Variable:
     state: bytes  # equal for variables that give every row the same value
 
     @classmethod
-    def learn(cls, program: Program, inputs: Columns, index: pd.Index) -> tuple["Variable", Any]:
+    def learn(cls, program: Program, inputs: Columns, index: pd.Index) -> tuple[Variable, Any]:
         """The variable, and its expression's value in these training rows."""
         expression, value = Expression.learn(program, inputs, len(index))
         levels, found = None, _parsed(program.source, value, index)

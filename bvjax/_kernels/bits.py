@@ -29,7 +29,7 @@ class Stream:
     places: Array | None = None  # the entries that are wanted, if not the first ones
 
     @classmethod
-    def of(cls, key: Array) -> "Stream":
+    def of(cls, key: Array) -> Stream:
         return cls(jax.random.key_data(key))
 
     @property
@@ -37,11 +37,11 @@ class Stream:
         """A key for `jax.random`, whose draws are independent of this stream's own."""
         return fold_in(jax.random.wrap_key_data(self.words, impl="threefry2x32"), self.number)
 
-    def fork(self, branch: Any) -> "Stream":
+    def fork(self, branch: Any) -> Stream:
         """For a `branch` below 128, and at most four deep. It costs no hash, unlike a split."""
         return Stream(self.words, 128 * self.number + branch, self.places)
 
-    def at(self, places: Array) -> "Stream":
+    def at(self, places: Array) -> Stream:
         return Stream(self.words, self.number, places)
 
     def bits(self, size: int) -> tuple[Array, Array]:

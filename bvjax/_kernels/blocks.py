@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,6 @@ from jax.typing import ArrayLike
 from bvjax._base.pytree import with_leaves
 from bvjax._kernels.backend import block_size, is_cpu
 
-T = TypeVar("T")
 _RUN = 16
 
 
@@ -89,7 +88,7 @@ def standard_size(length: int) -> int:
     return -(-length // step) * step
 
 
-def fold_blocks(step: Callable[[T, "Block"], T], state: T, length: int, most: int) -> T:
+def fold_blocks[T](step: Callable[[T, Block], T], state: T, length: int, most: int) -> T:
     """Fold `step` over blocks of about `most` that cover `length` positions."""
     size = even_size(length, most, multiple=32)
     if size == length:
@@ -113,11 +112,11 @@ class Block(NamedTuple):
     fresh: Array
 
     @classmethod
-    def at(cls, first: Array, size: int, length: int) -> "Block":
+    def at(cls, first: Array, size: int, length: int) -> Block:
         start = jnp.minimum(first, length - size)
         return cls(start, start + jnp.arange(size) >= first)
 
-    def of(self, tree: T, axis: int = -1) -> T:
+    def of[T](self, tree: T, axis: int = -1) -> T:
         size = len(self.fresh)
         return jax.tree.map(lambda v: lax.dynamic_slice_in_dim(v, self.start, size, axis), tree)
 
@@ -130,7 +129,7 @@ class Block(NamedTuple):
         return self.put(whole, self.of(whole) + jnp.where(self.fresh, part, 0))
 
 
-def sum_blocks(summand: Callable[[Any, Array], T], rows: Any, most: int, axis: int = 0) -> T:
+def sum_blocks[T](summand: Callable[[Any, Array], T], rows: Any, most: int, axis: int = 0) -> T:
     """Sum `summand(block, fresh)` over blocks of the tree `rows`, cut along `axis`."""
     length = jax.tree.leaves(rows)[0].shape[axis]
     block_sum = jax.jit(lambda block: summand(block.of(rows, axis), block.fresh))
@@ -139,7 +138,9 @@ def sum_blocks(summand: Callable[[Any, Array], T], rows: Any, most: int, axis: i
     return fold_blocks(lambda s, b: jax.tree.map(jnp.add, s, block_sum(b)), zeros, length, most)
 
 
-def sum_short_blocks(summand: Callable[[Any, Array], T], rows: Any, most: int, axis: int = 0) -> T:
+def sum_short_blocks[T](
+    summand: Callable[[Any, Array], T], rows: Any, most: int, axis: int = 0
+) -> T:
     """`sum_blocks`, for blocks that keep float32 sums accurate and so cannot grow.
 
     An accelerator takes them all at once.
@@ -199,7 +200,7 @@ def running_sum(values: Array) -> Array:
     return (within + before[..., None]).reshape(padded.shape)[..., :length]
 
 
-def map_blocks(function: Callable[[Any], T], batch: Any, most: int) -> T:
+def map_blocks[T](function: Callable[[Any], T], batch: Any, most: int) -> T:
     """Apply `function`, which keeps the leading axis, to blocks of the tree `batch`.
 
     Unlike `lax.map(batch_size=)`, a ragged end does not compile `function` a second time.
@@ -221,17 +222,26 @@ def map_blocks(function: Callable[[Any], T], batch: Any, most: int) -> T:
     return jax.tree.map(joined, lax.map(on_block, starts))
 
 
-def map_each(function: Callable[[Any], T], batch: Any) -> T:
+def map_items[T](function: Callable[[Any], T], batch: Any, size: int | None = 1) -> T:
+    """`function` of each item, `size` at a time or else all at once. A gradient runs each again."""
+    if size is None:
+        return jax.vmap(function)(batch)
+    if size == 1:
+        return lax.map(jax.checkpoint(lambda item: function(item)), batch)  # never a cached trace
+    return map_blocks(jax.checkpoint(jax.vmap(function)), batch, size)
+
+
+def map_each[T](function: Callable[[Any], T], batch: Any) -> T:
     """`function` of each item: one at a time on a CPU, to stay in cache, and else all at once."""
     return lax.map(function, batch) if is_cpu() else jax.vmap(function)(batch)
 
 
-def in_turn_on_cpu(function: Callable[..., T]) -> Callable[..., T]:
+def in_turn_on_cpu[T](function: Callable[..., T]) -> Callable[..., T]:
     """`function`, of which a `vmap` on a CPU takes one item at a time."""
     return sequential_vmap(function) if is_cpu() else function
 
 
-def do_while(goes_on: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+def do_while[T](goes_on: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
     """`while_loop`, for a `step` that may be taken once too often.
 
     An accelerator takes the first outside the loop, where it fuses with what makes the state.
@@ -239,18 +249,18 @@ def do_while(goes_on: Callable[[T], Array], step: Callable[[T], T], state: T) ->
     return lax.while_loop(goes_on, step, state if is_cpu() else step(state))
 
 
-def map_batched(function: Callable[[Any], T], tree: Any, batched: Any, most: int) -> T:
+def map_batched[T](function: Callable[[Any], T], tree: Any, batched: Any, most: int) -> T:
     """`map_blocks` over the leaves of `tree` that are `batched`; the others pass whole."""
     leaves = jax.tree.leaves(tree)
     split = {i: leaves[i] for i, each in enumerate(jax.tree.leaves(batched)) if each}
     return map_blocks(lambda block: function(with_leaves(tree, block)), split, most)
 
 
-def flags(tree: T, batched: bool) -> T:
+def flags[T](tree: T, batched: bool) -> T:
     """The answer of a `custom_vmap` rule for a tree whose leaves are all batched, or none."""
     return jax.tree.map(lambda _: batched, tree)
 
 
-def vmap_axes(batched: T) -> T:
+def vmap_axes[T](batched: T) -> T:
     """The `in_axes` that match a tree of flags."""
     return jax.tree.map(lambda each: 0 if each else None, batched)

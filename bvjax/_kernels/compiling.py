@@ -6,7 +6,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any
 
 import jax
 from jax import lax
@@ -14,8 +14,6 @@ from jax import lax
 from bvjax._base.arrays import is_traced
 from bvjax._kernels import backend
 
-# In one call of a verb: for each chunk of replicates, for each of a few fits, or once.
-Runs = Literal["often", "sometimes", "once"]
 # Optimizing takes most of the time to compile. On so few numbers it saves about a millisecond.
 _MOST_UNOPTIMIZED = contextvars.ContextVar("most_unoptimized", default=2**16)
 
@@ -40,16 +38,20 @@ def single_use() -> Iterator[None]:
 
 
 def bare_jit(
-    function: Callable[..., Any], *, runs: Runs = "often", serial: bool = False, **jit_options: Any
+    function: Callable[..., Any],
+    *,
+    is_minor: bool = False,
+    serial: bool = False,
+    **jit_options: Any,
 ) -> Any:
     """`jax.jit` with options for a CPU's compiler, which only an outermost call may give.
 
-    The less a program `runs`, the less time goes into compiling it. `serial` keeps each loop on
-    one core, for callers that have other work for the rest.
+    `serial` keeps each loop on one core, for callers that have other work for the rest. A program
+    `is_minor` if it runs once beside many refits, and is not optimized if its arguments are small.
     """
     nested = jax.jit(function, **jit_options)
     optimized, unoptimized = (
-        jax.jit(function, compiler_options=_cpu_options(runs, serial) | level, **jit_options)
+        jax.jit(function, compiler_options=_cpu_options(serial) | level, **jit_options)
         for level in ({}, {"xla_backend_optimization_level": 0})
     )
 
@@ -57,7 +59,7 @@ def bare_jit(
         if not backend.is_cpu():
             return nested
         sizes = (getattr(leaf, "size", 1) for leaf in jax.tree.leaves(arguments))
-        is_slight = runs == "once" and sum(sizes) <= _MOST_UNOPTIMIZED.get()
+        is_slight = is_minor and sum(sizes) <= _MOST_UNOPTIMIZED.get()
         return unoptimized if is_slight else optimized
 
     @functools.wraps(function)
@@ -70,14 +72,11 @@ def bare_jit(
     return call
 
 
-minor_jit = functools.partial(bare_jit, runs="once")
+minor_jit = functools.partial(bare_jit, is_minor=True)
 
 
-def _cpu_options(runs: Runs, serial: bool) -> dict[str, Any]:
+def _cpu_options(serial: bool) -> dict[str, Any]:
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-    if runs != "often" and jax.__version_info__ < (0, 11):
-        # This generator takes a third less time. Its single fits are as fast, but not its batches.
-        options["xla_cpu_use_fusion_emitters"] = False
     if serial:
         # The option replaces the user's list, and does not add to it.
         own = re.findall(r"--xla_disable_hlo_passes=(\S+)", os.environ.get("XLA_FLAGS", ""))

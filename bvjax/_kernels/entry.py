@@ -4,16 +4,12 @@ import functools
 import gc
 import math
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import jax
 from jax.extend.backend import get_backend
 
 from bvjax._host import machine
 from bvjax._kernels.compiling import is_under_jit
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 # On a CPU each kernel holds memory maps, and XLA crashes when Linux's 65,530 run out. A study takes
 # about 2,000 of them and 80 MB for each shape of data.
@@ -47,7 +43,7 @@ class _Programs:
 PROGRAMS = _Programs()
 
 
-def entry_point(function: Callable[P, T]) -> Callable[P, T]:
+def entry_point[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """NaN marks failed fits and points without weight, so `jax_debug_nans` is off inside."""
 
     @functools.wraps(function)

@@ -28,7 +28,7 @@ def log_ratio(a: Array, b: Array) -> Array:
     bits_a, bits_b = (lax.bitcast_convert_type(v, f"int{info.bits}") for v in (a, b))
     # A float's bits are nearly its log₂: scale b by the power of two that brings it nearest to a.
     octaves = (bits_a - bits_b + (1 << info.nmant - 1)) >> info.nmant
-    # By products, so that a derivative is right even where JAX drops the rule below.
+    # In two steps, since the whole power may overflow.
     scaled = b * _power_of_two(octaves >> 1, a) * _power_of_two(octaves - (octaves >> 1), a)
     s = (a - scaled) / (a + scaled)  # |s| ≤ 0.2, and log(a / scaled) = 2 atanh(s)
     series = [2 / (2 * k + 1) for k in range(info.nmant // 5 + 1)]

@@ -5,7 +5,7 @@ A zero tangent is not free: it would be pushed through the data, and through dis
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,6 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from bvjax._base.pytree import with_leaves
-from bvjax._kernels.blocks import map_blocks
-
-T = TypeVar("T")
 
 
 def moving(tangent: Any) -> dict[int, Array]:
@@ -25,7 +22,7 @@ def moving(tangent: Any) -> dict[int, Array]:
     return {i: leaf for i, leaf in leaves if not isinstance(leaf, SymbolicZero)}
 
 
-def partial_in(
+def partial_in[T](
     function: Callable[[T], Any], tree: T, numbers: Sequence[int]
 ) -> tuple[Callable[[dict[int, Array]], Any], dict[int, Array]]:
     """`function` as one of some leaves of `tree` alone, and those leaves."""
@@ -33,45 +30,14 @@ def partial_in(
     return lambda own: function(with_leaves(tree, own)), {i: leaves[i] for i in numbers}
 
 
-def change_in(function: Callable[[T], Any], tree: T, tangents: dict[int, Array]) -> Any:
+def change_in[T](function: Callable[[T], Any], tree: T, tangents: dict[int, Array]) -> Any:
     """The change in `function(tree)` along `moving` tangents."""
     partial, own = partial_in(function, tree, list(tangents))
     return jax.jvp(partial, (own,), (tangents,))[1]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=[0])
-def intact(function: Callable[[Any], T], argument: Any) -> T:
-    """`function(argument)`, with second derivatives that follow the rules inside its loops.
-
-    When JAX 0.10 linearizes a loop, the part that gives the value loses every `custom_jvp` in it.
-    So the value comes from a call that stays whole. Loop bodies must be checkpointed too.
-    """
-    return function(argument)
-
-
-@functools.partial(intact.defjvp, symbolic_zeros=True)
-def _intact_jvp(function: Callable[[Any], Any], primals: Any, changes: Any) -> tuple[Any, Any]:
-    return intact(function, *primals), change_in(function, primals[0], moving(changes))
-
-
-def map_intact(
-    function: Callable[[Any, Any], T], shared: Any, batch: Any, size: int | None = 1
-) -> T:
-    """`function(shared, item)` for each item of a `batch`, `size` at a time or else all at once."""
-    if size is None:
-        return jax.vmap(function, (None, 0))(shared, batch)
-
-    def loop(arguments: tuple[Any, Any]) -> T:
-        one = functools.partial(function, arguments[0])
-        if size == 1:
-            return jax.lax.map(jax.checkpoint(one), arguments[1])
-        return map_blocks(jax.checkpoint(jax.vmap(one)), arguments[1], size)
-
-    return intact(loop, (shared, batch))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=[0])
-def with_absent_rows(
+def with_absent_rows[T](
     function: Callable[[Any, Array], T], value: T, others: Any, weight: Array
 ) -> T:
     """`value`, plus the derivative of `function(others, weight)` in the weights that are 0.

@@ -1,5 +1,6 @@
 """Bagging, and so random forests."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -13,7 +14,7 @@ from bvjax._core.data import Data
 from bvjax._core.design import Points
 from bvjax._core.layout import Layout
 from bvjax._families.family import Family
-from bvjax._kernels.tangents import map_intact
+from bvjax._kernels.blocks import map_items
 from bvjax._learners.ensemble import (
     MOST_MEMBERS,
     Ensemble,
@@ -78,7 +79,7 @@ class Bagging(Ensemble):
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(self.size))
         shared = self, Resampler.of(data), self.inner_warm_start(data, first)
         at_once = self.learner.batch_size or max(_CELLS_AT_ONCE // len(data), 1)
-        members = map_intact(_fit_member, shared, keys, at_once)
+        members = map_items(functools.partial(_fit_member, shared), keys, at_once)
         return BaggingModel(first_failure(members), members, _layout=Layout.of(data.x))
 
 

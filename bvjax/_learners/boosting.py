@@ -17,7 +17,6 @@ from bvjax._families.families import Gaussian
 from bvjax._families.family import Family, as_family
 from bvjax._families.links import Likelihood
 from bvjax._kernels.blocks import weighted_mean
-from bvjax._kernels.tangents import intact
 from bvjax._learners.ensemble import (
     MOST_MEMBERS,
     Ensemble,
@@ -115,11 +114,10 @@ class Boosting(Ensemble):
     def solve(self, data: Data, key: Array | None, warm_start: Any = None) -> BoostingModel:
         if min(self.rows, self.features) < 1:
             self.require_key(key)
-        return intact(_boost, (self, data, key))
+        return _boost(self, data, key)
 
 
-def _boost(arguments: tuple[Boosting, Data, Array | None]) -> BoostingModel:
-    boosting, data, key = arguments
+def _boost(boosting: Boosting, data: Data, key: Array | None) -> BoostingModel:
     likelihood = Likelihood(boosting.family, boosting.family.default_link)
     valid = data.is_valid(boosting.family) & POSITIVE.holds(boosting.rate)
     is_absent = data.is_mildly_absent(boosting.family)

@@ -69,7 +69,7 @@ class CredibilityModel(Model):
     def parameters(self) -> Array:
         return self._premiums
 
-    def with_parameters(self, parameters: Array) -> "CredibilityModel":
+    def with_parameters(self, parameters: Array) -> CredibilityModel:
         return evolve(self, _premiums=parameters)
 
     def accept(self, x: Numbers, name: str) -> Points:

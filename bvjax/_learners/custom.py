@@ -37,7 +37,7 @@ class _Parted(Pytree):
     rest: _Fixed = static()
 
     @classmethod
-    def of(cls, tree: Any) -> "_Parted":
+    def of(cls, tree: Any) -> _Parted:
         leaves, structure = jax.tree.flatten(tree)
         arrays = [
             leaf if isinstance(leaf, Array | np.ndarray | np.generic) else None for leaf in leaves

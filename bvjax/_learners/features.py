@@ -47,7 +47,7 @@ class Features(Pytree):
         basis: Callable[[Array], Array] | None,
         terms: Sequence[str] | None,
         intercept: bool,
-    ) -> "Features":
+    ) -> Features:
         self = cls(basis, schema := schema_of(x))
         if schema is not None:
             self = self._picking(schema, terms, is_shifted=intercept and basis is None)
@@ -62,7 +62,7 @@ class Features(Pytree):
             return evolve(self, names=names, terms=names)
         return self
 
-    def _picking(self, schema: Schema, terms: Sequence[str] | None, is_shifted: bool) -> "Features":
+    def _picking(self, schema: Schema, terms: Sequence[str] | None, is_shifted: bool) -> Features:
         known = (*schema.terms, *(factor.term for factor in schema.factors))
         _require_known(terms or (), known, "terms", "term")
         wanted = known if terms is None else terms

@@ -1,5 +1,6 @@
 """Generalized linear models."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ from bvjax._core.functions import watched
 from bvjax._families.family import Family, as_family
 from bvjax._families.links import LINKS, Likelihood
 from bvjax._host.messages import suggestion
-from bvjax._kernels.tangents import map_intact
+from bvjax._kernels.blocks import map_items
 from bvjax._learners.features import Features, Setting
 from bvjax._learners.learner import Fits, Learner, Path
 from bvjax._learners.linear import LinearModel, all_but_penalty, penalty_of, pose
@@ -61,7 +62,7 @@ class GLM(Learner):
     intercept: bool = static()
     basis: Callable[[Array], Array] | None
     terms: tuple[str, ...] | None = static()
-    _method: Method = static(default=Method(), kw_only=True)
+    _method: Method = static()
 
     def __init__(
         self,
@@ -142,13 +143,13 @@ class GLM(Learner):
         problem = self.pose(data)[1]
         return (design := problem.standardize()), glm.blank_pooled_fit(problem, design)
 
-    def specialized(self) -> "GLM":
+    def specialized(self) -> GLM:
         return self._for_lasso([self.l1])
 
-    def lean(self) -> "GLM":
+    def lean(self) -> GLM:
         return evolve(self, _method=self._method._replace(is_careful=False))
 
-    def _for_lasso(self, l1: list[Setting]) -> "GLM":
+    def _for_lasso(self, l1: list[Setting]) -> GLM:
         has_l1 = is_traced(l1) or any(np.asarray(own).any() for own in jax.tree.leaves(l1))
         return evolve(self, _method=self._method._replace(has_l1=has_l1))
 
@@ -185,7 +186,7 @@ class GLM(Learner):
     def path_key(self) -> Hashable:
         return all_but_penalty(self)
 
-    def as_path(self, learners: Sequence["GLM"]) -> Path:
+    def as_path(self, learners: Sequence[GLM]) -> Path:
         if len(learners) == 1:
             return super().as_path(learners)
         settings = stack([(own.penalty, own.l1, own.k) for own in learners])
@@ -205,7 +206,9 @@ class _Penalties(Path):
             (problem, design), (penalty, pooled_fit) = shared, each
             return glm.solve(evolve(problem, penalty=penalty), pooled_fit and (design, pooled_fit))
 
-        solutions = map_intact(solve, (problem, design), (self._penalties(features), pooled_fits))
+        solutions = map_items(
+            functools.partial(solve, (problem, design)), (self._penalties(features), pooled_fits)
+        )
         return _fits(data.x, features, problem, solutions)
 
     def init_warm_start(self, data: Data, key: Array) -> tuple[Fits, Any]:
@@ -215,8 +218,8 @@ class _Penalties(Path):
             return glm.init_warm_start(evolve(shared[0], penalty=penalty), shared[1], None)
 
         design = problem.standardize()
-        solutions, pooled_fits = map_intact(
-            init_warm_start, (problem, design), self._penalties(features)
+        solutions, pooled_fits = map_items(
+            functools.partial(init_warm_start, (problem, design)), self._penalties(features)
         )
         return _fits(data.x, features, problem, solutions), (design, pooled_fits)
 

@@ -6,7 +6,7 @@ as a careful one, and reports a failure where that one would turn to a safeguard
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,19 +14,17 @@ import numpy as np
 from bvjax._base.pytree import signature
 from bvjax._kernels.compiling import is_transformed
 
-T = TypeVar("T")
-Work = TypeVar("Work")
 
-
-def lean_first(run: Callable[[Work], T], work: Work, failures: Callable[[T], Any]) -> T:
-    """`run(work)`, tried first with the learners in `work` made lean.
+def lean_first[Work, T](run: Callable[[Work], T], work: Work, failures: Callable[[T], Any]) -> T:
+    """`run(work)`, tried first with the learner that `work` begins with made lean.
 
     `failures` picks from a result an array that is all 0 if every fit succeeded. A traced call
     cannot look at it, and so is always careful.
     """
     if is_transformed(work):
         return run(work)
-    lean = jax.tree.map(_made_lean, work, is_leaf=lambda node: hasattr(node, "lean"))
+    (learner, *rest), structure = jax.tree.flatten(work, lambda node: hasattr(node, "lean"))
+    lean = jax.tree.unflatten(structure, [learner.lean(), *rest])
     if (kind := signature(work)) == signature(lean):
         return run(work)
     memory = _memory(kind)
@@ -36,10 +34,6 @@ def lean_first(run: Callable[[Work], T], work: Work, failures: Callable[[T], Any
             return result
         memory.needs_care = True  # once compiled, the careful program is just as fast
     return run(work)
-
-
-def _made_lean(node: Any) -> Any:
-    return node.lean() if hasattr(node, "lean") else node
 
 
 class _Memory:

@@ -1,6 +1,5 @@
 """What every learner offers, and all that the verbs know of one."""
 
-import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -32,10 +31,11 @@ class Learner(Configurable):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        parent = next(base for base in cls.__bases__ if issubclass(base, Learner))
-        if parent.solve not in (cls.solve, Learner.solve):
-            # The parent's shortcuts would bypass the new `solve`, or presume what it does.
-            for name in _SHORTCUTS - vars(cls).keys():
+        solvers = [base for base in cls.__mro__ if "solve" in vars(base) and base is not Learner]
+        if len(solvers) > 1:
+            # The shortcuts of later bases would bypass the first `solve`, or presume what it does.
+            own = cls.__mro__[: cls.__mro__.index(solvers[0]) + 1]
+            for name in _SHORTCUTS.difference(*map(vars, own)):
                 setattr(cls, name, vars(Learner)[name])
 
     @entry_point
@@ -76,11 +76,11 @@ class Learner(Configurable):
         """An `earlier` for the first warm start, so that all of them compile as one."""
         return None
 
-    def specialized(self) -> "Learner":
+    def specialized(self) -> Learner:
         """A copy that does not compile what its concrete settings leave unused. They must stay."""
         return self
 
-    def lean(self) -> "Learner":
+    def lean(self) -> Learner:
         """A copy without safeguards, whose fits fail where they would need one."""
         return self
 
@@ -88,7 +88,7 @@ class Learner(Configurable):
         self.require_settings([name])
         return getattr(self, name)
 
-    def with_setting(self, name: str, value: Any) -> "Learner":
+    def with_setting(self, name: str, value: Any) -> Learner:
         """`replace`, unchecked."""
         return evolve(self, **{name: value})
 
@@ -143,7 +143,7 @@ class Learner(Configurable):
         """A bound on its models' `effective_parameters`, if they can count them."""
         return None
 
-    def drawing_columns(self, share: float) -> "Learner | None":
+    def drawing_columns(self, share: float) -> Learner | None:
         """A learner that draws a random `share` of the columns for itself, if there is one."""
         return None
 
@@ -151,7 +151,7 @@ class Learner(Configurable):
         """Learners with equal keys are fitted together, by the first one's `as_path`."""
         return id(self)
 
-    def as_path(self, learners: Sequence[Any]) -> "Path":
+    def as_path(self, learners: Sequence[Any]) -> Path:
         return _Copies(self.specialized(), len(learners))
 
 
@@ -204,7 +204,7 @@ def as_learner(value: Any, name: str) -> Learner:
     return value
 
 
-@functools.partial(bare_jit, runs="sometimes")
+@bare_jit
 def _solve(work: tuple[Learner, Data, Array | None]) -> Model:
     learner, data, key = work
     return learner.solve(data, key).trained_on(data)

@@ -54,7 +54,7 @@ class LinearModel(Model):
     _likelihood: Likelihood = static()
 
     @classmethod
-    def of(cls, x: Points, features: Features, problem: Problem, fit: Solution) -> "LinearModel":
+    def of(cls, x: Points, features: Features, problem: Problem, fit: Solution) -> LinearModel:
         is_float32 = fit.coef.dtype == jnp.float32
         if isinstance(x, Design) and features.factors and problem.intercept and is_float32:
             fit = recentred(features, x, problem.data.weight, fit)
@@ -117,7 +117,7 @@ class LinearModel(Model):
     def parameters(self) -> Array:
         return self._solution.coef
 
-    def with_parameters(self, parameters: Array) -> "LinearModel":
+    def with_parameters(self, parameters: Array) -> LinearModel:
         return evolve(self, _solution=evolve(self._solution, coef=parameters))
 
     def mean(self, x: Points, offset: Array | None) -> Array:

@@ -41,7 +41,7 @@ class LoessModel(Model):
     def parameters(self) -> Array:
         return self._y
 
-    def with_parameters(self, parameters: Array) -> "LoessModel":
+    def with_parameters(self, parameters: Array) -> LoessModel:
         return evolve(self, _y=parameters)
 
     def mean(self, x: Points, offset: Array | None) -> Array:

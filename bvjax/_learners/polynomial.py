@@ -55,7 +55,7 @@ class PolynomialModel(Model):
     def parameters(self) -> Array:
         return self._fit.coef
 
-    def with_parameters(self, parameters: Array) -> "PolynomialModel":
+    def with_parameters(self, parameters: Array) -> PolynomialModel:
         return evolve(self, _fit=evolve(self._fit, coef=parameters))
 
     def mean(self, x: Points, offset: Array | None) -> Array:
@@ -82,7 +82,7 @@ class Polynomial(Learner):
     """Least squares on 1, x, …, x to the `degree`."""
 
     degree: int = static()
-    _is_careful: bool = static(default=True, kw_only=True)
+    _is_careful: bool = static()
 
     def __init__(self, degree: int = 1) -> None:
         self._set(degree=as_count(degree, "degree", least=0, most=_MOST_DEGREE), _is_careful=True)
@@ -100,7 +100,7 @@ class Polynomial(Learner):
         fit = polynomial.solve(self.degree, self._is_careful, x, y, weight)
         return PolynomialModel(_status(valid, fit.resolved.all()), fit, _layout=layout)
 
-    def lean(self) -> "Polynomial":
+    def lean(self) -> Polynomial:
         return evolve(self, _is_careful=self.degree > _MOST_LEAN_DEGREE)
 
     @property
@@ -113,7 +113,7 @@ class Polynomial(Learner):
     def path_key(self) -> Hashable:
         return Polynomial
 
-    def as_path(self, learners: Sequence["Polynomial"]) -> Path:
+    def as_path(self, learners: Sequence[Polynomial]) -> Path:
         degrees = tuple(learner.degree for learner in learners)
         return _Degrees(Polynomial(max(degrees)), len(degrees), degrees)
 

@@ -38,7 +38,7 @@ class Rating(Tabular):
     @classmethod
     def of(
         cls, name: str, levels: Sequence[Any], unit: str, *, complement: Any, **figures: Any
-    ) -> "Rating":
+    ) -> Rating:
         """From `weight`, `z`, `own`, `estimate` and `error`, with logarithms for relativities."""
         weight, z, own, estimate, error = (
             np.asarray(figures[key], float) for key in ("weight", "z", "own", "estimate", "error")

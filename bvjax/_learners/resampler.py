@@ -17,7 +17,7 @@ class Resampler(Pytree):
     size: Int[Array, ""]
 
     @classmethod
-    def of(cls, data: Data) -> "Resampler":
+    def of(cls, data: Data) -> Resampler:
         copies = data.copies
         if data.groups is not None:
             data = evolve(data, groups=(groups := renumbered(data.groups)))

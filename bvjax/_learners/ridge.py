@@ -81,7 +81,7 @@ class Ridge(Learner):
     def path_key(self) -> Hashable:
         return all_but_penalty(self)
 
-    def as_path(self, learners: Sequence["Ridge"]) -> Path:
+    def as_path(self, learners: Sequence[Ridge]) -> Path:
         return _Penalties(self, len(learners), stack([learner.penalty for learner in learners]))
 
 

@@ -72,7 +72,7 @@ class Tree(Learner):
     def batch_size(self) -> int | None:
         return backend.batch_size(on_cpu=1)
 
-    def drawing_columns(self, share: float) -> "Tree":
+    def drawing_columns(self, share: float) -> Tree:
         return evolve(self, _features=share)
 
     def check(self, data: Data) -> None:

@@ -42,7 +42,7 @@ class Sweep(Result):
         stacked: Decomposition,
         pairs: Sequence[tuple[Any, Any]],
         settings: Sequence[dict[str, Any]],
-    ) -> "Sweep":
+    ) -> Sweep:
         """From the (learner, source) `pairs` that the `settings` made."""
         sources = np.unique([id(source) for _, source in pairs], return_inverse=True)[1]
         learners = tuple(learner for learner, _ in pairs)

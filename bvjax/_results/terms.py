@@ -23,10 +23,10 @@ class Term(Pytree):
     pointwise: Float[Array, " points"]
     errors: Float[Array, " groups"]
 
-    def __add__(self, other: "Term") -> "Term":
+    def __add__(self, other: Term) -> Term:
         return jax.tree.map(jnp.add, self, other)
 
-    def __sub__(self, other: "Term") -> "Term":
+    def __sub__(self, other: Term) -> Term:
         return jax.tree.map(jnp.subtract, self, other)
 
 
@@ -129,7 +129,7 @@ class Statistics(Pytree):
             terms["total"] = terms["bias2_plus_noise"] + terms["variance"]
         return terms
 
-    def within(self, weight: Array) -> "Statistics":
+    def within(self, weight: Array) -> Statistics:
         """The same statistics under other weights. The training error has no segments."""
         estimates = evolve(self.estimates, train_error=None)
         if (sample := self.sample) is not None:
@@ -140,7 +140,7 @@ class Statistics(Pytree):
             self, scoring=evolve(self.scoring, weight=weight), estimates=estimates, sample=sample
         )
 
-    def at_first(self, points: int) -> "Statistics":
+    def at_first(self, points: int) -> Statistics:
         """Concrete statistics without the later points, which must have no weight."""
 
         def cut(part: Any) -> Any:

@@ -28,7 +28,7 @@ class Cells(Pytree):
     def take(self, rows: Array) -> Float[Array, "rows p"]:
         return self.table[self.cell[rows]].at[:, np.array(self.places, int)].set(self.loose[rows])
 
-    def columns(self, scaling: Scaling) -> "CellColumns":
+    def columns(self, scaling: Scaling) -> CellColumns:
         places = np.array(self.places, int)
         own = jax.tree.map(lambda values: values[places], scaling)
         rows = (0, *(place + 1 for place in self.places))

@@ -112,9 +112,7 @@ class Scaling(Pytree):
     intercept: bool = static()
 
     @classmethod
-    def of(
-        cls, inputs: Inputs, weight: Array, intercept: bool, *, rescale: bool = True
-    ) -> "Scaling":
+    def of(cls, inputs: Inputs, weight: Array, intercept: bool, *, rescale: bool = True) -> Scaling:
         """Coordinates in which the rows that have `weight` are of size about 1."""
         x, weight = inputs.sample(jnp.where(NON_NEGATIVE.holds(weight), weight, 0))
         x, weight = jax.lax.stop_gradient((x, weight))
@@ -161,7 +159,7 @@ class Standardized(Pytree):
     by_cell: Columns | None
 
     @classmethod
-    def of(cls, x: Inputs, scaling: Scaling) -> "Standardized":
+    def of(cls, x: Inputs, scaling: Scaling) -> Standardized:
         return cls(scaling, scaling.columns(x), x.cells and x.cells.columns(scaling))
 
     @property

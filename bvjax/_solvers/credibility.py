@@ -24,7 +24,7 @@ class Experience(Pytree):
     freedom: Int[Array, ""]
 
     @classmethod
-    def of(cls, codes: Array, y: Array, weight: Array, rows: Array, levels: int) -> "Experience":
+    def of(cls, codes: Array, y: Array, weight: Array, rows: Array, levels: int) -> Experience:
         origin = lax.stop_gradient(_average(y, weight))
         y = jnp.where((weight > 0) | REAL.holds_mildly(y - origin), y - origin, 0)
         size, total = (sum_by_level(own, codes, levels) for own in (weight, weight * y))

@@ -31,7 +31,7 @@ class Windows(Pytree):
     stretch: Float[Array, ""]
 
     @classmethod
-    def of(cls, x: Array, copies: Array, span: Array) -> "Windows":
+    def of(cls, x: Array, copies: Array, span: Array) -> Windows:
         """Runs of a share `span` of the rows, each of which stands for some `copies`."""
         low, size = x[order := argsort(x)], neighbours(copies.sum(), span)
 

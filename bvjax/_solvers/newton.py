@@ -33,7 +33,7 @@ class _State(NamedTuple):
     status: Array
 
     @classmethod
-    def at(cls, objective: Objective, coef: Array, status: Array) -> "_State":
+    def at(cls, objective: Objective, coef: Array, status: Array) -> _State:
         eta, size = objective.move(coef) + objective.offset, objective.columns.width
         kept, blank, zero = jnp.ones(size, bool), jnp.zeros((size, size)), jnp.int32(0)
         value, fisher = objective.value(coef, eta), jnp.array(True)

@@ -24,7 +24,7 @@ class Objective(Pytree):
     method: Method = static()
 
     @classmethod
-    def of(cls, problem: Problem, design: Standardized) -> "Objective":
+    def of(cls, problem: Problem, design: Standardized) -> Objective:
         rows = problem.at(problem.data, jnp.zeros(len(problem.data)))
         penalty = problem.penalty.scaled(design.scaling)
         return cls(design.columns, *rows, penalty, problem.likelihood, problem.method)

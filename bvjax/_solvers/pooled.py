@@ -39,7 +39,7 @@ class Preconditioner(Pytree):
     @classmethod
     def of(
         cls, problem: Problem, design: Standardized, fit: Solution, matrix: Array
-    ) -> "Preconditioner":
+    ) -> Preconditioner:
         z, factor = design.dense.z, factorize(matrix, ~fit.aliased)
         _, weight, eta = problem.at(problem.data, design.columns.times(fit.coef))
         curvature = problem.likelihood.expected_curvature(eta)
@@ -95,9 +95,7 @@ class PooledFit(Pytree):
     preconditioner: Preconditioner | None
 
     @classmethod
-    def of(
-        cls, problem: Problem, design: Standardized, guess: Solution | None = None
-    ) -> "PooledFit":
+    def of(cls, problem: Problem, design: Standardized, guess: Solution | None = None) -> PooledFit:
         fit, matrix = newton(problem, design, guess)
         return cls(
             fit,

@@ -21,7 +21,7 @@ class Penalty(Pytree):
     l2: Array
     l1: Array
 
-    def scaled(self, scaling: Scaling) -> "Penalty":
+    def scaled(self, scaling: Scaling) -> Penalty:
         """In a solver's coordinates, where the free intercept comes first."""
         l2, l1 = scaling.per_unit(scaling.per_unit(self.l2)), scaling.per_unit(self.l1)
         return Penalty(jnp.pad(l2, (1, 0)), jnp.pad(l1, (1, 0)))
@@ -48,7 +48,7 @@ class Solution(Pytree):
     status: Int[Array, ""]
     null: Float[Array, " k"]  # a row whose product with it exceeds 1 cannot be estimated
 
-    def abandoned(self, where: Array) -> "Solution":
+    def abandoned(self, where: Array) -> Solution:
         """A stack of fits, of which some are marked as unfinished."""
         return evolve(self, status=jnp.where(where, jnp.int32(Status.NOT_CONVERGED), self.status))
 

@@ -129,12 +129,6 @@ def _solver(problem: Problem, spectrum: _Spectrum) -> Solution:
 
     gradient = problem.gradient(scaling, coef)
     blamed = _untrusted(problem, spectrum, coef, gradient, dot(weight, (target - level) ** 2))
-    # This adds 0, with the derivative that is right where JAX drops the rule: see `intact`.
-    if spectrum.is_wide:
-        coef, step = lax.stop_gradient(coef), _by_rows(spectrum, problem)
-    else:
-        step = -spectrum.solve(penalty, gradient)
-    coef += step - lax.stop_gradient(step)
     status = jnp.where(blamed.any(), Status.ILL_CONDITIONED, Status.OK)
     status = jnp.where(problem.is_valid(), status, Status.INVALID).astype(jnp.int32)
     coef = jnp.where(status == Status.OK, coef, 0)

@@ -36,7 +36,7 @@ def solve(problem: Problem, penalties: Float[Array, " penalties"]) -> Path:
 
 @functools.partial(solve.defjvp, symbolic_zeros=True)
 def _solve_jvp(primals: Any, changes: Any) -> tuple[Path, Path]:
-    """The value is the careful one too, for the reason that `tangents.intact` gives."""
+    """An eigendecomposition has no derivative at repeated values, so the careful method serves."""
     moving = tangents.moving(changes)
     partial, own = tangents.partial_in(_carefully, primals, list(moving))
     return jax.jvp(partial, (own,), (moving,))

@@ -102,8 +102,8 @@ class _Folds(Resampling):
         def sums(values: np.ndarray) -> np.ndarray:
             """By replicate and cell: in the fold, and in the other folds."""
             places = (cell + cells * fold.astype(int) for fold in np.asarray(self.fold))
-            held = np.array([np.bincount(own, values, folds * cells) for own in places])
-            held = held.reshape(repeats, folds, cells)
+            flat = np.array([np.bincount(own, values, folds * cells) for own in places])
+            held = flat.reshape(repeats, folds, cells)
             return np.array([held, (1 - np.eye(folds)) @ held]).reshape(2, -1, cells)
 
         weight = np.asarray(data.weight, float)

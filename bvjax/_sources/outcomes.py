@@ -54,7 +54,7 @@ class ResampledRatios(Outcomes):
     mean_deviance: Array
 
     @classmethod
-    def of(cls, family: PowerFamily, data: Data, mu: Array) -> "ResampledRatios":
+    def of(cls, family: PowerFamily, data: Data, mu: Array) -> ResampledRatios:
         live = np.asarray(data.weight) > 0
         weight, y, means = (np.asarray(own, float)[live] for own in (data.weight, data.y, mu))
         scale = weight * means ** (2 - family.power)

@@ -62,7 +62,7 @@ class SimulatedSampler(Sampler):
     def outcome_variance(self) -> Array | None:
         return None if self.pooled is None else self.outcomes.variance(self.pooled)
 
-    def resolved(self) -> "SimulatedSampler":
+    def resolved(self) -> SimulatedSampler:
         """Refuses outcomes that this precision cannot hold. If traced, they are NaN."""
         rows: Any = self.pooled or self.blank
         size, is_lost = _resolution(self.outcomes, self.test, rows.prior_weight)

@@ -29,7 +29,7 @@ class Snapshot(Pytree):
     program: _Program = static()
 
     @classmethod
-    def of(cls, function: Callable[[Array], tuple[Array, ...]], example: Array) -> "Snapshot":
+    def of(cls, function: Callable[[Array], tuple[Array, ...]], example: Array) -> Snapshot:
         # A new lambda, or `make_jaxpr` would answer from its own cache.
         traced = jax.make_jaxpr(lambda argument: function(argument))(example)
         jaxpr = traced.jaxpr

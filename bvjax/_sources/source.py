@@ -1,5 +1,6 @@
 """What every source offers, and all that the verbs know of one."""
 
+import math
 from typing import Any, Self
 
 import jax
@@ -56,11 +57,11 @@ class Sampler(Pytree):
         """The points of `test` that this replicate is scored on."""
         return self.test
 
-    def padded(self) -> "Sampler":
+    def padded(self) -> Sampler:
         """With rows of weight 0 added, so that samplers of nearby sizes share their programs."""
         return self
 
-    def merged(self, loss: Family) -> tuple["Sampler", float]:
+    def merged(self, loss: Family) -> tuple[Sampler, float]:
         """A concrete sampler with tied rows merged, and what that takes off the total."""
         return self, 0.0
 
@@ -97,6 +98,10 @@ class Resampling(Sampler):
         return len(self.pooled) // 2 + 1  # counts are bytes, but are drawn from wider numbers
 
     def padded(self) -> Self:
+        # Solvers treat a design with about as many columns as rows apart, by its shape.
+        is_tall = len(self.pooled) > 2 * (math.prod(self.pooled.x.shape[1:]) + 1)
+        if not is_tall or not jax.threefry_partitionable.value:  # or draws would depend on the size
+            return self
         test, pooled = (rows.padded(standard_size(len(rows))) for rows in (self.test, self.pooled))
         return evolve(self, test=test, pooled=pooled)
 

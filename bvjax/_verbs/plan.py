@@ -38,7 +38,7 @@ class Streams(Pytree):
     init_key: Array
 
     @classmethod
-    def of(cls, key: Array) -> "Streams":
+    def of(cls, key: Array) -> Streams:
         return _split(as_key(key))
 
     def draw(self, sampler: Sampler, index: Array) -> tuple[Data, Array]:
@@ -154,7 +154,7 @@ def init_warm_start(
     return lean_first(_init_warm_start, work, lambda found: found[0])[1]
 
 
-@functools.partial(bare_jit, runs="sometimes")
+@bare_jit
 def _init_warm_start(work: tuple[Learner, Data, Array, Any]) -> tuple[Array | None, Any]:
     learner, data, key, earlier = lax.stop_gradient(work)
     model, warm_start = learner.init_warm_start(data, key, earlier)

@@ -15,8 +15,8 @@ from bvjax._core.model import Model
 from bvjax._engine import memory
 from bvjax._engine.reducer import Reducer
 from bvjax._engine.run import run_chunks
+from bvjax._kernels.blocks import map_items
 from bvjax._kernels.entry import entry_point
-from bvjax._kernels.tangents import map_intact
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._sources.source import Sampler, Source, as_source
 from bvjax._verbs.plan import RunOptions, Streams, check_run, init_warm_start
@@ -73,7 +73,7 @@ class _Collector(Reducer):
             return lax.dynamic_update_slice_in_dim(kept, new, place, axis=0)
 
         return jax.tree.map(
-            store, state, map_intact(type(self)._replicate, self, indices, self.learner.batch_size)
+            store, state, map_items(self._replicate, indices, self.learner.batch_size)
         )
 
     def merge(self, states: Any) -> Any:

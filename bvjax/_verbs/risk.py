@@ -15,9 +15,9 @@ from bvjax._core.moments import cause_of, count_causes
 from bvjax._engine.reducer import Plan, Sum
 from bvjax._families.family import Family
 from bvjax._kernels import tangents
+from bvjax._kernels.blocks import map_items
 from bvjax._kernels.compiling import minor_jit
 from bvjax._kernels.entry import entry_point
-from bvjax._kernels.tangents import map_intact
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._results import describe
 from bvjax._sources.source import Sampler, Source, as_source
@@ -78,26 +78,26 @@ class Risk(Sum):
     is_reference: bool = static(default=False)  # fits to the real data, and not to resamples
 
     @classmethod
-    def of(cls, learner: Learner, source: Source, key: Array, loss: Family | None) -> "Risk":
+    def of(cls, learner: Learner, source: Source, key: Array, loss: Family | None) -> Risk:
         learner, source = current(as_learner(learner, "learner")), as_source(source, "source")
         streams, loss = Streams.of(key), loss_of([(learner, source)], loss)
         check_run([learner], sampler := source.sampler(streams.test_key), loss)
         return cls(learner, None, sampler, streams, loss)
 
-    def warm_started(self, learner: Learner) -> "Risk":
+    def warm_started(self, learner: Learner) -> Risk:
         """For `learner`, with a warm start that is found from any earlier one."""
         learner = learner.specialized()
         warm_start = init_warm_start(learner, self.sampler, self.streams, self.warm_start)
         return evolve(self, learner=learner, warm_start=warm_start)
 
-    def reference(self) -> "Risk":
+    def reference(self) -> Risk:
         return evolve(self, is_reference=True)
 
     def noise(self) -> Array | float | None:
         return _noise(self.sampler, self.loss) if self.sampler.knows_truth else 0.0
 
     def summand(self, indices: Array, wanted: Array) -> tuple[Array, Array]:
-        status, deviance = map_intact(type(self)._replicate, self, indices, self.learner.batch_size)
+        status, deviance = map_items(self._replicate, indices, self.learner.batch_size)
         cause = cause_of(status, jnp.isfinite(deviance))
         ok, folds = wanted & (cause == Status.OK), (self.sampler.partitions or (1, 1))[1]
         mean = jnp.where(ok, deviance, 0).sum() * (folds / self.sampler.test.weight.sum())

@@ -18,10 +18,9 @@ from bvjax._engine.reducer import Sum
 from bvjax._engine.run import run_chunks
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family
-from bvjax._kernels.blocks import Block, fold_blocks, total
+from bvjax._kernels.blocks import Block, fold_blocks, map_items, total
 from bvjax._kernels.compiling import is_transformed, minor_jit
 from bvjax._kernels.entry import entry_point
-from bvjax._kernels.tangents import map_intact
 from bvjax._learners.lean import lean_first
 from bvjax._learners.learner import Fits, Learner, Path
 from bvjax._results.errors import unless_rounded_away
@@ -56,7 +55,7 @@ class _Scorer(PathReducer):
     def add(
         self, moments: Moments, indices: Array, wanted: Array, is_anchored: bool = False
     ) -> Moments:
-        results = map_intact(type(self)._replicate, self, indices, self.path.learner.batch_size)
+        results = map_items(self._replicate, indices, self.path.learner.batch_size)
         return moments.add(
             self.loss, self.sampler.test.share, indices[0], wanted, results, is_anchored
         )
@@ -66,9 +65,9 @@ class _Scorer(PathReducer):
         if self.seeds == 1:
             return _fit((self, data), key)
         keys = jax.random.split(key, self.seeds)
-        return map_intact(_fit, (self, data), keys, self.path.learner.batch_size).over_seeds(
-            self.loss
-        )
+        return map_items(
+            functools.partial(_fit, (self, data)), keys, self.path.learner.batch_size
+        ).over_seeds(self.loss)
 
 
 def _fit(shared: tuple[_Scorer, Data], key: Array) -> Replicate:

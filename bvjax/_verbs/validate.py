@@ -11,9 +11,8 @@ from bvjax._core.moments import Estimate, Estimates, cause_of, count_causes, mea
 from bvjax._engine.reducer import Plan, Sum
 from bvjax._families.family import Family
 from bvjax._kernels.backend import block_size
-from bvjax._kernels.blocks import Block, fold_blocks
+from bvjax._kernels.blocks import Block, fold_blocks, map_items
 from bvjax._kernels.compiling import minor_jit
-from bvjax._kernels.tangents import map_intact
 from bvjax._results.errors import unless_rounded_away
 from bvjax._results.terms import Statistics, Validation
 from bvjax._sources.source import Sampler
@@ -43,8 +42,8 @@ class Validator(PathReducer, Sum):
     def summand(self, indices: Array, wanted: Array) -> _Sums:
         assert self.sampler.partitions is not None
         groups, folds = self.groups(self.sampler), self.sampler.partitions[1]
-        status, deviance, is_held, train_error = map_intact(
-            type(self)._replicate, self, indices, self.path.learner.batch_size
+        status, deviance, is_held, train_error = map_items(
+            self._replicate, indices, self.path.learner.batch_size
         )
         cause = cause_of(status, jnp.isfinite(deviance.sum(axis=-1)))
         ok = wanted[:, None] & (cause == Status.OK)
