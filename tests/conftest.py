@@ -6,6 +6,7 @@ from pathlib import Path
 import hypothesis
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 from bvjax._kernels import entry
 
@@ -29,6 +30,16 @@ jax.monitoring.register_event_duration_secs_listener(
         event.endswith("backend_compile_duration") and _compilations.append(event)
     )
 )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _share_programs(tmp_path_factory, worker_id):
+    """Many tests compile the same programs. JAX's cache shares them within this run."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder if worker_id == "master" else folder.parent
+    jax.config.update("jax_compilation_cache_dir", str(folder / "programs"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.reset_cache()
 
 
 @pytest.fixture

@@ -90,7 +90,7 @@ def test_lots_are_those_of_jax(key):
 
 def test_a_wide_design_is_fitted_as_under_jit(key, float32):
     x = 100 + np.random.default_rng(0).normal(size=(60, 40))
-    source = bv.Bootstrap(bv.Data(x[:30], x[:30, 0]), bv.Data(x[30:], x[30:, 0]))
+    source = bv.Bootstrap(bv.Data(x[:30], Y[:30]), bv.Data(x[30:], Y[30:60]))
     with pytest.warns(RuntimeWarning, match="overstate"):
         assert bv.decompose(bv.Ridge(0), source, key=key, replicates=20).failed == 0
 

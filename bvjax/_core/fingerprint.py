@@ -16,15 +16,14 @@ _ORDERS = 2  # of derivatives, to which custom rules are followed
 
 
 def fingerprint(program: Any, orders: int = _ORDERS) -> tuple[Any, ...]:
-    """Every operation, constant and derivative rule. A bare jaxpr's constants count by shape."""
-    return *map(_digest, getattr(program, "consts", ())), *_operations(program, orders)
+    """Every operation, constant and derivative rule."""
+    return *map(_digest, program.consts), *_operations(program, orders)
 
 
 _inner_fingerprint = functools.lru_cache(maxsize=64)(fingerprint)  # `jax.numpy` reuses its jaxprs
 
 
-def _operations(program: Any, orders: int) -> Iterator[Any]:
-    jaxpr = getattr(program, "jaxpr", program)
+def _operations(jaxpr: Any, orders: int) -> Iterator[Any]:
     outputs = [var for equation in jaxpr.eqns for var in equation.outvars]
     numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars, *outputs])}
 
@@ -41,7 +40,7 @@ def _operations(program: Any, orders: int) -> Iterator[Any]:
             yield _rule(jaxpr, equation, orders)
         for name, value in equation.params.items():
             for part in value if isinstance(value, tuple) else [value]:
-                if isinstance(part, core.ClosedJaxpr | core.Jaxpr):
+                if isinstance(part, core.Jaxpr):
                     yield name, _inner_fingerprint(part, orders)
                 elif not (
                     is_custom and (callable(part) or name.endswith(("_fun", "_thunk", "bwd")))

@@ -45,7 +45,7 @@ def needs(program: Any, statics: Any, *arguments: Any) -> Needs:
         stats = traced.lower().compile().memory_analysis()
         shared = stats.argument_size_in_bytes - stats.alias_size_in_bytes if stats else 0
         own = stats.temp_size_in_bytes + stats.output_size_in_bytes if stats else 0
-        known.append(Needs(shared, own, _has_batched_lapack(traced.jaxpr.jaxpr)))
+        known.append(Needs(shared, own, _has_batched_lapack(traced.jaxpr)))
     return known[0]
 
 

@@ -31,8 +31,7 @@ def vectorized(jaxpr: Any) -> Any:
 
 def _replaced(equation: Any) -> Any:
     if equation.primitive.name == "jit":
-        inner = equation.params["jaxpr"]
-        inner = inner.replace(jaxpr=vectorized(inner.jaxpr))
+        inner = vectorized(equation.params["jaxpr"])
         return equation.replace(params=equation.params | {"jaxpr": inner})
     if (substitute := _substitute(equation)) is None:
         return equation

@@ -64,7 +64,7 @@ class CustomModel(Model):
 
     def mean(self, x: Points, offset: Array | None) -> Array:
         refuse_offset(offset, "Custom")
-        values = values_of(x).reshape(len(x), *self._layout.row_shape)
+        values = values_of(x).reshape(len(x), *(self._layout.row_shape or ()))
         means = self._apply(self.trained, values)
         if getattr(means, "shape", None) != (len(x),):
             given = f"shape {means.shape}" if hasattr(means, "shape") else type(means).__name__

@@ -32,7 +32,7 @@ class Snapshot(Pytree):
     def of(cls, function: Callable[[Array], tuple[Array, ...]], example: Array) -> Snapshot:
         # A new lambda, or `make_jaxpr` would answer from its own cache.
         traced = jax.make_jaxpr(lambda argument: function(argument))(example)
-        jaxpr = traced.jaxpr
+        jaxpr = traced.with_consts([])  # they become its first arguments
         return cls(list(traced.consts), _Program(jaxpr, fingerprint(jaxpr)))
 
     @property
@@ -40,4 +40,4 @@ class Snapshot(Pytree):
         return [output.aval.shape for output in self.program.jaxpr.outvars]
 
     def __call__(self, argument: Array) -> list[Array]:
-        return jax.core.eval_jaxpr(vectorized(self.program.jaxpr), self.constants, argument)
+        return jax.core.eval_jaxpr(vectorized(self.program.jaxpr), [], *self.constants, argument)
