@@ -72,7 +72,10 @@ LEARNERS = {"plain": bv.Ridge(1e-3), "shrunk": bv.Ridge(20)}
 
 def repeat(trial, trials, seed=0):
     keys = jax.random.split(jax.random.key(seed), trials)
-    return jax.device_get(jax.jit(lambda keys: jax.lax.map(trial, keys))(keys))
+    optimized = {"xla_backend_optimization_level": 2}  # under the tests too
+    return jax.device_get(
+        jax.jit(lambda keys: jax.lax.map(trial, keys), compiler_options=optimized)(keys)
+    )
 
 
 def covered(value, error, truth):

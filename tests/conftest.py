@@ -6,14 +6,14 @@ from pathlib import Path
 import hypothesis
 import jax
 import pytest
-from jax.experimental.compilation_cache import compilation_cache
 
 from bvjax._kernels import entry
 
-# Most of a test's time is compilation, and this halves it. Set XLA_FLAGS to run optimized code.
+# Most of a test's time is compilation, and this saves a third of it. Set XLA_FLAGS to run optimized code.
 _QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 _QUICK += " --xla_disable_hlo_passes=while-loop-invariant-code-motion"
 os.environ.setdefault("XLA_FLAGS", _QUICK)
+jax.config.update("jax_traceback_in_locations_limit", 0)  # pytest's deep stacks slow the compiler
 os.environ["MPLBACKEND"] = "agg"
 os.environ["BVJAX_CACHE"] = "off"
 gc.set_threshold(200_000, 50, 100)  # tracing makes objects faster than the default expects
@@ -24,22 +24,14 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+entry._MOST_MAPS = 50_000  # each time that programs are dropped, `jax.numpy` is traced anew
+
 _compilations = []
 jax.monitoring.register_event_duration_secs_listener(
     lambda event, *_, **__: (
         event.endswith("backend_compile_duration") and _compilations.append(event)
     )
 )
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _share_programs(tmp_path_factory, worker_id):
-    """Many tests compile the same programs. JAX's cache shares them within this run."""
-    folder = tmp_path_factory.getbasetemp()
-    folder = folder if worker_id == "master" else folder.parent
-    jax.config.update("jax_compilation_cache_dir", str(folder / "programs"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    compilation_cache.reset_cache()
 
 
 @pytest.fixture
@@ -82,6 +74,6 @@ def data_folder():
 @pytest.fixture(autouse=True)
 def _spare_memory_maps():
     """Before bvjax would drop its programs, which could happen between a test's two calls."""
-    if entry.load() > 18_000:
+    if entry.load() > 35_000:
         jax.clear_caches()
         gc.collect()

@@ -68,15 +68,18 @@ def test_summaries_equal_penalized_dummies(frame, kind):
 def test_bootstraps_and_their_gradients_equal_penalized_dummies(frame, kind, key):
     learner, data, peer, dense = both(frame, FACTORS[kind])
 
-    def variance(learner, data):
-        source = bv.Bootstrap(data, data)
-        return bv.decompose(learner, source, key=key, replicates=6).variance
+    def with_slope(learner, name, data):
+        def variance(setting, data):
+            own, source = learner.replace(**{name: setting}), bv.Bootstrap(data, data)
+            return bv.decompose(own, source, key=key, replicates=6).variance
 
-    value, slope = jax.jit(jax.value_and_grad(variance))(learner, data)
-    expected, by_column = jax.jit(jax.value_and_grad(variance))(peer, dense)
+        return jax.jit(jax.value_and_grad(variance))(learner.setting(name), data)
+
+    value, slope = with_slope(learner, "k", data)
+    expected, by_column = with_slope(peer, "penalty", dense)
     close(value, expected, 1e-6)
-    for name, own in slope.k.items():
-        close(own, by_column.penalty[peer.penalty == K[name]].sum(), 1e-5)
+    for name, own in slope.items():
+        close(own, by_column[peer.penalty == K[name]].sum(), 1e-5)
 
 
 def test_an_unseen_level_gets_the_complement(precision):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import special
-from support import FAMILIES, agrees, cases, close, mean_agrees, regression
+from support import FAMILIES, agrees, cases, close, mean_agrees, optimized, regression
 
 import bvjax as bv
 
@@ -91,9 +91,9 @@ def test_two_standard_errors_cover_the_truth(degree, key):
         bv.Simulation(lambda x: jnp.exp(x), GRID, test=[-1, 0.4]),
         bv.Polynomial(degree),
     )
-    results = jax.vmap(lambda key: bv.decompose(learner, world, key=key, replicates=200))(
-        jax.random.split(key, 1000)
-    )
+    results = optimized(
+        jax.vmap(lambda key: bv.decompose(learner, world, key=key, replicates=200))
+    )(jax.random.split(key, 1000))
     exact = bv.exact(learner, world)
     # A coverage over 1,000 runs has a standard error of 0.007.
     for name in ["variance", "total", "train_error"]:
@@ -105,9 +105,9 @@ def test_two_standard_errors_cover_the_truth(degree, key):
 
 def test_standard_errors_cover_the_sampling_of_drawn_points(key):
     world = bv.Simulation(lambda x: x, lambda key, n: jax.random.normal(key, (n,)), n=10)
-    results = jax.vmap(lambda key: bv.decompose(bv.Polynomial(0), world, key=key, replicates=200))(
-        jax.random.split(key, 600)
-    )
+    results = optimized(
+        jax.vmap(lambda key: bv.decompose(bv.Polynomial(0), world, key=key, replicates=200))
+    )(jax.random.split(key, 600))
     assert 0.915 < coverage(results, 1, "bias2") < 0.98
     assert 0.915 < coverage(results, 2.2, "total") < 0.98
 
@@ -133,7 +133,7 @@ def test_the_bootstrap_counts_variance_once(key):
         usual = jnp.mean((test.y - result.pointwise.centroid) ** 2) + result.variance * 63 / 64
         return jnp.stack([result.total, result.variance, result.bias2_plus_noise, usual])
 
-    figures = jax.lax.map(study, jax.random.split(key, 300))
+    figures = optimized(lambda keys: jax.lax.map(study, keys))(jax.random.split(key, 300))
     se = figures.std(axis=0) / np.sqrt(300)
     # The published figures are rounded to three places, and are simulations themselves.
     assert (
