@@ -9,7 +9,7 @@ import pytest
 
 from bvjax._kernels import entry
 
-# Most of a test's time is compilation, and this saves a third of it. Set XLA_FLAGS to run optimized code.
+# Most of a test's time is compilation, and this saves a third. Set XLA_FLAGS for optimized code.
 _QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 _QUICK += " --xla_disable_hlo_passes=while-loop-invariant-code-motion"
 os.environ.setdefault("XLA_FLAGS", _QUICK)
