@@ -64,7 +64,7 @@ def test_other_counts_of_replicates_and_rows_compile_no_fit(key, monkeypatch):
     jax.clear_caches()
     solve = chex.assert_max_traces(bv.GLM.pose, n=2)  # the pooled fit, and a chunk
     monkeypatch.setattr(bv.GLM, "pose", solve)
-    for rows, replicates in [(150, 1500), (147, 40), (135, 3000)]:
+    for rows, replicates in [(150, 1500), (147, 200), (135, 3000)]:
         result = bv.decompose(POISSON, bootstrap(rows), key=key, replicates=replicates)
         chex.assert_shape(result.pointwise.variance, (rows // 3,))
         assert result.replicates == replicates

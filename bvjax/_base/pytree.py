@@ -38,8 +38,8 @@ class Pytree:
         needs_init = bool(added) and "__init__" not in vars(cls)
         extends = needs_init and cls._has_own_init
         cls._has_own_init |= "__init__" in vars(cls)
-        dataclasses.dataclass(frozen=True, eq=False, repr=False, init=needs_init and not extends)(
-            cls
+        dataclasses.dataclass(
+            cls, frozen=True, eq=False, repr=False, init=needs_init and not extends
         )
         if extends:
             cls.__init__ = _with_keywords(cls, added)  # type: ignore[method-assign]

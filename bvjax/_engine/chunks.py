@@ -62,8 +62,8 @@ def _on_cpu(work: Workload, count: int, chosen: tuple[Any, ...] | None) -> int:
     per_shard = -(-count // shards.count(chosen))
     # One size serves many counts, and so spares them a compilation each.
     usual = most if most < GROUPS or most == _WIDE_ENOUGH else most // GROUPS * GROUPS
-    is_small_waste = 2 * per_shard > usual or usual * work.cells <= _CELLS_IN_CACHE
-    if work.may_pad and usual and is_small_waste:
+    most_waste = 32 if usual * work.cells <= _CELLS_IN_CACHE else 2
+    if work.may_pad and 0 < usual < most_waste * per_shard:
         return usual
     return even_size(per_shard, most, GROUPS if most >= GROUPS and per_shard > 4 * most else 1)
 

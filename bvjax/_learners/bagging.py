@@ -1,6 +1,5 @@
 """Bagging, and so random forests."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -77,14 +76,14 @@ class Bagging(Ensemble):
     def solve(self, data: Data, key: Array | None, warm_start: Any = None) -> BaggingModel:
         first, key = jax.random.split(self.require_key(key))
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(self.size))
-        shared = self, Resampler.of(data), self.inner_warm_start(data, first)
+        resampler, warm_start = Resampler.of(data), self.inner_warm_start(data, first)
+
+        def fit(key: Array) -> Member:
+            row_key, fit_key = jax.random.split(key)
+            return self.fit_member(
+                resampler.with_replacement(row_key, self.rows), fit_key, warm_start
+            )
+
         at_once = self.learner.batch_size or max(_CELLS_AT_ONCE // len(data), 1)
-        members = map_items(functools.partial(_fit_member, shared), keys, at_once)
+        members = map_items(fit, keys, at_once)
         return BaggingModel(first_failure(members), members, _layout=Layout.of(data.x))
-
-
-def _fit_member(shared: tuple[Bagging, Resampler, Any], key: Array) -> Member:
-    (bagging, resampler, warm_start), (row_key, fit_key) = shared, jax.random.split(key)
-    return bagging.fit_member(
-        resampler.with_replacement(row_key, bagging.rows), fit_key, warm_start
-    )

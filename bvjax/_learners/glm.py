@@ -1,6 +1,5 @@
 """Generalized linear models."""
 
-import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -202,25 +201,21 @@ class _Penalties(Path):
         features, problem = self.learner.pose(data)
         design, pooled_fits = warm_start or (None, None)
 
-        def solve(shared: tuple[Problem, Any], each: tuple[Penalty, Any]) -> Solution:
-            (problem, design), (penalty, pooled_fit) = shared, each
+        def solve(each: tuple[Penalty, Any]) -> Solution:
+            penalty, pooled_fit = each
             return glm.solve(evolve(problem, penalty=penalty), pooled_fit and (design, pooled_fit))
 
-        solutions = map_items(
-            functools.partial(solve, (problem, design)), (self._penalties(features), pooled_fits)
-        )
+        solutions = map_items(solve, (self._penalties(features), pooled_fits))
         return _fits(data.x, features, problem, solutions)
 
     def init_warm_start(self, data: Data, key: Array) -> tuple[Fits, Any]:
         features, problem = self.learner.pose(data)
-
-        def init_warm_start(shared: tuple[Problem, Any], penalty: Penalty) -> tuple[Solution, Any]:
-            return glm.init_warm_start(evolve(shared[0], penalty=penalty), shared[1], None)
-
         design = problem.standardize()
-        solutions, pooled_fits = map_items(
-            functools.partial(init_warm_start, (problem, design)), self._penalties(features)
-        )
+
+        def fit_pooled(penalty: Penalty) -> tuple[Solution, Any]:
+            return glm.init_warm_start(evolve(problem, penalty=penalty), design, None)
+
+        solutions, pooled_fits = map_items(fit_pooled, self._penalties(features))
         return _fits(data.x, features, problem, solutions), (design, pooled_fits)
 
     def _penalties(self, features: Features) -> Penalty:

@@ -88,7 +88,9 @@ class RunOptions:
         """For replicates that each keep so many `predictions` until their chunk is summed."""
         if (count := self.count(sampler)) > MOST_REPLICATES:
             raise ValueError(f"`replicates` can be at most {MOST_REPLICATES:,}, not {count:,}.")
-        chosen = devices.as_devices(self.devices)
+        chosen, inputs = devices.as_devices(self.devices), (learner, sampler, streams)
+        # Spare replicates pay only where a bare study may be run again with another count.
+        is_open = predictions > 0 and sampler.partitions is None and not is_transformed(inputs)
         work = Workload(
             sampler.drawn_cells,
             predictions,
@@ -96,10 +98,10 @@ class RunOptions:
             shares_design=sampler.pooled is not None,
             is_simulated=sampler.knows_truth,
             batch_size=learner.batch_size,
-            may_pad=learner.takes_padding and loss is not None,  # else the caller's `keep` runs
+            may_pad=learner.takes_padding and is_open,
         )
         chunk = None if self.chunk is None else as_count(self.chunk, "chunk", least=1)
-        plan, inputs = plan_run(work, count, chunk, chosen), (learner, sampler, streams)
+        plan = plan_run(work, count, chunk, chosen)
         if devices.spans_hosts(chosen) and not is_transformed(inputs):
             devices.require_same_on_all_hosts(inputs, f"{learner} {loss} {count} {plan.chunk}")
         return plan

@@ -63,15 +63,13 @@ class _Scorer(PathReducer):
     def _replicate(self, index: Array) -> Replicate:
         data, key = self.streams.draw(self.sampler, index)
         if self.seeds == 1:
-            return _fit((self, data), key)
+            return _fit(self, data, key)
         keys = jax.random.split(key, self.seeds)
-        return map_items(
-            functools.partial(_fit, (self, data)), keys, self.path.learner.batch_size
-        ).over_seeds(self.loss)
+        each = map_items(functools.partial(_fit, self, data), keys, self.path.learner.batch_size)
+        return each.over_seeds(self.loss)
 
 
-def _fit(shared: tuple[_Scorer, Data], key: Array) -> Replicate:
-    scorer, data = shared
+def _fit(scorer: _Scorer, data: Data, key: Array) -> Replicate:
     fits = scorer.path.fit(data, key, scorer.warm_start)
     predictions, train_error = _predict(fits, scorer.sampler.test), jnp.zeros(scorer.path.size)
     if scorer.loss == Gaussian() and fits.squared_error is not None:
@@ -127,14 +125,11 @@ def gather_statistics(
     seeds: int,
 ) -> Statistics:
     """The statistics of each learner of one path, stacked."""
-    if not learners[0].takes_padding or is_transformed((learners, sampler, streams)):
-        return _gather(learners, sampler, loss, streams, options, seeds)
-    statistics = _gather(learners, padded := sampler.padded(), loss, streams, options, seeds)
-    return (
-        statistics
-        if len(padded.test) == len(sampler.test)
-        else statistics.at_first(len(sampler.test))
-    )
+    points = len(sampler.test)
+    if learners[0].takes_padding and not is_transformed((learners, sampler, streams)):
+        sampler = sampler.padded()
+    statistics = _gather(learners, sampler, loss, streams, options, seeds)
+    return statistics if len(sampler.test) == points else statistics.at_first(points)
 
 
 def _gather(
