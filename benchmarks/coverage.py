@@ -70,12 +70,14 @@ WORLDS = {
 LEARNERS = {"plain": bv.Ridge(1e-3), "shrunk": bv.Ridge(20)}
 
 
+def optimized(function):
+    """Under the tests too, which otherwise compile without optimization."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 2})
+
+
 def repeat(trial, trials, seed=0):
     keys = jax.random.split(jax.random.key(seed), trials)
-    optimized = {"xla_backend_optimization_level": 2}  # under the tests too
-    return jax.device_get(
-        jax.jit(lambda keys: jax.lax.map(trial, keys), compiler_options=optimized)(keys)
-    )
+    return jax.device_get(optimized(lambda keys: jax.lax.map(trial, keys))(keys))
 
 
 def covered(value, error, truth):
@@ -173,7 +175,8 @@ def simulation(x, noise, trials):
         return figures(both[0], *names) | {"vs_best": difference(both)}
 
     points = jax.random.normal(jax.random.key(3), (250 * trials,)) if callable(x) else x
-    truth = trial(jax.random.key(4), world.replace(test=points), 75 * trials)
+    large = optimized(lambda key: trial(key, world.replace(test=points), 75 * trials))
+    truth = large(jax.random.key(4))
     return {name: covered(*pair, truth[name][0]) for name, pair in repeat(trial, trials).items()}
 
 

@@ -21,11 +21,6 @@ def cases(quick, thorough):
     return [*quick, *(pytest.param(*own, marks=pytest.mark.thorough) for own in slow)]
 
 
-def optimized(function):
-    """For a simulation that would take longer to run unoptimized than to optimize."""
-    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 2})
-
-
 def close(actual, expected, rtol=1e-9, atol=0.0):
     np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol)
 

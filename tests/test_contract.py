@@ -40,14 +40,14 @@ LEARNERS = {
     ),
     "sklearn": lambda: bv.Sklearn(sklearn.linear_model.Ridge()),
 }
-VARIANTS = ["gamma", "robust"]  # of other learners, with other arithmetic in the same structure
 POINTS = np.arange(5.0)
 KEY = jax.random.key(1)
 
 
 def each(*, slow=(), without=()):
-    """Run a test on every learner but the variants, unless they are named as `slow` in it."""
-    quick = [name for name in LEARNERS if name not in [*VARIANTS, *slow, *without]]
+    """Run a test on every learner. Some are variants of others, or are `slow` in it."""
+    slow = ["gamma", "robust", *slow]
+    quick = [name for name in LEARNERS if name not in [*slow, *without]]
     return pytest.mark.parametrize("learner", cases(quick, thorough=slow), indirect=True)
 
 
@@ -96,7 +96,7 @@ def test_bare_equals_jit(learner):
 
 
 @pytest.mark.parametrize("varied", [["y"], ["weight", "offset"], ["x", "y"]], ids="+".join)
-@each(slow=VARIANTS)
+@each()
 def test_vmap_equals_a_loop(learner, varied):
     sets = [{n: v for n, v in arrays(learner, seed).items() if n in varied} for seed in range(6)]
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *sets)
@@ -108,7 +108,7 @@ def test_vmap_equals_a_loop(learner, varied):
     )
 
 
-@each(slow=[*VARIANTS, "bagging", "boosting"], without=["sklearn"])
+@each(slow=["bagging", "boosting"], without=["sklearn"])
 def test_gradients_equal_finite_differences(learner):
     inputs, rng = (learner, arrays(learner)), np.random.default_rng(1)
     direction = jax.tree.map(
@@ -150,14 +150,14 @@ def test_new_settings_compile_nothing(learner, key, compiles_nothing):
     assert (float(after) != float(before)) == bool(settings)
 
 
-@each(slow=VARIANTS)
+@each()
 def test_rows_of_weight_zero_count_for_nothing(learner):
     junk = {"x": [np.nan, 1e30], "y": [np.nan, -5], "weight": [0, 0], "offset": [np.inf, np.nan]}
     padded = {name: np.r_[values, junk[name]] for name, values in arrays(learner).items()}
     close(predict(learner, padded), predict(learner, arrays(learner)))
 
 
-@each(slow=VARIANTS)
+@each()
 def test_a_resample_is_fitted_as_its_repeated_rows(learner, key):
     data = bv.Data(**arrays(learner))
     drawn = bv.replicate(
@@ -193,7 +193,7 @@ def test_a_bad_replicate_leaves_its_neighbours_alone(learner):
     close(gradient, jax.jit(alone)(arrays(learner)["weight"]), 1e-6, 1e-10)
 
 
-@each(slow=VARIANTS)
+@each()
 def test_float32_agrees(learner):
     expected, inputs = predict(learner, arrays(learner)), arrays(learner)
     with jax.enable_x64(False):

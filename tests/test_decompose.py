@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import special
-from support import FAMILIES, agrees, cases, close, mean_agrees, optimized, regression
+from support import FAMILIES, agrees, cases, close, mean_agrees, regression
 
 import bvjax as bv
+from benchmarks.coverage import optimized
 
 GRID = np.linspace(-1, 1, 30)
 
