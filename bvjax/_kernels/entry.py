@@ -12,7 +12,7 @@ from bvjax._host import machine
 from bvjax._kernels.compiling import is_under_jit
 
 # On a CPU each kernel holds memory maps, and XLA crashes when Linux's 65,530 run out. A study takes
-# about 2,000 of them and 80 MB for each shape of data.
+# about 750 of them and 40 MB for each shape of data.
 _MOST_MAPS = 25_000
 
 
