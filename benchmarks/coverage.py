@@ -71,7 +71,7 @@ LEARNERS = {"plain": bv.Ridge(1e-3), "shrunk": bv.Ridge(20)}
 
 
 def optimized(function):
-    """Under the tests too, which otherwise compile without optimization."""
+    """`jax.jit` with optimization, even under the tests, which turn it off."""
     return jax.jit(function, compiler_options={"xla_backend_optimization_level": 2})
 
 

@@ -31,9 +31,8 @@ class Model(Pytree):
     """A fitted model, or a stack of them along leading axes."""
 
     status: Array
-    _layout: Layout = dataclasses.field(
-        default=Layout(None, None), kw_only=True
-    )  # see `trained_on`
+    # Unknown until `trained_on` sets it.
+    _layout: Layout = dataclasses.field(default=Layout(None, None), kw_only=True)
 
     @property
     def family(self) -> Family:

@@ -223,11 +223,12 @@ def map_blocks[T](function: Callable[[Any], T], batch: Any, most: int) -> T:
 
 
 def map_items[T](function: Callable[[Any], T], batch: Any, size: int | None = 1) -> T:
-    """`function` of each item, `size` at a time or else all at once. A gradient runs each again."""
+    """`function` of each item, `size` at a time or else all at once. Loops are checkpointed."""
     if size is None:
         return jax.vmap(function)(batch)
     if size == 1:
-        return lax.map(jax.checkpoint(lambda item: function(item)), batch)  # never a cached trace
+        # A new lambda, or `checkpoint` could reuse an earlier trace of `function`.
+        return lax.map(jax.checkpoint(lambda item: function(item)), batch)
     return map_blocks(jax.checkpoint(jax.vmap(function)), batch, size)
 
 

@@ -32,7 +32,7 @@ class Snapshot(Pytree):
     def of(cls, function: Callable[[Array], tuple[Array, ...]], example: Array) -> Snapshot:
         # A new lambda, or `make_jaxpr` would answer from its own cache.
         traced = jax.make_jaxpr(lambda argument: function(argument))(example)
-        jaxpr = traced.with_consts([])  # they become its first arguments
+        jaxpr = traced.with_consts([])  # the constants become its first arguments
         return cls(list(traced.consts), _Program(jaxpr, fingerprint(jaxpr)))
 
     @property

@@ -98,9 +98,10 @@ class Resampling(Sampler):
         return len(self.pooled) // 2 + 1  # counts are bytes, but are drawn from wider numbers
 
     def padded(self) -> Self:
-        # Solvers treat a design with about as many columns as rows apart, by its shape.
+        # Ridge picks its method by the design's shape, so padding must not make a wide one tall.
         is_tall = len(self.pooled) > 2 * (math.prod(self.pooled.x.shape[1:]) + 1)
-        if not is_tall or not jax.threefry_partitionable.value:  # or draws would depend on the size
+        # With this setting off, JAX's random draws depend on the length of the array.
+        if not is_tall or not jax.threefry_partitionable.value:
             return self
         test, pooled = (rows.padded(standard_size(len(rows))) for rows in (self.test, self.pooled))
         return evolve(self, test=test, pooled=pooled)

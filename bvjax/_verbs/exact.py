@@ -35,7 +35,8 @@ def exact(learner: Learner, source: Source) -> Decomposition:
     sampler = as_source(source, "source").sampler(
         as_key(jax.random.key(0))
     )  # only a redrawn design uses it
-    if sampler.pooled is None or type(sampler).outcome_variance is Sampler.outcome_variance:
+    knows_noise = type(sampler).outcome_variance is not Sampler.outcome_variance
+    if sampler.pooled is None or not sampler.knows_truth or not knows_noise:
         raise ValueError("`exact` needs a Simulation on a fixed design. Use decompose.")
     size = learner.fit(sampler.pooled).parameters.size  # raises if the design defeats the learner
     if size * (rows := max(size, len(sampler.pooled), len(sampler.test))) > _MOST_CELLS:

@@ -90,7 +90,9 @@ class RunOptions:
             raise ValueError(f"`replicates` can be at most {MOST_REPLICATES:,}, not {count:,}.")
         chosen, inputs = devices.as_devices(self.devices), (learner, sampler, streams)
         # Spare replicates pay only where a bare study may be run again with another count.
-        is_open = predictions > 0 and sampler.partitions is None and not is_transformed(inputs)
+        count_may_change = (
+            predictions > 0 and sampler.partitions is None and not is_transformed(inputs)
+        )
         work = Workload(
             sampler.drawn_cells,
             predictions,
@@ -98,7 +100,7 @@ class RunOptions:
             shares_design=sampler.pooled is not None,
             is_simulated=sampler.knows_truth,
             batch_size=learner.batch_size,
-            may_pad=learner.takes_padding and is_open,
+            may_pad=learner.takes_padding and count_may_change,
         )
         chunk = None if self.chunk is None else as_count(self.chunk, "chunk", least=1)
         plan = plan_run(work, count, chunk, chosen)
