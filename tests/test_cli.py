@@ -17,6 +17,7 @@ from bvjax._cli.main import main
 FORMULA = "claims ~ age + zone"
 POISSON = ["--family", "poisson", "--exposure", "years", "--replicates", "40"]
 USES = dict.fromkeys(["claims", "years", "age", "zone"], Use.NUMBER)
+AMOUNTS = dict.fromkeys(range(5), Use.AMOUNT)
 
 
 def read(path, where=None, **uses):
@@ -356,16 +357,50 @@ def test_chance_sums_are_not_totals():
     for rows in (5, 20, 500) * 40:
         draws = [rng.poisson(2, rows), rng.normal(size=rows), rng.lognormal(6, 2, rows).round(2)]
         draws += [1000 * (1 + np.arange(rows) % 3), rng.integers(2, size=rows)]
-        totals.refuse_totals(pd.DataFrame(dict(enumerate(draws))), range(5))
+        totals.refuse_summaries(pd.DataFrame(dict(enumerate(draws))), AMOUNTS)
 
 
 @pytest.mark.parametrize("rows", [6, 60, 3000])
 def test_amounts_that_are_all_but_constant_are_not_totals(rows):
     ones = np.ones(rows)
     amounts = [ones, 0 * ones, 365 * ones, np.r_[1 - 1e-9, ones[1:]], ones + 1e-7 * np.arange(rows)]
-    totals.refuse_totals(pd.DataFrame(dict(enumerate(amounts))), range(5))
+    totals.refuse_summaries(pd.DataFrame(dict(enumerate(amounts))), AMOUNTS)
     with pytest.raises(ValueError, match="a total"):
-        totals.refuse_totals(pd.DataFrame({"years": np.r_[np.ones(60), 60]}), ["years"])
+        totals.refuse_summaries(pd.DataFrame({0: np.r_[np.ones(60), 60]}), AMOUNTS)
+
+
+@pytest.mark.parametrize("places", [1, 2, 15])
+@pytest.mark.parametrize("step", [1, -1])
+def test_an_unlabelled_row_of_averages_is_refused(frame, path, places, step):
+    averages = frame[:1].assign(**frame.mean(numeric_only=True).round(places))
+    pd.concat([frame, averages][::step]).to_csv(path, index=False)
+    for where in (None, "age > 30"):
+        with pytest.raises(ValueError, match=f"averages.* line {202 if step == 1 else 2}"):
+            read(path, where)
+
+
+def test_a_typical_row_is_not_an_average():
+    rng = np.random.default_rng(0)
+    for rows in (5, 20, 500) * 300:
+        draws = [rng.poisson(0.1, rows), rng.normal(size=rows).round(1), np.zeros(rows)]
+        draws.append(np.r_[np.resize([-1, 1], rows - 1), 0])  # the centre of an experiment
+        totals.refuse_summaries(pd.DataFrame(dict(enumerate(draws))), AMOUNTS)
+
+
+def test_where_tells_codes_apart(frame, path):
+    codes = {"zip": np.resize(["1", "01", "001", "2"], 200), "month": np.resize(["01", "11"], 200)}
+    frame.assign(**codes, part=np.resize(["1.1", "1.10"], 200)).to_csv(path, index=False)
+    kept = {"zip != '01'": 150, "zip.isin(['1', '2'])": 100, "zip.str.startswith('0')": 100}
+    kept |= {"zip > 1": 50, "month == 1": 100, "month == '01'": 100, "part == '1.10'": 100}
+    assert {where: len(read(path, where)) for where in kept} == kept
+    for where in ("zip != 1", "zip in [1]", "zip.isin([1])", "part == 1.1"):
+        with pytest.raises(ValueError, match="with quotes"):
+            read(path, where, part=Use.LABEL)
+
+
+def test_a_converted_number_is_reported_as_one(path, run):
+    said = run(path, formula="claims ~ age.astype(float) + years.map(np.log) + zone.astype(str)")[2]
+    assert "age (number), zone (factor with 3 levels)" in said
 
 
 def test_a_separator_may_end_each_row(frame, path):

@@ -135,3 +135,23 @@ def test_any_function_compiles_once(basis, compiles_nothing):
     close(bv.Ridge(0, basis=basis).fit(DATA).predict(X), X**2, 1e-6)
     with compiles_nothing():
         bv.Ridge(0, basis=basis).fit(DATA).predict(X)
+
+
+def test_an_earlier_scikit_learn_model_keeps_its_fit_or_refuses():
+    class Shifted(sklearn.linear_model.LinearRegression):
+        def fit(self, x, y):
+            return super().fit(x, y + shift)
+
+    learner, models = bv.Sklearn(Shifted()), []
+    for shift in range(40):
+        models.append(learner.fit(bv.Data(X, X)))
+        if shift == 1:
+            close(models[0].predict(X), X)
+    close(models[-1].predict(X), X + 39)
+    with pytest.warns(match="has changed"), pytest.raises(ValueError, match="has changed"):
+        models[0].predict(X)
+
+    model = learner_reading("estimator", power := [2]).fit(DATA)
+    power[0] = 3
+    with pytest.warns(match="has changed"), pytest.raises(ValueError, match="has changed"):
+        model.predict(X)

@@ -24,11 +24,12 @@ _PLAIN_DECIMAL = re.compile(r"-?(?:0?|\d{4,}|\d+(?![.,]\d{3}$))([.,])\d+")
 class Use(enum.IntEnum):
     """How a model reads a column. Of several uses, the greatest holds."""
 
-    LABEL = 0  # as a code: in C(), cred(), map() or --groups
-    TEXT = 1  # compared with text, or through .str
-    NUMBER = 2  # in any other expression, or as the offset
-    TERM = 3  # on its own, where text would make it a factor
-    AMOUNT = 4  # as the response, the exposure or the weight, which a row of totals adds up
+    LABEL = 0  # as a code: in C(), cred() or --groups
+    CONVERTED = 1  # by map() or astype(), which may take it for a code or for a number
+    TEXT = 2  # compared with text, or through .str
+    NUMBER = 3  # in any other expression, or as the offset
+    TERM = 4  # on its own, where text would make it a factor
+    AMOUNT = 5  # as the response, the exposure or the weight, which a row of totals adds up
 
 
 def distinct(text: Any) -> list[str]:
@@ -46,9 +47,9 @@ def typed(text: Any, decimal: str, use: Use) -> Any:
     text = text.cat.remove_unused_categories()
     values = text.cat.categories.astype(str).str.strip().str.normalize("NFC")
     numbers = None if use is Use.TEXT else _numbers(values, decimal)
-    if numbers is not None and use in (Use.LABEL, Use.TERM):
+    if numbers is not None and use in (Use.LABEL, Use.CONVERTED, Use.TERM):
         spellings = values[numbers.notna()]
-        is_merged = use is Use.LABEL and spellings.nunique() > numbers.nunique()
+        is_merged = use is not Use.TERM and spellings.nunique() > numbers.nunique()
         numbers = None if is_merged or spellings.str.fullmatch(r"0\d+|\d{19,}").any() else numbers
     distinct = values.where(values != "").to_series() if numbers is None else numbers
     return distinct.take(text.cat.codes).set_axis(text.index)

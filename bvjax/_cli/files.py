@@ -15,8 +15,8 @@ import numpy as np
 
 from bvjax._cli import fields
 from bvjax._cli.fields import Use
-from bvjax._cli.totals import refuse_totals
-from bvjax._cli.where import chosen
+from bvjax._cli.totals import refuse_summaries
+from bvjax._cli.where import Where
 from bvjax._host import extras
 from bvjax._host.messages import listing, suggestion
 
@@ -40,13 +40,22 @@ class File:
     def read(self, where: str | None = None) -> Any:
         """The rows for which `where` holds, indexed by their place. Unused columns stay text."""
         rows, decimal = self._open()
-        amounts = [name for name, use in self.uses.items() if use is Use.AMOUNT]
         if where is not None:  # before the final types: it may leave out the text among numbers
-            whole = _typed(rows, decimal, dict.fromkeys(rows.columns, Use.NUMBER))
-            refuse_totals(whole, amounts, is_kept := chosen(whole, where).to_numpy())
+            whole = _typed(rows, decimal, self._uses_in(condition := Where(where), rows, decimal))
+            refuse_summaries(whole, self.uses, is_kept := condition.holds(whole))
             rows = rows[is_kept]
-        refuse_totals(rows := _typed(rows, decimal, self.uses), amounts)
+        refuse_summaries(rows := _typed(rows, decimal, self.uses), self.uses)
         return rows
+
+    def _uses_in(self, where: Where, rows: Any, decimal: str | None) -> dict[str, Use]:
+        """Numbers, but for codes that are quoted or that would equal each other, as 1 and 01."""
+        uses = dict.fromkeys(rows.columns, Use.NUMBER) | dict.fromkeys(where.quoted, Use.LABEL)
+        for name, text in rows.filter(where.matched).items() if decimal else ():
+            use = min(self.uses.get(name, Use.TERM), Use.TERM)
+            codes, numbers = (fields.typed(text, str(decimal), own) for own in (use, Use.NUMBER))
+            if codes[numbers.notna()].nunique() > numbers.nunique():
+                uses[name] = Use.LABEL
+        return uses
 
     def _open(self) -> tuple[Any, str | None]:
         """The file's columns, and their decimal mark if they are still text."""

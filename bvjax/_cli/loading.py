@@ -1,6 +1,7 @@
 """From the options to a frame, and to the formula's data."""
 
 import argparse
+import re
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -58,8 +59,10 @@ def _uses_in(program: Program) -> Iterator[tuple[str, Use]]:
         for step in (step for step in program.steps.values() if column in step.operands):
             if "text" in step.compares_with or step.code == f"{column}.str":
                 yield name, Use.TEXT
-            elif step.code.startswith((f"C({column}", f"{column}.map(", f"{column}.astype(")):
+            elif re.match(rf"C\({column}|{column}\.astype\('?(str|category|object)", step.code):
                 yield name, Use.LABEL
+            elif step.code.startswith((f"{column}.map(", f"{column}.astype(")):
+                yield name, Use.CONVERTED
             else:
                 yield name, Use.NUMBER
 

@@ -1,31 +1,56 @@
-"""Finding rows of totals, each of which would count as one enormous policy."""
+"""Finding rows of totals or averages, each of which would count as one more policy."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from bvjax._cli.fields import Use
 from bvjax._host import extras
 from bvjax._host.messages import refuse_rows
 
 _MOST_CHANCE = 2e-5  # of the sums being a coincidence
 _MOST_SUBTOTALS = 50
+_LABEL = re.compile(r"(?i)totals?\b|^\W*(average|avg|mean)s?\W*$")
 
 
-def refuse_totals(frame: Any, summed: Collection[str], is_kept: Any = True) -> None:
-    """Raise if a row that is kept adds up others in one of the `summed` columns."""
-    remedy = "Remove rows of totals, or leave them out with --where. If it is data, move it."
+def refuse_summaries(frame: Any, uses: Mapping[str, Use], is_kept: Any = True) -> None:
+    """Raise if a row that is kept adds up others in an amount, or averages them in every number."""
+    remedy = "Remove such rows, or leave them out with --where. If it is data, move it."
+    chances = np.ones(2)
     for name, column in frame.items():
-        bad = np.zeros(len(frame), bool)
-        if name in summed and len(frame) and extras.load(".columns").kind_of(column) == "numbers":
-            values = np.nan_to_num(column.to_numpy(float, na_value=0), posinf=0, neginf=0)
-            unit = np.diff(np.unique(np.append(values, 0))).min(initial=np.abs(values).max())
-            bad[_in_order(values, unit)] = bad[_anywhere(values, unit)] = True
-        elif len(frame) > 1 and re.search(r"(?i)totals?\b", str(last := column.iloc[-1])):
+        bad, use = np.zeros(len(frame), bool), uses.get(name, Use.LABEL)
+        is_number = use >= Use.NUMBER and extras.load(".columns").kind_of(column) == "numbers"
+        if is_number and len(frame):
+            values = column.to_numpy(float, na_value=np.nan)
+            chances *= [_chance_of_average(own) for own in (values, values[::-1])]
+            if use is Use.AMOUNT:
+                bad[_totals(np.nan_to_num(values, posinf=0, neginf=0))] = True
+        elif len(frame) > 1 and _LABEL.search(str(last := column.iloc[-1])):
             bad[-1] = (column == last).sum() == 1
-        problem = f"Column {name!r} seems to hold a total of other rows"
+        problem = f"Column {name!r} seems to hold a total or an average of other rows"
         refuse_rows(bad & is_kept, problem, remedy, column, frame.index)
+    if len(frame):
+        bad = np.isin(np.arange(len(frame)), np.array([0, len(frame) - 1])[chances < _MOST_CHANCE])
+        refuse_rows(bad & is_kept, "The file seems to hold averages", remedy, None, frame.index)
+
+
+def _chance_of_average(values: np.ndarray) -> float:
+    """How likely data is to come as near the mean as the first value; infinite if that misses."""
+    first, rest = values[0], values[1:][np.isfinite(values[1:])]
+    if not np.isfinite(first) or len(rest) < 3 or not (spread := rest.std()):
+        return 1
+    places = len(np.format_float_positional(first).partition(".")[2])
+    rounding = max(0.5 * 10.0**-places, 1e-7 * spread)
+    if abs(first - rest.mean()) > rounding:
+        return np.inf
+    return np.mean(abs(rest - first) <= rounding) or min(rounding / spread, 1 / len(rest))
+
+
+def _totals(values: np.ndarray) -> np.ndarray:
+    unit = np.diff(np.unique(np.append(values, 0))).min(initial=np.abs(values).max())
+    return np.concatenate([_in_order(values, unit), _anywhere(values, unit)])
 
 
 def _in_order(values: np.ndarray, unit: float) -> np.ndarray:

@@ -56,7 +56,8 @@ class Model(Pytree):
             not is_traced(means) and np.ndim(self.status) == 0 and int(self.status) == Status.OK
         )
         if is_plain and (is_nan := np.isnan(np.asarray(means))).any():
-            refuse_rows(is_nan & _is_known(x), "The model has no estimate", UNDETERMINED)
+            remedy = self.explanation().strip() or UNDETERMINED
+            refuse_rows(is_nan & _is_known(x), "The model has no estimate", remedy)
         return means
 
     def trained_on(self, data: Data) -> Model:

@@ -1,7 +1,8 @@
 """Fitting scikit-learn estimators, and remembering the fits.
 
 A JAX model can hold only arrays. So it holds its training rows, and its fit is looked up here by
-their digest, or made again from them.
+their digest, or made again from them. The digest ends with a checksum of the fit's predictions,
+which shows if the user's own code in the estimator has since come to compute something else.
 """
 
 import collections
@@ -36,6 +37,15 @@ class Rows(NamedTuple):
     seed: np.ndarray
 
 
+class Changed(ValueError):
+    def __str__(self) -> str:
+        return (
+            "The estimator no longer predicts as it did when this model was fitted: it reads a "
+            "variable that has changed, or draws without a `random_state`. Fit it again, or bind "
+            "the value with functools.partial."
+        )
+
+
 @dataclasses.dataclass(eq=False)
 class Workshop:
     """One estimator's fits. Each is a fitted clone, or the error that it raised."""
@@ -57,7 +67,8 @@ class Workshop:
         self._fits: collections.OrderedDict[bytes, Any] = collections.OrderedDict()
         self._lock = threading.Lock()
         self._routes_metadata = sklearn.get_config()["enable_metadata_routing"]
-        self._fingerprint = _fingerprint((self.estimator, self.n_jobs, self._routes_metadata))
+        settings = self.estimator, self.n_jobs, self._routes_metadata
+        self._fingerprint, self._may_change = _fingerprint(settings)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Workshop) and self._fingerprint == other._fingerprint
@@ -68,48 +79,72 @@ class Workshop:
     def __reduce__(self) -> tuple[Any, ...]:
         return Workshop, (self.estimator, self.n_jobs)
 
-    def fits(self, digests: list[bytes], batch: list[Rows], anew: bool = False) -> list[Any]:
-        """Training fits `anew`, since a function in the estimator may read what has changed."""
+    def train(self, batch: list[Rows]) -> list[tuple[bytes, Any]]:
+        """New fits, with their digests."""
+        fits = self._fit_each(batch)
+        digests = [
+            hashlib.sha256(b"".join(map(np.ndarray.tobytes, rows))).digest()
+            + self._checksum(fit, rows).tobytes()
+            for fit, rows in zip(fits, batch, strict=True)
+        ]
+        self._keep(dict(trained := list(zip(digests, fits, strict=True))))
+        return trained
+
+    def fits(self, digests: list[bytes], batch: list[Rows]) -> list[Any]:
+        """Those that `train` gave, or an error for each that no longer predicts as it did."""
+        rows = dict(zip(digests, batch, strict=True))
         with self._lock:
-            found = {own: self._fits[own] for own in digests if own in self._fits and not anew}
-        missing = {
-            digest: rows for digest, rows in zip(digests, batch, strict=True) if digest not in found
-        }
-        if missing:
-            work = (
-                joblib.delayed(_fit)(self.estimator, rows, self._routes_metadata)
-                for rows in missing.values()
-            )
-            parallel = joblib.Parallel(self.n_jobs if len(missing) > 1 else 1)
-            found |= zip(missing, parallel(work), strict=True)
-        with self._lock:
-            for digest, fit in found.items():
-                self._fits[digest] = fit
-                self._fits.move_to_end(digest)
-            while len(self._fits) > max(_BATCHES_KEPT * self.batch_size, len(found)):
-                self._fits.popitem(last=False)
+            found = {own: self._fits[own] for own in rows if own in self._fits}
+        missing = [own for own in rows if own not in found]
+        found |= zip(missing, self._fit_each([rows[own] for own in missing]), strict=True)
+        self._keep(found)
+        for digest, fit in found.items():
+            now, (then, size) = self._checksum(fit, rows[digest])[0], np.frombuffer(digest[32:])
+            if abs(now - then) > np.finfo(rows[digest].y.dtype).eps ** 0.6 * size:
+                found[digest] = Changed()
         return [found[digest] for digest in digests]
 
+    def _fit_each(self, batch: list[Rows]) -> list[Any]:
+        work = [joblib.delayed(_fit)(self.estimator, rows, self._routes_metadata) for rows in batch]
+        return joblib.Parallel(self.n_jobs if len(work) > 1 else 1)(work) if work else []
 
-def _fingerprint(value: Any) -> Any:
-    """Its contents, in which a function or class counts by identity: a name can be redefined."""
+    def _keep(self, fits: dict[bytes, Any]) -> None:
+        with self._lock:
+            for digest, fit in fits.items():
+                self._fits[digest] = fit
+                self._fits.move_to_end(digest)
+            while len(self._fits) > max(_BATCHES_KEPT * self.batch_size, len(fits)):
+                self._fits.popitem(last=False)
+
+    def _checksum(self, fit: Any, rows: Rows) -> np.ndarray:
+        """A mix of its predictions at some usual and some extreme rows, and their size."""
+        if not self._may_change or not (x := rows.x[rows.copies > 0]).size:
+            return np.zeros(2)
+        places = np.r_[np.linspace(0, len(x) - 1, 32, dtype=int), x.argmin(0), x.argmax(0)]
+        means = np.nan_to_num(predict(fit, x[np.unique(places)]).astype(float))
+        return np.array([means @ np.cos(np.arange(len(means))), np.abs(means).sum()])
+
+
+def _fingerprint(value: Any) -> tuple[Any, bool]:
+    """Its contents, and whether they hold foreign code, which may read any variable.
+
+    A function or class counts by identity: a name can be redefined.
+    """
+    packages = set()
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, part: Any) -> int | None:
-            return id(part) if inspect.isfunction(part) or inspect.isclass(part) else None
+            if not inspect.isfunction(part) and not inspect.isclass(part):
+                return None
+            packages.add(str(part.__module__).partition(".")[0])
+            return id(part)
 
     try:
         Pickler(contents := io.BytesIO()).dump(value)
     except pickle.PicklingError, TypeError:  # then it equals only itself
-        return object()
-    return hashlib.sha256(contents.getvalue()).digest()
-
-
-def digest(rows: Rows) -> bytes:
-    found = hashlib.sha256()
-    for part in rows:
-        found.update(part.tobytes())
-    return found.digest()
+        return object(), True
+    is_foreign = not packages <= {"sklearn", "numpy", "scipy", "builtins"}
+    return hashlib.sha256(contents.getvalue()).digest(), is_foreign
 
 
 def unseeded(estimator: Any) -> list[str]:
@@ -119,7 +154,9 @@ def unseeded(estimator: Any) -> list[str]:
 
 def predict(fit: Any, x: np.ndarray) -> np.ndarray:
     """NaN if fitting or predicting raised."""
-    if not isinstance(fit, Exception):
+    if isinstance(fit, Changed):
+        warn(str(fit))
+    elif not isinstance(fit, Exception):
         try:
             return np.reshape(fit.predict(x), len(x))
         except Exception as error:

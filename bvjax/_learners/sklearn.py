@@ -21,6 +21,8 @@ from bvjax._host.messages import warn
 from bvjax._learners.learner import Learner
 from bvjax._learners.search_space import SearchSpace, no_gradient
 
+_DIGEST_WORDS = 12
+
 
 class SklearnModel(Model):
     """It keeps its training rows, from which its fit can always be made again."""
@@ -33,7 +35,10 @@ class SklearnModel(Model):
     def estimator(self) -> Any:
         """The fitted clone."""
         rows = _host().Rows(*map(np.asarray, self._rows))
-        return self._workshop.fits([np.asarray(self._digest).tobytes()], [rows])[0]
+        (fit,) = self._workshop.fits([np.asarray(self._digest).tobytes()], [rows])
+        if isinstance(fit, _host().Changed):
+            raise fit
+        return fit
 
     def mean(self, x: Points, offset: Array | None) -> Array:
         refuse_offset(offset, "Sklearn")
@@ -53,9 +58,8 @@ class SklearnModel(Model):
         )
 
     def explanation(self) -> str:
-        return (
-            f" {_host().complaint(self.estimator)}" if self.status == Status.NOT_CONVERGED else ""
-        )
+        fit = self.estimator
+        return f" {_host().complaint(fit)}" if self.status == Status.NOT_CONVERGED else ""
 
 
 class Sklearn(Learner):
@@ -108,7 +112,7 @@ class Sklearn(Learner):
 
         def fit(batch: list[list[np.ndarray]]) -> list[np.ndarray]:
             sets = [_host().Rows(*each) for each in batch]
-            fits = self._workshop.fits(digests := list(map(_host().digest, sets)), sets, anew=True)
+            digests, fits = zip(*self._workshop.train(sets), strict=True)
             errors = [isinstance(each, Exception) for each in fits]
             if any(errors) and sets[errors.index(True)].copies.any():
                 warn(_host().complaint(fits[errors.index(True)]))
@@ -117,12 +121,12 @@ class Sklearn(Learner):
                 for d, e in zip(digests, errors, strict=True)
             ]
 
-        found = _on_host(fit, (9,), np.dtype(np.uint32), *rows)
+        found = _on_host(fit, (_DIGEST_WORDS + 1,), np.dtype(np.uint32), *rows)
         status = jnp.where(
-            valid, jnp.where(found[8], Status.NOT_CONVERGED, Status.OK), Status.INVALID
+            valid, jnp.where(found[-1], Status.NOT_CONVERGED, Status.OK), Status.INVALID
         )
         return SklearnModel(
-            status.astype(jnp.int32), rows, found[:8], self._workshop, _layout=Layout.of(data.x)
+            status.astype(jnp.int32), rows, found[:-1], self._workshop, _layout=Layout.of(data.x)
         )
 
     def __repr__(self) -> str:
