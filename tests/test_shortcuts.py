@@ -4,19 +4,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.special
 from support import cases, close, regression
 
 import bvjax as bv
-from bvjax._kernels.bits import fold_in
+from bvjax._kernels.bits import fold_in, integers
 from bvjax._kernels.sorting import argsort
-from bvjax._kernels.vectorize import vectorized
+from bvjax._kernels.unroll import with_unrolled_hashes
 from bvjax._solvers import quick
 
 
 def rewritten(function, argument):
     traced = jax.make_jaxpr(function)(argument)
-    program = vectorized(traced.jaxpr)
+    program = with_unrolled_hashes(traced.jaxpr)
     assert str(program) != str(traced.jaxpr)
     return jax.jit(lambda value: jax.core.eval_jaxpr(program, traced.consts, value)[0])(argument)
 
@@ -34,21 +33,13 @@ def test_keys_are_those_of_jax(key):
         jax.vmap(fold, (None, 0))(key, np.arange(50)) for fold in (fold_in, jax.random.fold_in)
     )
     assert (ours == theirs).all()
+    assert (fold_in(key, np.arange(50)) == jax.random.split(key, 50)).all()
 
 
-def test_the_inverse_error_function():
-    rng = np.random.default_rng(0)
-    x = np.r_[rng.uniform(-1, 1, 5000), 1 - np.geomspace(2e-16, 1, 500), 1e-200, 1, -1, 2, np.nan]
-    close(rewritten(jax.lax.erf_inv, x), scipy.special.erfinv(x), 1e-14)
-
-
-@pytest.mark.parametrize("name", ["sin", "cos"])
-@pytest.mark.parametrize("size", [10, 1e6, 1e15])
-def test_sines_and_cosines(name, size):
-    x = np.r_[np.random.default_rng(0).uniform(-size, size, 2000), np.arange(999) * np.pi / 6]
-    found = rewritten(getattr(jnp, name), x)
-    close(found, getattr(np, name)(x), 2e-15)
-    assert np.abs(found).max() <= 1
+@pytest.mark.parametrize("bound", [1, 7, 65_536, 678_013])
+def test_integers_are_those_of_jax(bound, key):
+    ours = jax.jit(integers, static_argnums=1)(key, 999, np.int32(bound))
+    np.testing.assert_array_equal(ours, jax.random.randint(key, (999,), 0, bound, "int32"))
 
 
 def test_a_redrawn_truth_keeps_its_gradient(key):

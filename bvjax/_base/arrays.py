@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from bvjax._base import xp
 from bvjax._host.messages import refuse_rows
 
 # An array of any library, a list, or a pandas or polars column.
@@ -34,7 +35,7 @@ class Interval:
         """`holds`, and so far from overflow that a weight of 0 is sure to cancel their deviance."""
         largest = float(jnp.finfo(values.dtype).max) ** 0.25
         is_clear_of_zero = values > 1 / largest if self.low == 0 and not self.closed else True
-        return self.holds(values) & (jnp.abs(values) < largest) & is_clear_of_zero
+        return self.holds(values) & (abs(values) < largest) & is_clear_of_zero
 
     def covers(self, other: Interval) -> bool:
         ends_fit = self.closed or not other.closed or self.low < other.low
@@ -62,19 +63,24 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def without_gradient[T](tree: T) -> T:
+    """`lax.stop_gradient`, which leaves concrete values on the host."""
+    return jax.lax.stop_gradient(tree) if is_traced(tree) else tree
+
+
 def float_type() -> np.dtype:
     """The working precision, which follows JAX's x64 setting."""
     return jax.dtypes.canonicalize_dtype(np.float64)
 
 
 def finite_or_zero(values: Array) -> Array:
-    return jnp.where(jnp.isfinite(values), values, 0)
+    return xp.where(xp.isfinite(values), values, 0)
 
 
-def aligned(*arrays: Array | np.ndarray) -> list[Array]:
+def aligned(*arrays: Any) -> list[Array]:
     """With leading axes of length 1 added to make their ranks equal, as strict promotion asks."""
-    rank = max(map(jnp.ndim, arrays))
-    return [jax.lax.expand_dims(own, range(rank - jnp.ndim(own))) for own in arrays]
+    rank = max(own.ndim for own in arrays)
+    return [own if own.ndim == rank else own[(None,) * (rank - own.ndim)] for own in arrays]
 
 
 def to_device(values: Any) -> Any:
@@ -84,6 +90,16 @@ def to_device(values: Any) -> Any:
     """
     with jax.core.eval_context():
         return jax.device_put(values)
+
+
+def to_host[T](tree: T) -> T:
+    """With NumPy's arrays for leaves, unless any is traced. Keys stay as they are."""
+
+    def convert(leaf: Any) -> Any:
+        is_key = isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        return leaf if is_key else np.asarray(leaf)
+
+    return tree if is_traced(tree) else jax.tree.map(convert, tree)
 
 
 def as_floats(values: Numbers, name: str) -> Array:

@@ -7,7 +7,6 @@ import warnings
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -20,7 +19,8 @@ from bvjax._core.ties import merge_ties
 from bvjax._families.family import Family
 from bvjax._families.links import Likelihood
 from bvjax._host.tables import Table, number, plus_minus
-from bvjax._kernels.compiling import minor_jit
+from bvjax._kernels.bits import fold_in
+from bvjax._kernels.compiling import minor_jit, numpy_if_small
 from bvjax._learners.glm import GLM
 from bvjax._learners.rating import Rating
 from bvjax._plots.fitted import tuning
@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> Page | None:
     learner, data = model.learner(options), loading.data(frame := loading.frame(options), options)
     if not model.has_factors(data):
         raise ValueError('The formula has no factor to tune. Mark one, as in "y ~ cred(Region)".')
-    split_key, key = jax.random.split(jax.random.key(options.seed))
+    split_key, key = (fold_in(jax.random.key(options.seed), i) for i in range(2))
     train, test, held = loading.split(frame, data, split_key)
     found = model.tune_k(learner, train, key)
     fitted = found.learner.fit(cells := merge_ties(train)[0])
@@ -136,10 +136,10 @@ def _deviances(fitted: Model, test: Data) -> Array:
     return deviances(fitted.family, fitted.mean, test)
 
 
-@minor_jit
+@numpy_if_small
 def _mean_and_error(family: Family, test: Data, pointwise: Array) -> tuple[Array, Array]:
     scoring = Scoring(family, test.weight, groups=test.groups, is_sample=True)
-    term = Term(pointwise, jnp.zeros(0))
+    term = Term(pointwise, pointwise[:0])
     return scoring.mean(term), scoring.standard_error(term)
 
 

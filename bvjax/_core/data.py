@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from bvjax._base import xp
 from bvjax._base.arrays import (
     NON_NEGATIVE,
     POSITIVE,
@@ -111,7 +112,7 @@ class Data(Pytree):
     def weight(self) -> Array:
         if self.count is None:
             return self.prior_weight
-        return jnp.multiply(*aligned(self.prior_weight, self.count))
+        return xp.multiply(*aligned(self.prior_weight, self.count))
 
     @property
     def copies(self) -> Array:
@@ -153,8 +154,7 @@ class Data(Pytree):
             )
         with jax.ensure_compile_time_eval():
             lots = draw_lots(as_key(key), units)
-        xp: Any = jnp if is_traced(lots) else np  # NumPy sorts several times faster than XLA
-        order = xp.argsort(xp.asarray(lots), stable=True)
+        order = xp.argsort(lots, stable=True)
         if self.groups is not None:
             is_held = np.isin(unit, order[:held])
             order, held = np.argsort(~is_held), int(is_held.sum())
@@ -267,14 +267,21 @@ def refuse_offset(offset: Array | None, learner: str) -> None:
 
 def renumbered(labels: Array) -> Array:
     """Labels as integers below their count, which those of a part of some data are not."""
-    return jnp.unique(labels, return_inverse=True, size=len(labels))[1]
+    if is_traced(labels):
+        return jnp.unique(labels, return_inverse=True, size=len(labels))[1]
+    return np.unique(labels, return_inverse=True)[1]  # type: ignore[return-value]
 
 
 def by_unit(groups: Array | None, values: Array) -> Array:
     """The sum over each group of rows, padded with zeros; without groups, the rows' own values."""
     if groups is None:
         return values
-    return jnp.bincount(renumbered(groups), values, length=len(values))
+    module, room = (np, "minlength") if xp.is_numpy((groups, values)) else (jnp, "length")
+
+    def sums(groups: Array, values: Array) -> Array:
+        return module.bincount(renumbered(groups), values, **{room: len(values)})
+
+    return module.vectorize(sums, signature="(n),(n)->(n)")(*aligned(groups, values))
 
 
 @jax.jit

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._base.arrays import REAL, Numbers, as_column, is_traced, require
+from bvjax._base import xp
+from bvjax._base.arrays import REAL, Numbers, as_column, is_traced, require, to_host
 from bvjax._base.pytree import Pytree, evolve
 from bvjax._base.status import UNDETERMINED, Status
 from bvjax._core.data import Data
@@ -120,8 +121,7 @@ def _is_known(x: Points) -> Any:
     """The rows that could be encoded."""
     if not isinstance(x, Design):
         return True
-    xp: Any = jnp if is_traced(x) else np
-    shifted, codes = xp.asarray(x.shifted), xp.asarray(x.codes)
+    shifted, codes = to_host((x.shifted, x.codes))
     return xp.isfinite(shifted).all(axis=1) & (codes >= 0).all(axis=1)
 
 

@@ -9,10 +9,12 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from bvjax._base.arrays import SAFE, aligned
+from bvjax._base import xp
+from bvjax._base.arrays import REAL, SAFE, aligned, without_gradient
 from bvjax._base.pytree import Pytree, evolve, select
 from bvjax._base.status import OUT_OF_RANGE, Status
 from bvjax._families.families import Gaussian
@@ -25,7 +27,6 @@ from bvjax._kernels.blocks import (
     sum_blocks,
     sum_by_remainder,
     sum_of_few,
-    total,
 )
 
 # Replicate i belongs to group i mod GROUPS, whatever the chunks. Their scatter gives the errors.
@@ -122,17 +123,17 @@ class Moments(Pytree):
     ) -> Moments:
         """Add the `wanted` ones of a chunk of replicates, numbered from `first`."""
         status, predictions = chunk.status, chunk.predictions
-        fitted = wanted[:, None] & (status == Status.OK)
+        ok = wanted[:, None] & (status == Status.OK) & _in_range(loss, share, predictions)
         if not is_anchored:
-            self = self._anchored(loss, share, fitted, jax.lax.stop_gradient(predictions))
-        ok, (natural, deviance) = self._sums(loss, share, first, fitted, predictions)
+            self = self._anchored(loss, share, ok, jax.lax.stop_gradient(predictions))
+        natural, deviance = self._sums(loss, share, first, ok, predictions)
         cause = jnp.where(wanted[:, None], cause_of(status, ok), -1)
 
         def add_scatter(sums: Array, scatter: Array) -> Array:
             return sums + self._by_group(first, jnp.where(ok[..., None], scatter, 0))
 
         # A replicate that carries the variance lies in the group that has gained the most.
-        gains = _weighted_sum(deviance - self.deviance, share)
+        gains = dot(jax.lax.stop_gradient(deviance - self.deviance), share)
         members = (gains.argmax(axis=0)[None] - first) % len(gains)
         members = jnp.minimum(members + jnp.arange(0, len(ok), len(gains))[:, None], len(ok) - 1)
         suspects = jnp.where(
@@ -151,83 +152,63 @@ class Moments(Pytree):
 
     def merged(self, loss: Family, share: Array) -> Moments:
         """Those of all the replicates, given moments that are stacked."""
-        has_any = self.count.any(axis=1)
+        has_any = self.outcomes[..., Status.OK] > 0
         anchor = _pick(self.anchor, has_any.argmax(axis=0))
-        moved = jax.vmap(lambda one: one._moved_to(loss, anchor))(self)
-        sums = jax.tree.map(sum_of_few, moved)
-        suspects = jnp.where(has_any[..., None], jnp.stack([self.anchor, self.farthest]), anchor)
+        sums = jax.tree.map(sum_of_few, self._moved_to(loss, anchor[None]))
+        suspects = (xp.where(has_any[..., None], own, anchor[None]) for own in self._extremes)
         whole = evolve(sums, anchor=anchor, farthest=anchor)
-        return whole._with_farthest(loss, share, jnp.concatenate(suspects))
+        return whole._with_farthest(loss, share, xp.concatenate(list(suspects)))
 
     def estimates(self, loss: Family, share: Array) -> Estimates:
         """The spread of each learner, stacked."""
-        return jax.vmap(lambda one: one._estimates(loss, share), [_LEARNERS])(self)
 
-    def _estimates(self, loss: Family, share: Array) -> Estimates:
-        natural = mean_of_groups(self.natural, self.count[:, None])
+        def mean(sums: Array) -> Estimate:
+            return mean_of_groups(sums, self.count[..., None])
+
+        natural = mean(self.natural)
         centroid = loss.from_natural_gap(natural.value, self.anchor)
-        variance = mean_of_groups(self._moved_to(loss, centroid).deviance, self.count[:, None])
-
-        suspects = jnp.stack([self.anchor, self.farthest])
-        largest = _weighted_sum(loss.unit_deviance(centroid[None], suspects), share).max()
-        heavy_tailed = largest > 1.5 * jnp.sqrt(self.count.sum()) * dot(variance.value, share)
-        train_error = mean_of_groups(self.train_error, self.count)
-        by_seed = jax.tree.map(
-            lambda sums: mean_of_groups(sums, self.count[:, None]), self.seed_variance
-        )
-        centre = Estimate(centroid, natural.errors)
+        variance = mean(self._moved_to(loss, centroid).deviance)
+        distances = loss.unit_deviance(centroid[None], xp.stack(self._extremes))
+        largest = _weighted_sum(distances, share).max(axis=0)
+        limit = 1.5 * xp.sqrt(self.count.sum(axis=0)) * _weighted_sum(variance.value, share)
         return Estimates(
-            centre, variance, train_error, heavy_tailed & (largest > 0), self.outcomes, by_seed
+            Estimate(centroid, natural.errors),
+            variance,
+            mean_of_groups(self.train_error, self.count),
+            (largest > limit) & (largest > 0),
+            self.outcomes,
+            jax.tree.map(mean, self.seed_variance),
         )
 
-    def _anchored(self, loss: Family, share: Array, fitted: Array, predictions: Array) -> Moments:
+    @property
+    def _extremes(self) -> tuple[Array, Array]:
+        return self.anchor, self.farthest
+
+    def _anchored(self, loss: Family, share: Array, ok: Array, predictions: Array) -> Moments:
         """Anchor each learner at its first replicate not to fail, once there is one."""
-
-        def search() -> tuple[Array, Array]:
-            usable = fitted & _in_range(loss, share, predictions)
-            found = _pick(predictions, usable.argmax(axis=0))
-            is_new = (usable.any(axis=0) & ~anchored)[:, None] & _is_scored(loss, share, found)
-            return select(is_new, (found, found), (self.anchor, self.farthest))
-
-        anchored = self.count.any(axis=0)
-        anchor, farthest = jax.lax.cond(
-            anchored.all(), lambda: (self.anchor, self.farthest), search
-        )
+        found, is_first = _pick(predictions, ok.argmax(axis=0)), self.outcomes[:, Status.OK] == 0
+        is_new = (is_first & ok.any(axis=0))[:, None] & _is_scored(loss, share, found)
+        anchor, farthest = select(is_new, (found, found), (self.anchor, self.farthest))
         return evolve(self, anchor=anchor, farthest=farthest)
 
     def _sums(
-        self, loss: Family, share: Array, first: Array, fitted: Array, predictions: Array
-    ) -> tuple[Array, list[Array]]:
-        """Which replicates can be scored, and `natural` and `deviance` with those added."""
+        self, loss: Family, share: Array, first: Array, ok: Array, predictions: Array
+    ) -> list[Array]:
+        """`natural` and `deviance`, with the replicates that are `ok` added."""
         most = _points_per_block(predictions)
-        is_light = loss == Gaussian() and len(share) <= most
+        is_cheap = loss == Gaussian() and len(share) <= most
 
-        def added(ok: Array | None) -> list[Array]:
-            def add_block(sums: list[Array], block: Block) -> list[Array]:
-                values, anchor, weight = block.of((predictions, self.anchor, share))
-                anchor = anchor[None]
-                if ok is not None:  # a failure adds 0
-                    is_added = ok[..., None] & _is_scored(loss, weight, values)
-                    values = jnp.where(is_added, values, anchor)
-                parts = loss.natural_gap(values, anchor), loss.unit_deviance(anchor, values)
-                grouped = (self._by_group(first, part, is_cheap=is_light) for part in parts)
-                return list(map(block.add, sums, grouped, strict=True))
+        def add_block(sums: list[Array], block: Block) -> list[Array]:
+            values, anchor, weight = block.of((predictions, self.anchor[None], share))
+            values = jnp.where(ok[..., None] & _is_scored(loss, weight, values), values, anchor)
+            parts = loss.natural_gap(values, anchor), loss.unit_deviance(anchor, values)
+            grouped = (self._by_group(first, part, is_cheap=is_cheap) for part in parts)
+            return list(map(block.add, sums, grouped, strict=True))
 
-            return fold_blocks(add_block, [self.natural, self.deviance], len(share), most)
-
-        def checked() -> tuple[Array, list[Array]]:
-            ok = fitted & _in_range(loss, share, predictions)
-            return ok, added(ok)
-
-        if not is_light:
-            return checked()
-        # Here the check would cost as much as the sums, in which a fault shows anyway.
-        hopeful = added(None)
-        is_sound = fitted.all() & jnp.isfinite(hopeful[1].sum())
-        return jax.lax.cond(is_sound, lambda: (fitted, hopeful), checked)
+        return fold_blocks(add_block, [self.natural, self.deviance], len(share), most)
 
     def _with_farthest(self, loss: Family, share: Array, suspects: Array) -> Moments:
-        suspects = jnp.concatenate([self.farthest[None], jax.lax.stop_gradient(suspects)])
+        suspects = xp.concatenate([self.farthest[None], without_gradient(suspects)])
         distances = _weighted_sum(loss.unit_deviance(self.anchor[None], suspects), share)
         return evolve(self, farthest=_pick(suspects, distances.argmax(axis=0)))
 
@@ -236,25 +217,28 @@ class Moments(Pytree):
 
     def _moved_to(self, loss: Family, anchor: Array) -> Moments:
         """d(b, g) = d(b, a) + d(a, g) + 2(a − b)(θ(g) − θ(a)) moves the anchor from a to b."""
-        count = self.count[..., None]
-        cross = 2 * (self.anchor - anchor)[None] * self.natural
+        count, old, new = (
+            self.count[..., None],
+            *(v[..., None, :, :] for v in (self.anchor, anchor)),
+        )
+        cross = 2 * (old - new) * self.natural
         return evolve(
             self,
             anchor=anchor,
-            natural=self.natural + count * loss.natural_gap(self.anchor, anchor)[None],
-            deviance=self.deviance + cross + count * loss.unit_deviance(anchor, self.anchor)[None],
+            natural=self.natural + count * loss.natural_gap(old, new),
+            deviance=self.deviance + cross + count * loss.unit_deviance(new, old),
         )
 
 
-_LEARNERS = Moments(0, 0, 1, 1, 1, 1, 0, 1)  # type: ignore[arg-type]
-
-
-def mean_of_groups(sums: Array, count: Array) -> Estimate:
-    """The mean, with the errors of a jackknife over groups of unequal size, which come first."""
+def mean_of_groups(
+    sums: Float[Array, "groups learners ..."], count: Float[Array, "groups ..."]
+) -> Estimate:
+    """Each learner's mean, with the errors of a jackknife over groups of unequal size."""
     size, groups = count.sum(axis=0, keepdims=True), (count > 0).sum(axis=0, keepdims=True)
     mean = sums.sum(axis=0, keepdims=True) / size
-    pairs = jnp.where((count > 0) & (count < size), count * (size - count) * groups, jnp.inf)
-    return Estimate(mean[0], jax.lax.stop_gradient((sums - count * mean) / jnp.sqrt(pairs)))
+    pairs = xp.where((count > 0) & (count < size), count * (size - count) * groups, np.inf)
+    errors = (sums - count * mean) / xp.sqrt(pairs).astype(sums.dtype)
+    return Estimate(mean[0], without_gradient(errors).swapaxes(0, 1))
 
 
 def cause_of(status: Array, in_range: Array) -> Array:
@@ -264,17 +248,25 @@ def cause_of(status: Array, in_range: Array) -> Array:
 
 def count_causes(cause: Int[Array, "chunk ..."]) -> Int[Array, "... causes"]:
     """How many replicates end in each way. A cause of −1 is not counted."""
-    return total(jax.nn.one_hot(cause, OUT_OF_RANGE + 1)).astype(int)
+    return jnp.equal(*aligned(cause[..., None], jnp.arange(OUT_OF_RANGE + 1))).sum(axis=0)
 
 
 def _in_range(loss: Family, share: Array, predictions: Array) -> Array:
     """Whether each replicate's predictions can be scored, at all the points that count."""
 
     def count_outside(block: tuple[Array, Array], fresh: Array) -> Array:
-        share, values = block
+        share, values = aligned(*block)
         return jnp.where(loss.means.holds(values), 0, share).sum(axis=-1)
 
-    return sum_blocks(count_outside, (share, predictions), _points_per_block(predictions), -1) == 0
+    def by_point() -> Array:
+        rows = share, jax.lax.stop_gradient(predictions)
+        return sum_blocks(count_outside, rows, _points_per_block(predictions), -1) == 0
+
+    if loss.means != REAL:
+        return by_point()
+    # That would cost as much as the sums of a squared error, and one sum usually spares it.
+    every = jnp.ones(predictions.shape[:-1], bool)
+    return jax.lax.cond(jnp.isfinite(predictions.sum()), lambda: every, by_point)
 
 
 def _is_scored(loss: Family, share: Array, predictions: Array) -> Array:
@@ -283,15 +275,15 @@ def _is_scored(loss: Family, share: Array, predictions: Array) -> Array:
     return (share > 0) | loss.means.holds_mildly(predictions)
 
 
-def _weighted_sum(values: Array, share: Array) -> Array:
-    values, share = aligned(values, share)
-    return jnp.where(share > 0, values * share, 0).sum(axis=-1)
-
-
 def _points_per_block(predictions: Array) -> int:
     return max(block_size(_CELLS_PER_BLOCK) // math.prod(predictions.shape[:-1]), 1024)
 
 
+def _weighted_sum(values: Array, share: Array) -> Array:
+    values, share = aligned(values, share)
+    return xp.where(share > 0, values * share, 0).sum(axis=-1)
+
+
 def _pick(values: Array, replicates: Array) -> Array:
     """The values of chosen replicates, where the last axis of `replicates` is the learners'."""
-    return values[replicates, jnp.arange(replicates.shape[-1])]
+    return values[replicates, np.arange(replicates.shape[-1])]

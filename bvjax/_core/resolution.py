@@ -1,14 +1,13 @@
 """Whether outcomes are so far from 0 that rounding would show in what a study measures."""
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from bvjax._base.arrays import SAFE, is_traced
+from bvjax._base import xp
+from bvjax._base.arrays import without_gradient
+from bvjax._base.pytree import evolve
 from bvjax._core.data import Data
 from bvjax._families.family import Family
-from bvjax._kernels.blocks import weighted_mean
+from bvjax._kernels.compiling import numpy_if_small
 
 _FAR = 100  # standard deviations of the outcomes
 _MOST_ROUNDING = 0.02  # of means, as a share of the variance that is to be measured
@@ -19,22 +18,17 @@ def rounding_shows(rounding: Array, noise: Array, rows: Array) -> Array:
     return rounding > _MOST_ROUNDING * noise / rows
 
 
-def is_far_from_zero(data: Data) -> bool:
-    """A quick look on the host, which spares usual data a compilation."""
-    if is_traced(data):
-        return False
-    y = np.asarray(data.y, float)[np.asarray(data.prior_weight) > 0]
-    return bool(abs(y.mean()) > _FAR * y.std())
-
-
-@jax.jit
 def is_rounded_away(loss: Family, data: Data, noise: Array | None = None) -> Array:
     """`rounding_shows` for real data. If its `noise` is not known, all its scatter counts."""
-    data, noise = jax.lax.stop_gradient((data, noise))
-    y = jnp.where(data.weight > 0, data.y, SAFE)
-    mean = weighted_mean(y, data.share)
-    variance = jnp.sum(data.share * (y - mean) ** 2)
+    return _is_rounded_away(loss, *without_gradient((evolve(data, x=None), noise)))
+
+
+@numpy_if_small
+def _is_rounded_away(loss: Family, data: Data, noise: Array | None) -> Array:
+    typical = data.y[data.weight.argmax()]
+    deviations = xp.where(data.weight > 0, data.y - typical, 0)
+    shift = (data.share * deviations).sum()
+    mean, variance = typical + shift, (data.share * (deviations - shift) ** 2).sum()
     noise = variance / loss.variance_function(mean) if noise is None else noise
-    varies = ((data.weight > 0) & (y != y[data.weight.argmax()])).any()
-    is_far = varies & (mean**2 > _FAR**2 * variance)
+    is_far = deviations.any() & (mean**2 > _FAR**2 * variance)
     return is_far & rounding_shows(loss.rounding(mean), noise, data.copies.sum())

@@ -7,15 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._base.arrays import float_type, is_traced
+from bvjax._base import xp
+from bvjax._base.arrays import float_type, is_traced, to_host
 
 _DIGITS = {np.dtype(np.float32): 12, np.dtype(np.float64): 96}
 
 
 def is_in_range(y: Any, weight: Any) -> Any:
     """Whether the largest outcome and weight, and weight × outcome², can be summed and squared."""
-    xp: Any = jnp if is_traced((y, weight)) else np
-    y, weight = xp.abs(xp.asarray(y)), xp.asarray(weight)
+    y, weight = to_host((y, weight))
+    y = abs(y)
     is_counted = (weight > 0) & (y < np.inf)
     sizes = (xp.max(xp.where(is_counted, own, 0), initial=0) for own in (y, weight))
     of_y, of_weight = (xp.log10(xp.where(size > 0, size, 1)) for size in sizes)

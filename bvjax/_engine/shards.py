@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bvjax._base import xp
 from bvjax._engine import devices, memory
 from bvjax._engine.dispatch import Shards, drive
 from bvjax._engine.reducer import Plan, Reducer, advance
 from bvjax._host import machine
 from bvjax._host.messages import size_in_bytes
 from bvjax._kernels import backend
-from bvjax._kernels.compiling import bare_jit, minor_jit
+from bvjax._kernels.compiling import bare_jit, minor_jit, numpy_if_small
 
 
 def count(chosen: tuple[Any, ...] | None) -> int:
@@ -160,6 +161,6 @@ def _merge(reducer: Reducer, states: Any) -> Any:
     return reducer.merge(states)
 
 
-@minor_jit
+@numpy_if_small
 def _merge_list(reducer: Reducer, states: list[Any]) -> Any:
-    return reducer.merge(jax.tree.map(lambda *leaves: jnp.stack(leaves), *states))
+    return reducer.merge(jax.tree.map(lambda *leaves: xp.stack(leaves), *states))

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from bvjax._base import xp
 from bvjax._base.arrays import (
     NON_NEGATIVE,
     POSITIVE,
@@ -38,7 +39,7 @@ class Gaussian(Family):
         return (y - mu) ** 2
 
     def variance_function(self, mu: Array) -> Array:
-        return jnp.ones_like(mu)
+        return xp.ones_like(mu)
 
     def natural_gap(self, mu: Array, anchor: Array) -> Array:
         return mu - anchor
@@ -75,7 +76,7 @@ class PowerFamily(Family):
     def from_natural_gap(self, gap: Array, anchor: Array) -> Array:
         order = 1 - self.power
         relative = gap / special.power(anchor, order)
-        return anchor * jnp.exp(jnp.log1p(order * relative) / order if order else relative)
+        return anchor * xp.exp(xp.log1p(order * relative) / order if order else relative)
 
     def expected_deviance(self, mu: Array, scale: Array) -> Array:
         if self.power == 1:
@@ -170,7 +171,7 @@ class Binomial(Family):
         return special.log_ratio(mu, anchor) - special.log_ratio(1 - mu, 1 - anchor)
 
     def from_natural_gap(self, gap: Array, anchor: Array) -> Array:
-        return anchor / (anchor + (1 - anchor) * jnp.exp(-gap))
+        return anchor / (anchor + (1 - anchor) * xp.exp(-gap))
 
     def expected_deviance(self, mu: Array, scale: Array) -> Array:
         return noise.binomial(mu, scale)
@@ -196,19 +197,19 @@ class NegativeBinomial(Family):
     def unit_deviance(self, y: Array, mu: Array) -> Array:
         # A sum of two Poisson deviances, where the usual form is a difference.
         ratio = (y + self.theta) / (mu + self.theta)
-        log_ratio = jnp.log1p((y - mu) / (mu + self.theta))
+        log_ratio = xp.log1p((y - mu) / (mu + self.theta))
         return _poisson_deviance(y, mu * ratio) + 2 * self.theta * special.exp_excess(log_ratio)
 
     def variance_function(self, mu: Array) -> Array:
         return mu + mu**2 / self.theta
 
     def natural_gap(self, mu: Array, anchor: Array) -> Array:
-        low, high = jnp.where(mu < anchor, mu, anchor), jnp.where(mu < anchor, anchor, mu)
-        size = jnp.log1p(self.theta * (high - low) / (low * (high + self.theta)))
-        return jnp.where(mu < anchor, -size, size)
+        low, high = xp.where(mu < anchor, mu, anchor), xp.where(mu < anchor, anchor, mu)
+        size = xp.log1p(self.theta * (high - low) / (low * (high + self.theta)))
+        return xp.where(mu < anchor, -size, size)
 
     def from_natural_gap(self, gap: Array, anchor: Array) -> Array:
-        return anchor * jnp.exp(gap) / (1 - anchor / self.theta * jnp.expm1(gap))
+        return anchor * xp.exp(gap) / (1 - anchor / self.theta * xp.expm1(gap))
 
     def expected_deviance(self, mu: Array, scale: Array) -> Array:
         return noise.negative_binomial(mu, scale, self.theta)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from bvjax._base import xp
 from bvjax._base.arrays import (
     NON_NEGATIVE,
     POSITIVE,
@@ -104,7 +105,7 @@ class Family(Pytree):
 
     def rounding(self, mu: Array) -> Array:
         """The expected deviance of `mu` from itself as rounded, at most."""
-        return (jnp.finfo(mu.dtype).eps * mu / jnp.sqrt(self.variance_function(mu))) ** 2 / 12
+        return (np.finfo(mu.dtype).eps * mu / xp.sqrt(self.variance_function(mu))) ** 2 / 12
 
     def allows_scale(self, scale: Array) -> Array:
         return POSITIVE.holds(scale)

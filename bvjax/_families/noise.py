@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.scipy.special import digamma
 
 from bvjax._kernels.blocks import dot
-from bvjax._kernels.special import exp_excess, horner, log, power
+from bvjax._kernels.special import exp_excess, horner, power
 
 # Trapezoids in x = log(tμ): evenly spaced from −24 to 20, with doubly exponential tails.
 _STEP = 0.4
@@ -43,7 +43,7 @@ def poisson(mu: Array, scale: Array) -> Array:
 
     def sum_over_counts() -> Array:  # E[N log N] term by term, for the usual rare claims
         terms = [math.log(k) / math.factorial(k - 1) for k in range(1, 32)]
-        return 2 * (jnp.exp(-count) * horner(terms, count) - log(count))
+        return 2 * (jnp.exp(-count) * horner(terms, count) - jnp.log(count))
 
     return mu * lax.cond((count < 4).all(), sum_over_counts, lambda: _integrate(integrand, count))
 
@@ -68,7 +68,7 @@ def binomial(mu: Array, scale: Array) -> Array:
         return chance * _integrate(integrand, chance / scale)
 
     def entropy() -> Array:  # of a single trial
-        return -2 * (mu * log(mu) + (1 - mu) * jnp.log1p(-mu))
+        return -2 * (mu * jnp.log(mu) + (1 - mu) * jnp.log1p(-mu))
 
     return lax.cond((scale == 1).all(), entropy, lambda: side(mu) + side(1 - mu))
 

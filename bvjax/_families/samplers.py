@@ -6,12 +6,13 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from bvjax._families.rejection import reject
-from bvjax._kernels.bits import Stream
-from bvjax._kernels.blocks import do_while, in_any_replicate, in_turn_on_cpu, once
-from bvjax._kernels.special import half_power_deviance, horner, log
+from bvjax._kernels.bits import Stream, integers
+from bvjax._kernels.blocks import do_while, dot, in_any_replicate, in_turn_on_cpu, once
+from bvjax._kernels.special import half_power_deviance, horner
 
 # Counts with a smaller mean are drawn by inversion, and the rest by rejection.
 _INVERSION_LIMIT = 16.0
@@ -81,9 +82,9 @@ def multinomial(key: Array, cells: Array | int, size: int) -> Array:
     drawn to fall seven standard deviations short, and only the shortfall is drawn one by one.
     """
     rate = jnp.maximum(1 - 7 * lax.rsqrt(jnp.asarray(cells, float)), 0)
-    masses = [jnp.exp(-rate) * rate**k * (1 / math.factorial(k)) for k in range(1, 14)]
-    tails = lax.cumsum(jnp.stack(masses), reverse=True)
-    thresholds = jnp.round(tails * 2.0**32).astype(jnp.uint32)
+    counts = np.arange(1.0, 14)
+    masses = jnp.exp(-rate) * rate**counts / np.cumprod(counts)
+    thresholds = jnp.round(dot(masses, np.tri(len(counts))) * 2.0**32).astype(jnp.uint32)
     most_short = min(size, math.ceil(15 * math.sqrt(size)))
 
     def draw(key: Array, cells: Array, thresholds: Array) -> Array:
@@ -93,7 +94,7 @@ def multinomial(key: Array, cells: Array | int, size: int) -> Array:
         )
         count = lax.bitcast_convert_type(low | high << 8, jnp.uint8).ravel()[:size]
         count = jnp.where(lax.iota("int32", size) < cells, count, 0)
-        picks = jax.random.randint(key, (most_short,), 0, cells, jnp.int32)
+        picks = integers(key, most_short, cells)
         wanted = jnp.arange(most_short) < cells - count.sum(dtype=jnp.int32)
         # The chance that a count reaches 256 is below 1e-500.
         return count.at[picks].add(wanted.astype(jnp.uint8))
@@ -111,7 +112,7 @@ def normal(stream: Stream, like: Array) -> Array:
 
 
 def _normal_pair(u: Array, v: Array) -> tuple[Array, Array]:
-    radius, half_angle = jnp.sqrt(-2 * log(u)), math.pi * (v - 0.5)
+    radius, half_angle = jnp.sqrt(-2 * jnp.log(u)), math.pi * (v - 0.5)
     terms = [
         (-1) ** (k // 2) / math.factorial(k) for k in range(jnp.finfo(v.dtype).nmant // 4 + 11)
     ]
@@ -131,7 +132,7 @@ def gamma(stream: Stream, shape: Array) -> Array:
         return d * v, (v > 0) & (stream.fork(1).uniform(d) < jnp.exp(log_chance))
 
     draws = reject(stream.fork(1), propose, (d,), d + 1 / 3, (shape > 0) & (shape < jnp.inf))
-    boost = jnp.where(shape < 1, jnp.exp(log(stream.fork(0).uniform(d)) / shape), 1)
+    boost = jnp.where(shape < 1, jnp.exp(jnp.log(stream.fork(0).uniform(d)) / shape), 1)
     return jnp.maximum(draws * boost, jnp.finfo(d.dtype).tiny)
 
 
@@ -190,7 +191,7 @@ def _poisson_log_mass(k: Array, mean: Array) -> Array:
     """log P(k) in saddle-point form, which does not cancel at large means."""
     n = jnp.maximum(k, 1)
     series = horner([1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188], 1 / n**2) / n
-    stirling = series + log(2 * math.pi * n) / 2
+    stirling = series + jnp.log(2 * math.pi * n) / 2
     for small in range(1, 8):
         exact = math.lgamma(small + 1) - small * math.log(small) + small
         stirling = jnp.where(k == small, exact, stirling)

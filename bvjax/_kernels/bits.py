@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bvjax._base.arrays import is_traced
+from bvjax._base.arrays import is_traced, to_device, to_host
 from bvjax._kernels.blocks import once
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
@@ -56,16 +56,33 @@ class Stream:
 
 
 def fold_in(key: Array, number: Any) -> Array:
-    """`jax.random.fold_in` for a Threefry key, as one kernel."""
-    words = jnp.stack(_threefry(jax.random.key_data(key), jnp.uint32(0), jnp.uint32(number)))
-    return jax.random.wrap_key_data(once(words), impl="threefry2x32")
+    """`jax.random.fold_in` for a Threefry key, as one kernel or, if concrete, none.
+
+    An array of numbers gives a key for each: `arange` gives those of `jax.random.split`.
+    """
+    words = jax.random.key_data(key)
+    if is_traced((words, number)):
+        words = once(jnp.stack(_threefry(words, jnp.uint32(0), jnp.uint32(number)), axis=-1))
+    else:
+        with np.errstate(over="ignore"):
+            halves = _rounds(np.asarray(words), np.uint32(0), np.uint32(number))
+        words = to_device(np.stack(halves, axis=-1))
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+def integers(key: Array, count: int, bound: Array) -> Array:
+    """`jax.random.randint` below an int32 `bound`, in a tenth of its kernels."""
+    zero, bound = jnp.uint32(0), bound.astype(jnp.uint32)
+    halves = jax.random.key_data(fold_in(key, np.arange(2))).T
+    places = lax.broadcasted_iota(jnp.uint32, (2, count), 1)
+    high, low = once(jnp.bitwise_xor(*_threefry(halves[..., None], zero, places)) % bound)
+    return ((high * ((2**16 % bound) ** 2 % bound) + low) % bound).astype(jnp.int32)
 
 
 def draw_lots(keys: Array, count: int) -> Any:
     """`jax.random.bits` for each Threefry key. Concrete keys give NumPy's, and compile nothing."""
-    xp: Any = jnp if is_traced(keys) else np
-    words = xp.asarray(jax.random.key_data(keys))
-    places = xp.arange(count, dtype=np.uint32)[None]
+    words = to_host(jax.random.key_data(keys))
+    places = (jnp if is_traced(words) else np).arange(count, dtype=np.uint32)[None]
     high, low = _rounds(words.reshape(-1, 2).T[..., None], 0 * places, places)
     return (high ^ low).reshape(*keys.shape, count)
 
@@ -75,7 +92,7 @@ def _rounds(words: Any, a: Any, b: Any) -> tuple[Any, Any]:
     a, b = a + keys[0], b + keys[1]
     for group in range(5):
         for turn in _ROTATIONS[group % 2]:
-            a += b
+            a = a + b
             b = a ^ (b << turn | b >> (32 - turn))
         a, b = a + keys[(group + 1) % 3], b + keys[(group + 2) % 3] + (group + 1)
     return a, b

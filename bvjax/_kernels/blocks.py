@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.typing import ArrayLike
 
+from bvjax._base import xp
+from bvjax._base.arrays import without_gradient
 from bvjax._base.pytree import with_leaves
 from bvjax._kernels.backend import block_size, is_cpu
 
@@ -19,6 +22,13 @@ _RUN = 16
 def dot(a: ArrayLike, b: ArrayLike) -> Array:
     """`a @ b`, without the TF32 or bfloat16 that accelerators otherwise use for float32."""
     return jnp.matmul(a, b, precision="highest")
+
+
+def matvec(matrices: Array, vectors: Array) -> Array:
+    """`dot` along the last axes, for stacks of each."""
+    if xp.is_numpy((matrices, vectors)):
+        return np.matvec(matrices, vectors)  # type: ignore[return-value]
+    return dot(matrices, vectors[..., None])[..., 0]
 
 
 def inner(a: Array, b: Array) -> Array:
@@ -41,16 +51,16 @@ def weighted_mean(values: Array, share: Array) -> Array:
 
 
 def norm(values: Array) -> Array:
-    """The length of a vector whose squares may overflow or underflow."""
-    size = lax.stop_gradient(jnp.abs(values).max(initial=0))
-    return size * jnp.sqrt(jnp.sum((values / jnp.where(size > 0, size, 1)) ** 2))
+    """The length along the last axis, of values whose squares may overflow or underflow."""
+    size = without_gradient(xp.abs(values).max(axis=-1, initial=0))
+    return size * xp.sqrt(xp.sum((values / xp.where(size > 0, size, 1)[..., None]) ** 2, axis=-1))
 
 
 def sum_of_few(values: Array) -> Array:
     """The sum along a short first axis, which fuses with what makes the values."""
     if len(values) > 8:
         return values.sum(axis=0, dtype=values.dtype)
-    return functools.reduce(jnp.add, values)
+    return functools.reduce(xp.add, values)
 
 
 @jax.jit

@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
-from bvjax._base.arrays import is_traced
+from bvjax._base.arrays import is_traced, to_device, to_host
 from bvjax._kernels import backend
 
 # Optimizing takes most of the time to compile. On so few numbers it saves about a millisecond.
 _MOST_UNOPTIMIZED = contextvars.ContextVar("most_unoptimized", default=2**16)
+_MOST_ON_HOST = {True: 2**24, False: 2**20}  # numbers, by whether they lie there already
 
 
 def is_transformed(arguments: Any) -> bool:
@@ -58,8 +60,7 @@ def bare_jit(
     def outermost(arguments: Any) -> Any:  # not chosen on import, which must not start a back end
         if not backend.is_cpu():
             return nested
-        sizes = (getattr(leaf, "size", 1) for leaf in jax.tree.leaves(arguments))
-        is_slight = is_minor and sum(sizes) <= _MOST_UNOPTIMIZED.get()
+        is_slight = is_minor and _size(arguments) <= _MOST_UNOPTIMIZED.get()
         return unoptimized if is_slight else optimized
 
     @functools.wraps(function)
@@ -73,6 +74,24 @@ def bare_jit(
 
 
 minor_jit = functools.partial(bare_jit, is_minor=True)
+
+
+def numpy_if_small[T](function: Callable[..., T]) -> Callable[..., T]:
+    """`jax.jit`, for a function written with `xp`, which NumPy runs on small arrays."""
+    compiled = bare_jit(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        if is_traced(arguments) or _size(arguments) > _MOST_ON_HOST[backend.is_cpu()]:
+            return compiled(*arguments)
+        with np.errstate(all="ignore"):
+            return to_device(function(*to_host(arguments)))
+
+    return call
+
+
+def _size(arguments: Any) -> int:
+    return sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(arguments))
 
 
 def _cpu_options(serial: bool) -> dict[str, Any]:

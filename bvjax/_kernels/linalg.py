@@ -1,4 +1,4 @@
-"""Decompositions that are safe to batch: on a CPU, overlapping LAPACK batches can deadlock."""
+"""Linear algebra that is safe to batch: on a CPU, overlapping LAPACK batches can deadlock."""
 
 import functools
 from typing import Any
@@ -7,6 +7,11 @@ from jax import Array, lax
 
 from bvjax._kernels.backend import is_cpu
 from bvjax._kernels.blocks import in_turn_on_cpu
+
+
+def diagonal(matrix: Array) -> Array:
+    """That of the leading square. `jnp.diagonal` is a gather, which takes three kernels."""
+    return lax.slice(matrix.ravel(), [0], [matrix.size], [matrix.shape[1] + 1])
 
 
 def eigh(matrix: Array) -> tuple[Array, Array]:

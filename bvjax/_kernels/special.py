@@ -5,24 +5,32 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+
+from bvjax._base import xp
 
 
 def horner(coefficients: Sequence[float], x: Array) -> Array:
     """c₀ + c₁x + c₂x² + …, unrolled so that it fuses with its neighbours."""
-    total = jnp.full_like(x, coefficients[-1])
+    total = xp.full_like(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total * x + coefficient
     return total
 
 
+def log_ratio(a: Array, b: Array) -> Array:
+    """log(a / b) for b > 0, accurate for a near b, and finite where a / b would overflow."""
+    if not xp.is_numpy((a, b)):
+        return _log_ratio(a, b)
+    size = xp.log1p(abs(a - b) / xp.minimum(a, b))
+    return xp.where((a > 0) & (size < np.inf), xp.copysign(size, a - b), xp.log(a) - xp.log(b))
+
+
 @jax.custom_jvp
 @jax.jit
-def log_ratio(a: Array, b: Array) -> Array:
-    """log(a / b) for b > 0, accurate for a near b.
-
-    It is all arithmetic, so it vectorizes, which XLA's float64 `log` does not in every version.
-    """
+def _log_ratio(a: Array, b: Array) -> Array:
+    """With one division and no logarithm."""
     a, b = jnp.broadcast_arrays(a, b)
     info = jnp.finfo(a.dtype)
     bits_a, bits_b = (lax.bitcast_convert_type(v, f"int{info.bits}") for v in (a, b))
@@ -42,26 +50,22 @@ def _power_of_two(exponent: Array, like: Array) -> Array:
     return lax.bitcast_convert_type((exponent + info.maxexp - 1) << info.nmant, like.dtype)
 
 
-@log_ratio.defjvp
+@_log_ratio.defjvp
 def _log_ratio_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
     (a, b), (da, db) = primals, tangents
     return log_ratio(a, b), da / a - db / b
-
-
-def log(x: Array) -> Array:
-    return log_ratio(x, jnp.ones_like(x))
 
 
 def power(x: Array, exponent: float) -> Array:
     """x to a static exponent, without the cost of a general `pow`."""
     if exponent == int(exponent):
         return x ** int(exponent)
-    return jnp.exp(exponent * log(x))
+    return xp.exp(exponent * xp.log(x))
 
 
 def box_cox(t: Array, exponent: float) -> Array:
     """(exp(exponent·t) − 1) / exponent, and its limit t."""
-    return jnp.expm1(exponent * t) / exponent if exponent else t
+    return xp.expm1(exponent * t) / exponent if exponent else t
 
 
 def with_series_near_zero(t: Array, direct: Array, exponent: float, scale: Array | float) -> Array:
@@ -69,22 +73,22 @@ def with_series_near_zero(t: Array, direct: Array, exponent: float, scale: Array
 
     The two terms agree to first order, so a series takes over near t = 0.
     """
-    near = jnp.abs(t) < 0.25
-    t = jnp.where(near, t, 0)
-    orders = range(2, 14 if t.dtype == jnp.float64 else 8)
+    near = xp.abs(t) < 0.25
+    t = xp.where(near, t, 0)
+    orders = range(2, 14 if t.dtype == np.float64 else 8)
     series = [((exponent + 1) ** (k - 1) - exponent ** (k - 1)) / math.factorial(k) for k in orders]
-    return jnp.where(near, scale * t * t * horner(series, t), direct)
+    return xp.where(near, scale * t * t * horner(series, t), direct)
 
 
 def exp_excess(t: Array) -> Array:
     """exp(t) − 1 − t."""
-    return with_series_near_zero(t, jnp.exp(t) - 1 - t, 0.0, 1.0)
+    return with_series_near_zero(t, xp.exp(t) - 1 - t, 0.0, 1.0)
 
 
 def half_power_deviance(y: Array, mu: Array, p: float) -> Array:
     """∫ from μ to y of (y − t) / tᵖ dt, for 1 ≤ p ≤ 2."""
     is_zero = y == 0
-    y = jnp.where(is_zero, 1, y)  # keeps NaN out of the gradient of the branch not taken
+    y = xp.where(is_zero, 1, y)  # keeps NaN out of the gradient of the branch not taken
     t = log_ratio(mu, y)
     scale = power(y, 2 - p)
     if p == 1:
@@ -93,5 +97,5 @@ def half_power_deviance(y: Array, mu: Array, p: float) -> Array:
         direct = t - 1 + y / mu
     else:
         direct = scale * (box_cox(t, 2 - p) - box_cox(t, 1 - p))
-    at_zero = power(mu, 2 - p) / (2 - p) if p < 2 else jnp.inf
-    return jnp.where(is_zero, at_zero, with_series_near_zero(t, direct, 1 - p, scale))
+    at_zero = power(mu, 2 - p) / (2 - p) if p < 2 else np.inf
+    return xp.where(is_zero, at_zero, with_series_near_zero(t, direct, 1 - p, scale))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from bvjax._base import xp
 from bvjax._base.arrays import (
     NON_NEGATIVE,
     POSITIVE,
@@ -16,6 +17,7 @@ from bvjax._base.arrays import (
     as_scalar,
     as_setting,
     is_traced,
+    to_host,
 )
 from bvjax._base.pytree import evolve, stack, static
 from bvjax._core.data import Data
@@ -95,8 +97,7 @@ class GLM(Learner):
 
     @property
     def is_linear(self) -> bool | Array:
-        leaves = jax.tree.leaves(self.l1)
-        xp: Any = jnp if is_traced(leaves) else np
+        leaves = jax.tree.leaves(to_host(self.l1))
         return self.likelihood.is_least_squares and sum(map(xp.sum, leaves)) == 0
 
     @property

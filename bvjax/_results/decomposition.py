@@ -1,19 +1,18 @@
 """The result of a decomposition."""
 
-import functools
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._base.arrays import is_traced
+from bvjax._base import xp
+from bvjax._base.arrays import is_traced, to_device, without_gradient
 from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._host import extras
 from bvjax._host.labels import encode_labels, in_declared_order
 from bvjax._host.tables import Table, Tabular
-from bvjax._kernels.compiling import minor_jit
+from bvjax._kernels.compiling import numpy_if_small
 from bvjax._kernels.entry import entry_point
 from bvjax._results import describe
 from bvjax._results.errors import VARIANCES, overstates_variance, standard_errors
@@ -106,7 +105,7 @@ class Result(Tabular, Terms):
             )
 
         def segment(code: int) -> Any:
-            statistics = self._statistics.within(jnp.asarray(weight * (codes == code)))
+            statistics = self._statistics.within(to_device(weight * (codes == code)))
             return evolve(self, **vars(summarize(statistics, conditional=self._conditional)))
 
         codes_of = {label: code for code, label in enumerate(distinct)}
@@ -136,19 +135,17 @@ class Decomposition(Result):
         return describe.decomposition(self.drop_failed() if self.failed else self)
 
 
-@functools.partial(minor_jit, static_argnames="conditional")
-def _summarize(statistics: Statistics, conditional: bool) -> dict[str, Any]:
-    if statistics.estimates.outcomes.ndim > 1:
-        return jax.vmap(lambda one: _summarize(one, conditional))(statistics)
+@numpy_if_small
+def _summarize(statistics: Statistics, conditional: Array | bool) -> dict[str, Any]:
     scoring, estimates, terms = statistics.scoring, statistics.estimates, statistics.terms()
     means = {name: scoring.mean(term) for name, term in terms.items()}
-    errors = standard_errors(*jax.lax.stop_gradient((statistics, terms)))
+    errors = standard_errors(*without_gradient((statistics, terms)))
     if estimates.train_error is not None:
         means["train_error"] = estimates.train_error.value
 
     if (rest := means.get("bias2_plus_noise")) is not None:  # negative only within an error
-        is_bare = (rest < 0) & jnp.isnan(errors["bias2_plus_noise"])
-        means["bias2_plus_noise"] = rest * jnp.where(is_bare, jnp.nan, 1)
+        is_bare = (rest < 0) & xp.isnan(errors["bias2_plus_noise"])
+        means["bias2_plus_noise"] = rest * xp.where(is_bare, np.nan, 1)
 
     centroid, truth = (
         None if estimates.centroid is None else estimates.centroid.value,
@@ -157,26 +154,25 @@ def _summarize(statistics: Statistics, conditional: bool) -> dict[str, Any]:
     pointwise = {name: term.pointwise for name, term in terms.items()}
     if centroid is not None:
         pointwise |= {"centroid": centroid} | ({} if truth is None else {"bias": centroid - truth})
-    pointwise = {name: jnp.where(scoring.weight > 0, v, jnp.nan) for name, v in pointwise.items()}
+    pointwise = {name: xp.where(scoring.weight > 0, v, np.nan) for name, v in pointwise.items()}
 
-    replicates = estimates.outcomes.sum()
+    replicates = estimates.outcomes.sum(axis=-1)
     failed = replicates - statistics.survivors
     # A factor, since `where` would give a gradient of 0, which looks like an optimum.
-    void = (failed > 0) & ((statistics.survivors == 0) | (not conditional))
+    void = (failed > 0) & ((statistics.survivors == 0) | xp.logical_not(conditional))
     is_overstated = overstates_variance(statistics, terms) & ~void
-    means, errors, pointwise = (
-        {
-            name: values * jnp.where(void | is_overstated & (name in _OF_RESAMPLES), jnp.nan, 1)
-            for name, values in figures.items()
-        }
-        for figures in (means, errors, pointwise)
-    )
+
+    def voided(name: str) -> Array:
+        return xp.where(void | is_overstated & (name in _OF_RESAMPLES), np.nan, 1)
+
+    means, errors = ({name: own[name] * voided(name) for name in own} for own in (means, errors))
+    pointwise = {name: own * voided(name)[..., None] for name, own in pointwise.items()}
     unknown = dict.fromkeys(describe.TERMS)
     return (
         unknown
         | means
         | {
-            "se": jax.lax.stop_gradient(Terms(**unknown | errors)),
+            "se": without_gradient(Terms(**unknown | errors)),
             "pointwise": Pointwise(
                 **unknown | {"centroid": None, "bias": None, "truth": truth} | pointwise
             ),
@@ -186,6 +182,11 @@ def _summarize(statistics: Statistics, conditional: bool) -> dict[str, Any]:
             "_is_overstated": is_overstated,
         }
     )
+
+
+@numpy_if_small
+def pick[T](stacked: T, index: Array | int) -> T:
+    return jax.tree.map(lambda leaf: leaf[index], stacked)
 
 
 def summarize(statistics: Statistics, *, conditional: bool = False) -> Decomposition:

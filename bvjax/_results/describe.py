@@ -118,7 +118,7 @@ def _shown_terms(result: Any) -> list[str]:
 
 
 def _title(result: Any) -> str:
-    scoring, replicates = result.scoring, int(np.max(result.replicates))
+    scoring, replicates = result.scoring, int(np.asarray(result.replicates).max())
     points = int(np.count_nonzero(np.atleast_2d(scoring.weight), axis=1).max())
     noun = "folds" if isinstance(result._statistics, Validation) else "replicates"
     method = f"{replicates:,} {noun}" if replicates else "exact"

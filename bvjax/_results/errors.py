@@ -1,14 +1,16 @@
 """The standard error of each term, and the figures that cannot be trusted at all."""
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from bvjax._base import xp
 from bvjax._base.arrays import SAFE
 from bvjax._base.pytree import evolve
 from bvjax._base.status import Status
 from bvjax._core.data import Data
 from bvjax._core.resolution import is_rounded_away
 from bvjax._kernels.blocks import norm
+from bvjax._kernels.compiling import numpy_if_small
 from bvjax._results.terms import Statistics, Term, Validation
 
 VARIANCES = ("variance", "variance_data", "variance_seed")
@@ -18,10 +20,10 @@ _MOST_DEPENDENCE = 2.5  # by which folds that share rows multiply a variance
 
 def standard_errors(statistics: Statistics, terms: dict[str, Term]) -> dict[str, Array]:
     scoring, train_error = statistics.scoring, statistics.estimates.train_error
-    means = {name: scoring.mean(term) for name, term in terms.items()}
+    means = {name: scoring.mean(terms[name]) for name in terms}
     # First-order errors vanish with the bias, where the centroid's own error takes over.
-    variance = means.get("variance", jnp.zeros(()))
-    floor = jnp.where(statistics.survivors > 0, 2**0.5 * variance / statistics.survivors, 0)
+    survivors = statistics.survivors
+    floor = xp.where(survivors > 0, 2**0.5 * means.get("variance", 0) / survivors, 0)
     floors = dict.fromkeys(("bias2", "bias2_plus_noise", "variance"), floor)
     parts = {name: [scoring.standard_error(terms[name], floors.get(name, 0))] for name in terms}
     if train_error is not None:
@@ -30,10 +32,10 @@ def standard_errors(statistics: Statistics, terms: dict[str, Term]) -> dict[str,
         _add_those_of_folds(parts, statistics, means["total"])
     elif statistics.sample is not None:
         _add_those_of_one_sample(parts, statistics, means)
-    if statistics.estimates.centroid is not None and len(statistics.estimates.centroid.errors):
+    if "variance" in terms and terms["variance"].errors.size:  # sampled, and not computed
         for name in parts.keys() & {"bias2", "variance", "explainable"}:
             parts[name].append(_rounding(statistics))
-    return {name: norm(jnp.stack(own)) for name, own in parts.items()}
+    return {name: norm(xp.stack(own, axis=-1)) for name, own in parts.items()}
 
 
 def paired_error(statistics: Statistics, difference: Term) -> Array:
@@ -48,8 +50,8 @@ def _add_those_of_folds(
     if (train_error := statistics.estimates.train_error) is not None:
         # A row that is held out also trains the fits that score the others. That multiplies the
         # variance by about total / training error, and the training error is a sum on those rows.
-        ratio, (error,) = jnp.where(total > 0, train_error.value / total, 1), parts["total"]
-        parts["total"] = [error * jnp.sqrt(jnp.clip(1 / ratio, 1, _MOST_DEPENDENCE))]
+        ratio, (error,) = xp.where(total > 0, train_error.value / total, 1), parts["total"]
+        parts["total"] = [error * xp.sqrt(xp.clip(1 / ratio, 1, _MOST_DEPENDENCE))]
         parts["train_error"].append(ratio * parts["total"][0])
 
 
@@ -60,14 +62,14 @@ def _add_those_of_one_sample(
     sample = statistics.sample
     assert sample is not None
     # A variance is skewed, so two errors reach as far as two on the log scale do, upward.
-    scatter = jnp.expm1(2 * jnp.minimum(sample.relative_error, 1)) / 2
+    scatter = xp.expm1(2 * xp.minimum(sample.relative_error, 1)) / 2
     # The more a fit rests on single rows, the less a resample is like a fresh sample.
-    share = jnp.where(means["variance"] < means["total"], means["variance"] / means["total"], 1)
-    relative = jnp.hypot(scatter, _BIAS * share)
+    share = xp.where(means["variance"] < means["total"], means["variance"] / means["total"], 1)
+    relative = xp.hypot(scatter, _BIAS * share)
     for name in parts.keys() & set(VARIANCES):
         parts[name].append(relative * means[name])
     # The one fit's error is only on average the variance, and strays as a replicate's does.
-    luck = jnp.sqrt(statistics.survivors) * norm(statistics.replicates_total().errors)
+    luck = xp.sqrt(statistics.survivors) * norm(statistics.replicates_total().errors)
     parts["bias2_plus_noise"] += [relative * means["variance"], luck]
     if (train_error := statistics.estimates.train_error) is not None:
         # Resamples repeat rows, and so are fitted more closely than fresh data would be.
@@ -77,7 +79,7 @@ def _add_those_of_one_sample(
 def overstates_variance(statistics: Statistics, terms: dict[str, Term]) -> Array:
     """Whether resamples, which hold two thirds of the rows, are too unlike the data."""
     if statistics.sample is None:
-        return jnp.array(False)
+        return xp.zeros_like(statistics.survivors, bool)
     rest, scoring = terms["bias2_plus_noise"], statistics.scoring
     is_impossible = scoring.mean(rest) < -2 * scoring.standard_error(rest)
     # An exact fit's variance is rounding, and so is its total.
@@ -89,14 +91,20 @@ def unless_rounded_away(statistics: Statistics, data: Data) -> Statistics:
     """With every replicate ILL_CONDITIONED, if the real `data` is too far from 0 for its noise."""
     assert statistics.estimates.train_error is not None
     is_lost = is_rounded_away(statistics.scoring.loss, data, statistics.estimates.train_error.value)
-    lost, outcomes = is_lost * statistics.survivors, statistics.estimates.outcomes
-    outcomes = outcomes.at[Status.OK].add(-lost).at[Status.ILL_CONDITIONED].add(lost)
+    outcomes = _as_ill_conditioned(statistics.estimates.outcomes, is_lost)
     return evolve(statistics, estimates=evolve(statistics.estimates, outcomes=outcomes))
+
+
+@numpy_if_small
+def _as_ill_conditioned(outcomes: Array, is_lost: Array) -> Array:
+    each = np.eye(outcomes.shape[-1], dtype=np.int32)
+    lost = is_lost[:, None] * outcomes[:, Status.OK, None]
+    return outcomes + lost * (each[Status.ILL_CONDITIONED] - each[Status.OK])[None]
 
 
 def _rounding(statistics: Statistics) -> Array:
     """The mean deviance that rounding the predictions adds."""
     scoring, centroid = statistics.scoring, statistics.estimates.centroid
     assert centroid is not None
-    means = jnp.where(scoring.weight > 0, centroid.value, SAFE)
-    return jnp.sum(scoring.share * scoring.loss.rounding(means))
+    means = xp.where(scoring.weight > 0, centroid.value, SAFE)
+    return (scoring.share * scoring.loss.rounding(means)).sum(axis=-1)

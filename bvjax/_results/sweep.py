@@ -5,21 +5,21 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from bvjax._base import xp
 from bvjax._base.arrays import is_traced
 from bvjax._base.pytree import brief, static
 from bvjax._base.status import FitError
 from bvjax._host import extras
 from bvjax._host.tables import Table
-from bvjax._kernels.compiling import minor_jit
+from bvjax._kernels.compiling import numpy_if_small
 from bvjax._kernels.entry import entry_point
 from bvjax._results import describe
-from bvjax._results.decomposition import Decomposition, Result
+from bvjax._results.decomposition import Decomposition, Result, pick
 from bvjax._results.errors import paired_error
-from bvjax._results.terms import Statistics, Term
+from bvjax._results.terms import Statistics
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,7 +56,7 @@ class Sweep(Result):
     def best(self) -> Any:
         """The index of the least error among settings with no failure; `None` if all have one."""
         best = self._best()
-        return best if is_traced(best) else None if best < 0 else int(best)
+        return best if is_traced(best) else None if int(best) < 0 else int(best)
 
     @property
     def best_learner(self) -> Any:
@@ -95,7 +95,7 @@ class Sweep(Result):
     def __getitem__(self, index: int) -> Decomposition:
         names = [field.name for field in dataclasses.fields(Decomposition)]
         stacked = Decomposition(**{name: getattr(self, name) for name in names})
-        return _pick(stacked, index if is_traced(index) else range(len(self))[index])
+        return pick(stacked, index if is_traced(index) else range(len(self))[index])
 
     def labels(self) -> list[str]:
         """Each setting in a few words."""
@@ -128,35 +128,26 @@ class Sweep(Result):
 
     def _best(self) -> Array:
         if not self._grid.sources.any():  # then the noise is the same, and float32 need not add it
-            return self.best_within[0]
-        return _least(self._error, self.failed, 0 * self._grid.sources)[0]
+            return pick(self.best_within, 0)
+        return pick(_least(self._error, self.failed, 0 * self._grid.sources), 0)
 
 
-@minor_jit
+@numpy_if_small
 def _least(error: Array, failed: Array, sources: Array) -> Array:
     """For each entry, the first with the least error among those of its source, or −1."""
-    size, eligible = len(error), (failed == 0) & ~jnp.isnan(error)
-    least = jax.ops.segment_min(jnp.where(eligible, error, jnp.inf), sources, size)[sources]
-    places = jnp.where(eligible & (error == least), jnp.arange(size), size)
-    best = jax.ops.segment_min(places, sources, size)[sources]
-    return jnp.where(best < size, best, -1)
+    is_void = (failed > 0) | xp.isnan(error)
+    order = xp.lexsort((error, is_void, sources))
+    best = order[xp.searchsorted(sources[order], sources)]
+    return xp.where(is_void[best], -1, best)
 
 
-@jax.jit
-def _pick(stacked: Decomposition, index: Array) -> Decomposition:
-    return jax.tree.map(lambda leaf: leaf[index], stacked)
-
-
-@minor_jit
+@numpy_if_small
 def _paired(statistics: Statistics, best: Array, errors: Array) -> tuple[Array, Array]:
-    def error(one: Statistics) -> Term:
-        terms = one.terms()
-        return terms.get("explainable") or terms["total"]
-
-    def against(one: Statistics, difference: Term) -> tuple[Array, Array]:
-        # The best was chosen from rounded means, among which a tie may hide a lesser difference.
-        return jnp.maximum(one.scoring.mean(difference), 0), paired_error(one, difference)
-
-    terms = jax.vmap(error)(statistics)
-    found = jax.vmap(against)(statistics, terms - jax.tree.map(lambda leaf: leaf[best], terms))
-    return jax.tree.map(lambda own: jnp.where((best < 0) | jnp.isnan(errors), jnp.nan, own), found)
+    terms = statistics.terms()
+    error = terms.get("explainable") or terms["total"]
+    difference = error - jax.tree.map(lambda leaf: leaf[best], error)
+    # The best was chosen from rounded means, among which a tie may hide a lesser difference.
+    excess = xp.maximum(statistics.scoring.mean(difference), 0)
+    is_void = (best < 0) | xp.isnan(errors)
+    found = excess, paired_error(statistics, difference)
+    return jax.tree.map(lambda own: xp.where(is_void, np.nan, own), found)

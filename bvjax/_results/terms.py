@@ -1,20 +1,23 @@
-"""From the spread of predictions to the terms of the decomposition and their standard errors."""
+"""From the spread of predictions to the terms of the decomposition and their standard errors.
+
+Everything here allows leading axes, such as a sweep's settings.
+"""
 
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from bvjax._base.arrays import SAFE, aligned, to_device
+from bvjax._base import xp
+from bvjax._base.arrays import SAFE, to_device
 from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._base.status import Status
 from bvjax._core.data import by_unit
 from bvjax._core.moments import Estimate, Estimates
 from bvjax._families.family import Family
-from bvjax._kernels.blocks import dot, norm
+from bvjax._kernels.blocks import matvec, norm
 
 
 class Term(Pytree):
@@ -24,10 +27,13 @@ class Term(Pytree):
     errors: Float[Array, " groups"]
 
     def __add__(self, other: Term) -> Term:
-        return jax.tree.map(jnp.add, self, other)
+        return Term(self.pointwise + other.pointwise, self.errors + other.errors)
 
     def __sub__(self, other: Term) -> Term:
-        return jax.tree.map(jnp.subtract, self, other)
+        return Term(self.pointwise - other.pointwise, self.errors - other.errors)
+
+    def __mul__(self, factor: Array | float) -> Term:
+        return Term(self.pointwise * factor, self.errors * factor)
 
 
 class Scoring(Pytree):
@@ -45,24 +51,29 @@ class Scoring(Pytree):
 
     @property
     def share(self) -> Array:
-        return self.weight / self.weight.sum()
+        return self.weight / self.weight.sum(axis=-1, keepdims=True)
+
+    def repeated(self, learners: int) -> Scoring:
+        return jax.tree.map(lambda leaf: xp.broadcast_to(leaf, (learners, *leaf.shape)), self)
 
     def safe(self, values: Array) -> Array:
         """`values`, made harmless where need be at the points that have no weight."""
-        weight, values = aligned(self.weight, values)
-        return jnp.where((weight == 0) & ~self.loss.outcomes.holds_mildly(values), SAFE, values)
+        is_harmful = (self.weight == 0) & ~self.loss.outcomes.holds_mildly(values)
+        return xp.where(is_harmful, SAFE, values)
 
     def mean(self, term: Term) -> Array:
-        return jnp.sum(self.share * term.pointwise)
+        return (self.share * term.pointwise).sum(axis=-1)
 
     def standard_error(self, term: Term, least: Array | float = 0.0) -> Array:
         """The error from the replicates, at `least` that, and from any sampling of the points."""
-        error = jnp.maximum(norm(term.errors), least)
+        error = xp.maximum(norm(term.errors), least)
         if not self.is_sample:
             return error
-        deviations = by_unit(self.groups, self.share * (term.pointwise - self.mean(term)))
-        units = jnp.sum(by_unit(self.groups, self.weight) > 0)
-        return jnp.hypot(error, norm(deviations) * jnp.sqrt(units / (units - 1)))
+        deviations = self.share * (term.pointwise - self.mean(term)[..., None])
+        units = (by_unit(self.groups, self.weight) > 0).sum(axis=-1)
+        return xp.hypot(
+            error, norm(by_unit(self.groups, deviations)) * xp.sqrt(units / (units - 1))
+        )
 
 
 class Sample(Pytree):
@@ -87,25 +98,20 @@ class Statistics(Pytree):
 
     @property
     def survivors(self) -> Array:
-        return self.estimates.outcomes[Status.OK]
+        return self.estimates.outcomes[..., Status.OK]
 
     def terms(self) -> dict[str, Term]:
         """The terms that can be known, by name."""
         scoring, estimates = self.scoring, self.estimates
-        assert estimates.variance is not None
         plug_in = self._term(estimates.variance)
         # Over R replicates the centroid is itself off by variance / R, which would count as bias².
-        shortfall = (
-            scoring.ddof / jnp.maximum(self.survivors - scoring.ddof, 0) if scoring.ddof else 0
-        )
-        correction = jax.tree.map(lambda values: values * shortfall, plug_in)
+        freedom = xp.maximum(self.survivors - scoring.ddof, 0)[..., None]
+        correction = plug_in * (scoring.ddof / freedom if scoring.ddof else 0)
         terms = {"variance": plug_in + correction}
         if estimates.seed_variance is not None:
             # Likewise, the centroid over S seeds holds 1 / S of their variance.
             within = self._term(estimates.seed_variance)
-            by_seed = jax.tree.map(
-                lambda values: values * scoring.seeds / (scoring.seeds - 1), within
-            )
+            by_seed = within * (scoring.seeds / (scoring.seeds - 1))
             whole = terms["variance"] + within
             terms = {"variance": whole, "variance_seed": by_seed, "variance_data": whole - by_seed}
 
@@ -113,15 +119,14 @@ class Statistics(Pytree):
             bias2 = self._distance_to_centroid(scoring.truth) - correction
             terms |= {"bias2": bias2, "explainable": bias2 + terms["variance"]}
             if scoring.noise is not None:
-                noise = self._fixed(scoring.safe(scoring.noise))
+                noise = Term(scoring.safe(scoring.noise), xp.zeros_like(bias2.errors))
                 terms |= {"noise": noise, "bias2_plus_noise": bias2 + noise}
-        elif scoring.y is not None and self.reference is not None:
+        elif self.reference is not None:
             # Scoring the resampled fits instead would count the variance twice.
             total = self._term(self.reference)
             # Its seeds are not the replicates', so it takes the last few of their groups.
-            total = Term(
-                total.pointwise, jnp.pad(total.errors, (len(plug_in.errors) - len(total.errors), 0))
-            )
+            unused = xp.zeros_like(plug_in.errors[..., total.errors.shape[-1] :])
+            total = Term(total.pointwise, xp.concatenate([unused, total.errors], axis=-1))
             return terms | {"total": total, "bias2_plus_noise": total - terms["variance"]}
         elif scoring.y is not None:
             terms["bias2_plus_noise"] = self._distance_to_centroid(scoring.y) - correction
@@ -135,7 +140,7 @@ class Statistics(Pytree):
         if (sample := self.sample) is not None:
             # A segment's fit may rest on its own share of the training rows alone.
             share = weight.sum(axis=-1) / self.scoring.weight.sum(axis=-1)
-            sample = evolve(sample, relative_error=sample.relative_error / jnp.sqrt(share))
+            sample = evolve(sample, relative_error=sample.relative_error / share**0.5)
         return evolve(
             self, scoring=evolve(self.scoring, weight=weight), estimates=estimates, sample=sample
         )
@@ -155,22 +160,18 @@ class Statistics(Pytree):
 
     def replicates_total(self) -> Term:
         """The replicates' own mean deviance from the outcomes."""
-        assert self.estimates.variance is not None and self.scoring.y is not None
         return self._term(self.estimates.variance) + self._distance_to_centroid(self.scoring.y)
 
-    def _term(self, estimate: Estimate) -> Term:
-        return Term(estimate.value, dot(estimate.errors, self.scoring.share))
+    def _term(self, estimate: Estimate | None) -> Term:
+        assert estimate is not None
+        return Term(estimate.value, matvec(estimate.errors, self.scoring.share))
 
-    def _distance_to_centroid(self, target: Array) -> Term:
+    def _distance_to_centroid(self, target: Array | None) -> Term:
+        assert target is not None and self.estimates.centroid is not None
         target, centroid = self.scoring.safe(target), self.estimates.centroid
-        assert centroid is not None
         slope = 2 * (centroid.value - target)  # of the deviance, in the natural parameter
-        errors = dot(centroid.errors, self.scoring.share * slope)
+        errors = matvec(centroid.errors, self.scoring.share * slope)
         return Term(self.scoring.loss.unit_deviance(target, centroid.value), errors)
-
-    def _fixed(self, pointwise: Array) -> Term:
-        assert self.estimates.variance is not None
-        return Term(pointwise, jnp.zeros(len(self.estimates.variance.errors)))
 
 
 class Validation(Statistics):
@@ -179,5 +180,4 @@ class Validation(Statistics):
     held_out: Estimate | None = None
 
     def terms(self) -> dict[str, Term]:
-        assert self.held_out is not None
-        return {"total": self._term(jax.tree.map(self.scoring.safe, self.held_out))}
+        return {"total": self._term(self.held_out)}

@@ -12,6 +12,7 @@ from bvjax._base.arrays import aligned
 from bvjax._base.pytree import Pytree
 from bvjax._kernels.backend import unrolling
 from bvjax._kernels.blocks import dot, even_size
+from bvjax._kernels.linalg import diagonal
 
 # A pivot is rounding noise when it is within this many ulps of the terms that cancelled in it.
 _NOISE_ULPS = 256
@@ -41,7 +42,7 @@ def factorize(
     """Factorize a symmetric matrix, whose diagonal is uncertain by `noise`, in column order."""
     size = len(matrix)
     if noise is None:
-        noise = _NOISE_ULPS * jnp.finfo(matrix.dtype).eps * jnp.abs(jnp.diagonal(matrix))
+        noise = _NOISE_ULPS * jnp.finfo(matrix.dtype).eps * jnp.abs(diagonal(matrix))
     height = even_size(size, _ROWS_PER_PANEL)
     spare = -size % height
     columns, usable = jnp.arange(size), jnp.pad(allowed & (noise > 0), (0, spare))
@@ -81,8 +82,8 @@ def factorize(
         table = lax.fori_loop(0, len(padded) // height, eliminate_panel, padded)[:size]
 
     usable, floor = usable[:size], noise_in(table)
-    clear = usable & (jnp.diagonal(table) > floor)
-    pivots = jnp.where(clear, jnp.diagonal(table), floor)
+    clear = usable & (diagonal(table) > floor)
+    pivots = jnp.where(clear, diagonal(table), floor)
     upper = jnp.where(clear[:, None], jnp.triu(table[:, :size]), jnp.diag(floor))
 
     def scaled(rows: Array) -> Array:

@@ -17,6 +17,7 @@ from jaxtyping import Bool, Float
 
 from bvjax._base.pytree import Pytree, evolve
 from bvjax._kernels.blocks import dot
+from bvjax._kernels.linalg import diagonal
 from bvjax._solvers.columns import Columns, gram, moments_of
 from bvjax._solvers.factor import factorize
 from bvjax._solvers.trust import flatness
@@ -115,9 +116,9 @@ class Hessian(Pytree):
                 matrix + gram(directions.T, self.l2),
                 gradient + dot(of_penalty, directions),
             )
-        diagonal = jnp.concatenate([jnp.diagonal(matrix), level_weight + self.l2[size:]])
+        curvature = jnp.concatenate([diagonal(matrix), level_weight + self.l2[size:]])
         quadratic = Quadratic(
-            directions, matrix, gradient, diagonal, level_gradient + of_penalty[size:]
+            directions, matrix, gradient, curvature, level_gradient + of_penalty[size:]
         )
         return self._with_levels_following(quadratic, *coupling) if levels else quadratic
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from bvjax._kernels.blocks import dot
+from bvjax._kernels.linalg import diagonal
 from bvjax._solvers.factor import factorize
 
 _SWEEPS_PER_ROUND = 5
@@ -16,8 +17,8 @@ def sweep(matrix: Array, l1: Array, point: Array, gradient: Array, count: Array 
 
     A coordinate whose `l1` is infinite stays at 0. A second axis runs over replicates.
     """
-    diagonal = jnp.diagonal(matrix)
-    reach = jnp.where(diagonal > 0, 1 / diagonal, 0)
+    curvature = diagonal(matrix)
+    reach = jnp.where(curvature > 0, 1 / curvature, 0)
     threshold = jnp.where(jnp.isinf(l1), l1, l1 * reach)
 
     def update(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -43,7 +44,7 @@ def minimize(matrix: Array, l1: Array, start: Array, gradient: Array) -> Array:
     coordinates. Slight damping gives a flat direction a long step, which ends at the next zero.
     """
     eps = jnp.finfo(start.dtype).eps
-    damping = 16 * eps * jnp.abs(jnp.diagonal(matrix))
+    damping = 16 * eps * jnp.abs(diagonal(matrix))
     matrix += jnp.diag(damping)
     price = jnp.where(jnp.isinf(l1), 0, l1)
 

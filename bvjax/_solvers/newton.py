@@ -1,5 +1,6 @@
 """Newton's method for one GLM, with a diagnosis of each way it can fail."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -49,20 +50,7 @@ def newton(
     status = jnp.where(problem.is_valid(), _RUNNING, Status.INVALID).astype(jnp.int32)
     cold = cold_start(objective, problem.intercept)
 
-    def outcome(coef: Array) -> tuple[Solution, Array]:
-        end = lax.while_loop(
-            lambda state: state.status == _RUNNING,
-            lambda state: _iterate(objective, design.scaling, state),
-            _State.at(objective, coef, status),
-        )
-        coef = jnp.where(end.status == Status.OK, end.coef, 0)
-        null = jnp.where(end.status == Status.OK, end.null, 0)
-        if problem.method.is_careful:
-            on_rows = objective.move(jnp.zeros_like(coef).at[:size].set(null))
-            null = estimable.in_tolerances(null, on_rows)
-        diagnosed = ~end.kept, end.blamed, end.iterations, end.status
-        return Solution(coef, design.scaling, *diagnosed, null), end.matrix
-
+    outcome = functools.partial(_descend, objective, design.scaling, status)
     if guess is None:
         return outcome(cold)
 
@@ -75,6 +63,23 @@ def newton(
 
     start = jnp.array(True), guess.status == Status.OK, (guess, jnp.zeros((size, size)))
     return lax.while_loop(lambda state: state[0], attempt, start)[2]
+
+
+@jax.jit
+def _descend(
+    objective: Objective, scaling: Scaling, status: Array, coef: Array
+) -> tuple[Solution, Array]:
+    end = lax.while_loop(
+        lambda state: state.status == _RUNNING,
+        functools.partial(_iterate, objective, scaling),
+        _State.at(objective, coef, status),
+    )
+    coef, null = (jnp.where(end.status == Status.OK, own, 0) for own in (end.coef, end.null))
+    if objective.method.is_careful:
+        on_rows = objective.move(jnp.zeros_like(coef).at[: len(null)].set(null))
+        null = estimable.in_tolerances(null, on_rows)
+    diagnosed = ~end.kept, end.blamed, end.iterations, end.status
+    return Solution(coef, scaling, *diagnosed, null), end.matrix
 
 
 def cold_start(objective: Objective, intercept: bool) -> Array:

@@ -20,7 +20,7 @@ from bvjax._kernels.tangents import change_in, moving
 
 _CELLS_PER_BLOCK = 2**13
 _MOST_SLIP = 0.02  # of a fitted value, in standard deviations of y
-_VECTOR = 16  # the fewest replicates in a block; more where each block builds the same basis
+_VECTOR = 16  # the fewest replicates in a block
 
 
 class Recurrence(Pytree):
@@ -164,12 +164,11 @@ def _fit_batch(
         count = fits.coef.shape[-1]
         return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf.T, (count, *leaf.T.shape[1:])), fits)
 
-    most = max(
-        block_size(_CELLS_PER_BLOCK) // arrays[0].shape[-1], _VECTOR * (1 + 3 * shares_points)
-    )
-    fits = map_batched(fit_block, list(arrays), batched, most)
     if not shares_points:
+        most = max(block_size(_CELLS_PER_BLOCK) // arrays[0].shape[-1], _VECTOR)
+        fits = map_batched(fit_block, list(arrays), batched, most)
         return fits, flags(fits, True)
+    fits = fit_block(list(arrays))
     recurrence = jax.tree.map(lambda leaf: leaf[0], fits.recurrence)
     each = evolve(flags(fits, True), recurrence=flags(recurrence, False))
     return evolve(fits, recurrence=recurrence), each

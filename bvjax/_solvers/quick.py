@@ -13,6 +13,7 @@ from jax import Array, lax
 from bvjax._base.pytree import evolve
 from bvjax._base.status import Status
 from bvjax._kernels.blocks import dot, in_any_replicate
+from bvjax._kernels.linalg import diagonal
 from bvjax._solvers import diagnosis
 from bvjax._solvers.columns import Inputs, Scaling, Standardized, gram
 from bvjax._solvers.factor import Factor, factorize
@@ -49,7 +50,7 @@ def attempt(problem: Problem) -> tuple[Solution, Array]:
     def factor_at(eta: Array) -> Factor:
         weight = objective.weight * likelihood.observed_curvature(objective.y, eta)
         matrix = gram(narrow, weight.astype(narrow.dtype)) + jnp.diag(l2).astype(narrow.dtype)
-        return factorize(matrix, kept, _LEAST_PIVOT * jnp.abs(jnp.diagonal(matrix)))
+        return factorize(matrix, kept, _LEAST_PIVOT * jnp.abs(diagonal(matrix)))
 
     def recentred(coef: Array, eta: Array) -> tuple[Array, Array]:
         """The first step spreads η, and so moves the mean. Mending that saves a Hessian."""

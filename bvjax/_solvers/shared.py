@@ -9,20 +9,20 @@ a Newton step of their own.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from bvjax._base.arrays import finite_or_zero
 from bvjax._base.pytree import evolve
 from bvjax._core.data import Data
 from bvjax._kernels.blocks import dot, total, vmap_axes
+from bvjax._kernels.linalg import diagonal
 from bvjax._solvers import lasso
-from bvjax._solvers.batch_gradient import batch_gradient
+from bvjax._solvers.batch_gradient import batch_gradient, in_float32
 from bvjax._solvers.columns import Standardized
 from bvjax._solvers.newton import newton
 from bvjax._solvers.pooled import LEAST_CURVATURE, PooledFit, Preconditioner
@@ -80,12 +80,21 @@ def _search(
         preconditioner.factor.root,
         len(preconditioner.matrix),
     )
-    diagonal = jnp.abs(jnp.diagonal(preconditioner.matrix))
+    curvature = jnp.abs(diagonal(preconditioner.matrix))
     # How much rounding in the gradient grows in a step.
-    gain = jnp.sqrt(dot(diagonal, whitening**2).max())
+    gain = jnp.sqrt(dot(curvature, whitening**2).max())
 
-    def advance(search: _Search, dtype: DTypeLike, accuracy: float) -> _Search:
-        gradient, level_curvature = batch_gradient(problem, search.coef, dtype)
+    narrowed = in_float32(problem)
+
+    def advance(search: _Search, is_single: Array | bool) -> _Search:
+        single, double = (
+            functools.partial(batch_gradient, own, search.coef) for own in (narrowed, problem)
+        )
+        gradient, level_curvature = (
+            single() if is_single is True else lax.cond(is_single, single, double)
+        )
+        accuracy = jnp.where(is_single, 2e-6, 1e-8)
+        eps = jnp.where(is_single, *(float(jnp.finfo(own).eps) for own in ("float32", "float64")))
         smoothly = functools.partial(
             _quasi_newton_step, search, gradient, preconditioner.directions
         )
@@ -103,8 +112,8 @@ def _search(
         # Sizes are root mean squares of η, weighted by the pooled curvature.
         slopes = search.coef[:size]
         unit = _norm(dot(root.T, slopes)[1:]) + problem.likelihood.is_unitless * root[0, 0]
-        rounding = gain * unit + 8 * jnp.sqrt(dot(diagonal, slopes**2))
-        error = distance / (accuracy * unit + jnp.finfo(dtype).eps * rounding + 1e-30)
+        rounding = gain * unit + 8 * jnp.sqrt(dot(curvature, slopes**2))
+        error = distance / (accuracy * unit + eps * rounding + 1e-30)
         sound = jnp.isfinite(error) & ~jnp.isnan(search.error)
         return moved._replace(
             coef=jnp.where(sound, moved.coef, search.coef),
@@ -113,10 +122,13 @@ def _search(
             passes=search.passes + 1,
         )
 
-    def converge(search: _Search, dtype: DTypeLike, accuracy: float, most: Any) -> _Search:
+    def converge(search: _Search, is_single: Array | bool) -> _Search:
+        most = search.passes // 2 + _MAX_PASSES
+        if start.dtype != jnp.float32:  # on nearly collinear columns, float32 would not get close
+            most = jnp.where(is_single & ~(gain < 1e4), 0, most)
         return lax.while_loop(
             lambda search: (search.error > 1).any() & (search.passes < most),
-            lambda search: advance(search, dtype, accuracy),
+            lambda search: advance(search, is_single),
             search._replace(step=zeros, error=jnp.where(eligible, jnp.inf, jnp.nan)),
         )
 
@@ -124,11 +136,10 @@ def _search(
     identity = jnp.eye(size)[:, :, None] + zeros[None]
     search = _Search(start[:, None] + zeros[:1], zeros, zeros, identity, zeros[0], jnp.int32(0))
     if start.dtype == jnp.float32:
-        return converge(search, jnp.float32, 2e-6, _MAX_PASSES)
-    # Float32 is twice as fast, and on all but nearly collinear columns it gets close. No secant
-    # may span two precisions, and what overflowed in float32 gets a second chance.
-    search = converge(search, jnp.float32, 2e-6, jnp.where(gain < 1e4, _MAX_PASSES, 0))
-    return converge(search, jnp.float64, 1e-8, search.passes // 2 + _MAX_PASSES)
+        return converge(search, True)
+    # Float32 is twice as fast, so it goes first. No secant may span two precisions, and what
+    # overflowed in float32 gets a second chance.
+    return lax.fori_loop(0, 2, lambda turn, search: converge(search, turn == 0), search)
 
 
 def _with_level_steps(

@@ -1,6 +1,6 @@
 """Cross-validation."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +8,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from bvjax._base import xp
 from bvjax._base.arrays import SAFE, as_count, is_traced, to_device
 from bvjax._base.pytree import evolve, static
 from bvjax._core.data import Data, as_data
 from bvjax._core.ties import merge_ties, weight_and_mean, weighted
 from bvjax._families.family import Family
-from bvjax._kernels.bits import draw_lots
+from bvjax._kernels.bits import draw_lots, fold_in
 from bvjax._sources.source import Resampling, Sampler, Source
 
 _MOST_LABELS = 10**9  # repeats × rows
@@ -47,10 +48,9 @@ class KFold(Source):
     def sampler(self, key: Array) -> Sampler:
         data, units = self.data.scrubbed(), self.data.units()
         with jax.ensure_compile_time_eval():
-            lots = draw_lots(jax.random.split(key, self.repeats), len(data))
-        xp: Any = jnp if is_traced((lots, units)) else np  # NumPy sorts several times faster
-        absent = xp.arange(len(data)) > units.max()
-        order = xp.argsort(xp.where(absent, np.uint32(2**32 - 1), xp.asarray(lots)), stable=True)
+            lots = draw_lots(fold_in(key, np.arange(self.repeats)), len(data))
+        absent = np.arange(len(data)) > units.max()
+        order = xp.argsort(xp.where(absent[None], np.uint32(2**32 - 1), lots), stable=True)
         fold = xp.argsort(order)[:, units] % self.folds
         return _Folds(
             data,

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._base.arrays import SAFE, is_traced
+from bvjax._base import xp
+from bvjax._base.arrays import SAFE, is_traced, without_gradient
 from bvjax._base.pytree import evolve, static
 from bvjax._core.data import Data
 from bvjax._core.resolution import rounding_shows
@@ -15,7 +15,7 @@ from bvjax._core.sizes import is_in_range, require_in_range
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family
 from bvjax._kernels.bits import fold_in
-from bvjax._kernels.compiling import minor_jit
+from bvjax._kernels.compiling import numpy_if_small
 from bvjax._sources.outcomes import Outcomes
 from bvjax._sources.snapshot import Snapshot
 from bvjax._sources.source import Sampler
@@ -65,7 +65,7 @@ class SimulatedSampler(Sampler):
     def resolved(self) -> SimulatedSampler:
         """Refuses outcomes that this precision cannot hold. If traced, they are NaN."""
         rows: Any = self.pooled or self.blank
-        size, is_lost = _resolution(self.outcomes, self.test, rows.prior_weight)
+        size, is_lost = _resolution(self.outcomes, evolve(self.test, x=None), rows.prior_weight)
         if is_traced(size):
             is_lost |= ~is_in_range(size, rows.prior_weight)
             dispersion = self.outcomes.dispersion * jnp.where(is_lost, jnp.nan, 1)
@@ -82,12 +82,12 @@ class SimulatedSampler(Sampler):
         return loss.outcomes.covers(self.outcomes.family.outcomes)
 
 
-@minor_jit
+@numpy_if_small
 def _resolution(outcomes: Outcomes, test: Data, weight: Array) -> tuple[Array, Array]:
     """The outcomes' size, and whether their rounding would show in the variance of their mean."""
-    dispersion, test, weight = jax.lax.stop_gradient((outcomes.dispersion, test, weight))
-    family, means = outcomes.family, jnp.where(test.weight > 0, test.y, SAFE)
-    noise = jnp.sqrt(dispersion) / jnp.sqrt(weight.max()) * (family == Gaussian())
-    size = jnp.maximum(jnp.abs(means * (test.weight > 0)).max(), noise)
-    rounding = jnp.sum(test.share * family.rounding(means))
+    dispersion, test, weight = without_gradient((outcomes.dispersion, test, weight))
+    family, means = outcomes.family, xp.where(test.weight > 0, test.y, SAFE)
+    noise = xp.sqrt(dispersion) / xp.sqrt(weight.max()) * (family == Gaussian())
+    size = xp.maximum(xp.abs(means * (test.weight > 0)).max(), noise)
+    rounding = xp.sum(test.share * family.rounding(means))
     return size, (dispersion > 0) & rounding_shows(rounding, dispersion, weight.sum())

@@ -13,7 +13,7 @@ from jax import Array
 
 from bvjax._base.pytree import Pytree, static
 from bvjax._core.fingerprint import fingerprint
-from bvjax._kernels.vectorize import vectorized
+from bvjax._kernels.unroll import with_unrolled_hashes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,4 +40,6 @@ class Snapshot(Pytree):
         return [output.aval.shape for output in self.program.jaxpr.outvars]
 
     def __call__(self, argument: Array) -> list[Array]:
-        return jax.core.eval_jaxpr(vectorized(self.program.jaxpr), [], *self.constants, argument)
+        return jax.core.eval_jaxpr(
+            with_unrolled_hashes(self.program.jaxpr), [], *self.constants, argument
+        )

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from bvjax._base.arrays import is_traced
 from bvjax._base.pytree import Configurable, Pytree, evolve
 from bvjax._core.data import Data
-from bvjax._core.resolution import is_far_from_zero, is_rounded_away
+from bvjax._core.resolution import is_rounded_away
 from bvjax._families.family import Family
 from bvjax._kernels.blocks import standard_size
 
@@ -100,8 +101,7 @@ class Resampling(Sampler):
     def padded(self) -> Self:
         # Ridge picks its method by the design's shape, so padding must not make a wide one tall.
         is_tall = len(self.pooled) > 2 * (math.prod(self.pooled.x.shape[1:]) + 1)
-        # With this setting off, JAX's random draws depend on the length of the array.
-        if not is_tall or not jax.threefry_partitionable.value:
+        if not is_tall:
             return self
         test, pooled = (rows.padded(standard_size(len(rows))) for rows in (self.test, self.pooled))
         return evolve(self, test=test, pooled=pooled)
@@ -109,8 +109,8 @@ class Resampling(Sampler):
     def check(self, loss: Family) -> None:
         loss.require_outcomes(self.pooled.y, "data.y", self.pooled.weight)
         super().check(loss)
-        with jax.ensure_compile_time_eval():
-            is_lost = is_far_from_zero(self.pooled) and bool(is_rounded_away(loss, self.pooled))
+        with jax.core.eval_context():
+            is_lost = not is_traced(self.pooled) and bool(is_rounded_away(loss, self.pooled))
         if is_lost:
             raise ValueError(
                 f"`data.y` varies too little around its size for {self.pooled.y.dtype} to resolve. "

@@ -6,19 +6,19 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from bvjax._base import xp
 from bvjax._base.arrays import as_count, is_traced
-from bvjax._base.pytree import signature
 from bvjax._core.functions import current
 from bvjax._families.family import Family
 from bvjax._host.messages import suggestion
+from bvjax._kernels.compiling import numpy_if_small
 from bvjax._kernels.entry import entry_point
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._results import describe
-from bvjax._results.decomposition import Decomposition, summarize
+from bvjax._results.decomposition import Decomposition, pick, summarize
 from bvjax._results.sweep import Sweep
 from bvjax._results.terms import Statistics
 from bvjax._sources.source import Source, as_source
@@ -55,7 +55,8 @@ def decompose(
         devices: such as `jax.devices()`, to share out the replicates, across hosts too.
     """
     pairs = [(as_learner(learner, "learner"), as_source(source, "source"))]
-    result = summarize(_only(_run(pairs, key, RunOptions(replicates, chunk, devices), loss, seeds)))
+    stacked = _run(pairs, key, RunOptions(replicates, chunk, devices), loss, seeds)
+    result = summarize(pick(stacked, 0))
     describe.warn_of_failures(result)
     return result
 
@@ -181,7 +182,8 @@ def _run(
 
 
 def _interleave(parts: list[Statistics], places: list[list[int]]) -> Statistics:
-    if len({signature(jax.eval_shape(_only, part)) for part in parts}) > 1:
+    shapes = (tuple(leaf.shape[1:] for leaf in jax.tree.leaves(part)) for part in parts)
+    if len(set(zip(map(jax.tree.structure, parts), shapes, strict=True))) > 1:
         raise ValueError(
             "These settings differ in their scored points or in which terms can be known. "
             "Give them one `test`, or pass loss=bv.Gaussian()."
@@ -189,11 +191,6 @@ def _interleave(parts: list[Statistics], places: list[list[int]]) -> Statistics:
     return _in_order(parts, np.argsort(np.concatenate(places)))
 
 
-@jax.jit
+@numpy_if_small
 def _in_order(parts: list[Statistics], order: Array) -> Statistics:
-    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[order], *parts)
-
-
-@jax.jit
-def _only(stacked: Statistics) -> Statistics:
-    return jax.tree.map(lambda leaf: leaf[0], stacked)
+    return jax.tree.map(lambda *leaves: xp.concatenate(leaves)[order], *parts)

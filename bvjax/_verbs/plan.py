@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array, lax
 
@@ -21,6 +20,7 @@ from bvjax._engine.run import run_chunks
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family, as_family
 from bvjax._host.messages import listing
+from bvjax._kernels.bits import fold_in
 from bvjax._kernels.compiling import bare_jit, is_transformed, minor_jit
 from bvjax._learners.lean import lean_first
 from bvjax._learners.learner import Learner, Path
@@ -39,19 +39,15 @@ class Streams(Pytree):
 
     @classmethod
     def of(cls, key: Array) -> Streams:
-        return _split(as_key(key))
+        key = as_key(key)
+        return cls(*(fold_in(key, number) for number in range(4)))
 
     def draw(self, sampler: Sampler, index: Array) -> tuple[Data, Array]:
         """A replicate's training set, and the key for fitting it."""
-        return sampler.draw(self.data_key, index), jax.random.fold_in(self.fit_key, index)
+        return sampler.draw(self.data_key, index), fold_in(self.fit_key, index)
 
     def reference_key(self, index: Array) -> Array:
-        return jax.random.fold_in(self.init_key, index)
-
-
-@minor_jit
-def _split(key: Array) -> Streams:
-    return Streams(*jax.random.split(key, 4))
+        return fold_in(self.init_key, index)
 
 
 class PathReducer(Reducer):

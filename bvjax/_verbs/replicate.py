@@ -1,6 +1,7 @@
 """`replicate`: whatever the user wants from each fit."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -77,7 +78,9 @@ class _Collector(Reducer):
         )
 
     def merge(self, states: Any) -> Any:
-        return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), states)
+        return jax.tree.map(
+            lambda leaf: leaf.reshape(math.prod(leaf.shape[:2]), *leaf.shape[2:]), states
+        )
 
     def _replicate(self, index: Array) -> Any:
         data, key = self.streams.draw(self.sampler, index)

@@ -1,18 +1,19 @@
 """What the fit to real data shows of the errors that its resamples cannot show."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from bvjax._base.arrays import SAFE, is_traced
+from bvjax._base import xp
+from bvjax._base.arrays import SAFE, is_traced, without_gradient
 from bvjax._core.data import Data, by_unit
 from bvjax._families.family import Family
 from bvjax._kernels.blocks import norm
+from bvjax._kernels.compiling import numpy_if_small
 from bvjax._learners.learner import Learner
 from bvjax._results.terms import Sample, Scoring, Term
-from bvjax._verbs.deviance import deviances
+from bvjax._verbs.deviance import deviances_of
 
 
 def has_too_many_parameters(learner: Learner, data: Data) -> Array | bool:
@@ -29,23 +30,21 @@ def _counts_too_many(learner: Learner, data: Data) -> Array:
     return 3 * learner.solve(data, None).effective_parameters(data) > data.copies.sum() + 1e-3
 
 
+@numpy_if_small
 def describe_sample(loss: Family, data: Data, fitted: Float[Array, "learners rows"]) -> Sample:
     """For each learner, from its `fitted` values. Its parameters are not counted yet."""
-    scoring = Scoring(loss, data.weight, groups=data.groups, is_sample=True)
-    is_unit = by_unit(data.groups, data.weight) > 0
-
-    def describe(mu: Array) -> Sample:
-        is_scored = (data.weight > 0) & loss.means.holds(mu)
-        y, mu = (jnp.where(is_scored, own, SAFE) for own in (data.y, mu))
-        # The variance is about a sum of these squares, and as uncertain as that sum.
-        residuals = by_unit(data.groups, data.share * (y - mu) / loss.variance_function(mu) ** 0.5)
-        length = norm(residuals)
-        shares = (residuals / jnp.where(length > 0, length, 1)) ** 2
-        scatter = norm(jnp.where(is_unit, shares - 1 / is_unit.sum(), 0))
-        # Residuals of 0, as from a fit that interpolates, say nothing: normal ones stand in.
-        relative_error = jnp.where(length > 0, scatter, jnp.sqrt(2 / is_unit.sum()))
-        deviance = Term(deviances(loss, lambda *_: mu, data), jnp.zeros(0))
-        training = scoring.mean(deviance), scoring.standard_error(deviance)
-        return Sample(relative_error, *training, jnp.array(False))
-
-    return jax.lax.stop_gradient(jax.vmap(describe)(jax.lax.stop_gradient(fitted)))
+    data, fitted = without_gradient((data, fitted))
+    scoring = Scoring(loss, data.weight, groups=data.groups, is_sample=True).repeated(len(fitted))
+    is_unit = by_unit(data.groups, data.weight)[None] > 0
+    is_scored = (scoring.weight > 0) & loss.means.holds(fitted)
+    y, mu = (xp.where(is_scored, own, SAFE) for own in (data.y[None], fitted))
+    # The variance is about a sum of these squares, and as uncertain as that sum.
+    residuals = by_unit(data.groups, scoring.share * (y - mu) / loss.variance_function(mu) ** 0.5)
+    length = norm(residuals)
+    shares = (residuals / xp.where(length > 0, length, 1)[:, None]) ** 2
+    scatter = norm(xp.where(is_unit, shares - 1 / is_unit.sum(), 0))
+    # Residuals of 0, as from a fit that interpolates, say nothing: normal ones stand in.
+    relative_error = xp.where(length > 0, scatter, xp.sqrt(2 / is_unit.sum()))
+    deviance = Term(deviances_of(loss, mu, data), mu[:, :0])
+    training = scoring.mean(deviance), scoring.standard_error(deviance)
+    return Sample(relative_error, *training, xp.zeros_like(length, bool))

@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from bvjax._base.arrays import float_type
+from bvjax._base import xp
+from bvjax._base.arrays import float_type, without_gradient
 from bvjax._base.pytree import evolve, stack, static
 from bvjax._base.status import Status
 from bvjax._core.data import Data
@@ -19,14 +21,19 @@ from bvjax._engine.run import run_chunks
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family
 from bvjax._kernels.blocks import Block, fold_blocks, map_items, total
-from bvjax._kernels.compiling import is_transformed, minor_jit
+from bvjax._kernels.compiling import is_transformed, minor_jit, numpy_if_small
 from bvjax._kernels.entry import entry_point
 from bvjax._learners.lean import lean_first
 from bvjax._learners.learner import Fits, Learner, Path
 from bvjax._results.errors import unless_rounded_away
-from bvjax._results.terms import Sample, Statistics
+from bvjax._results.terms import Scoring, Statistics
 from bvjax._sources.source import Sampler
-from bvjax._verbs.deviance import deviances, rows_per_block, scoring_of, total_deviance
+from bvjax._verbs.deviance import (
+    deviances_of,
+    rows_per_block,
+    scoring_of,
+    total_deviance,
+)
 from bvjax._verbs.plan import PathReducer, RunOptions, Streams, reference_plan, run_fits
 from bvjax._verbs.sample import describe_sample, has_too_many_parameters
 from bvjax._verbs.validate import Validator
@@ -103,16 +110,17 @@ class _Reference(PathReducer, Sum):
         (index,), data = indices, self.sampler.pooled
         assert data is not None
         fits = self.path.fit(data, self.streams.reference_key(index), self.warm_start)
-        return _reference_sums(self.loss, fits, self.sampler.test, index)
+        test = self.sampler.test
+        return _reference_sums(self.loss, _predict(fits, test), fits.status, test, index)
 
 
+@numpy_if_small
 def _reference_sums(
-    loss: Family, fits: Fits, test: Data, index: Array | int
+    loss: Family, means: Array, status: Array, test: Data, index: Array
 ) -> tuple[Array, Array]:
-    deviance = deviances(loss, lambda *_: _predict(fits, test), test)
-    deviance *= jnp.where(fits.status == Status.OK, 1, jnp.nan)[:, None]
-    count = (jnp.arange(_REFERENCE_GROUPS) == index % _REFERENCE_GROUPS).astype(deviance.dtype)
-    return deviance[:, None] * count[None, :, None], count
+    deviance = deviances_of(loss, means, test) * xp.where(status == Status.OK, 1, np.nan)[:, None]
+    is_member = np.arange(_REFERENCE_GROUPS)[:, None, None] == index % _REFERENCE_GROUPS
+    return deviance[None] * is_member, is_member.astype(deviance.dtype)
 
 
 @entry_point
@@ -154,59 +162,56 @@ def _gather(
         "Sweep fewer settings at a time, or score fewer points.",
     )
     plan = options.plan(path.learner, sampler, streams, loss, path.size * points * seeds)
-    reference, sample, warm_start = None, None, None
-    if sampler.pooled is not None:
-        work = path, sampler, loss, streams.init_key
-        _, reference, sample, warm_start = lean_first(
-            _init_warm_start, work, lambda found: found[0]
-        )
-    parts = path, jax.lax.stop_gradient(warm_start), sampler, streams, loss
+    pooled = None if sampler.pooled is None else _PooledFits.of(path, sampler, streams.init_key)
+    parts = path, pooled and without_gradient(pooled.warm_start), sampler, streams, loss
     if sampler.partitions is not None:
         return Validator(*parts).statistics(plan)
-    refits = reference_plan(path.learner, plan)
-    if reference is not None and refits.replicates > 1:
-        reference = run_chunks(_Reference(*parts), refits)
-    if sample is not None and sampler.pooled is not None:
-        flags = [has_too_many_parameters(learner, sampler.pooled) for learner in learners]
-        sample = evolve(sample, has_too_many_parameters=stack(flags))
     moments = run_fits(_Scorer(*parts, seeds), plan, lambda moments: moments.outcomes)
-    return _statistics(sampler, loss, seeds, moments, reference, sample)
+    statistics = _statistics(evolve(scoring_of(sampler, loss), seeds=seeds), moments)
+    if not sampler.can_score_training(loss):
+        statistics = evolve(statistics, estimates=evolve(statistics.estimates, train_error=None))
+    if pooled is None or pooled.means is None or (data := sampler.pooled) is None:
+        return statistics
+
+    if (refits := reference_plan(path.learner, plan)).replicates > 1:
+        sums = run_chunks(_Reference(*parts), refits)
+    else:
+        sums = _reference_sums(loss, pooled.means[0], pooled.status, sampler.test, 0)
+    sample = describe_sample(loss, evolve(data, x=None), pooled.means[1])
+    flags = stack([has_too_many_parameters(learner, data) for learner in learners])
+    sample = evolve(sample, has_too_many_parameters=flags)
+    statistics = evolve(statistics, reference=_mean_of_groups(*sums), sample=sample)
+    return unless_rounded_away(statistics, data)
+
+
+class _PooledFits(NamedTuple):
+    status: Array | None  # if anything is taken from the fits
+    means: tuple[Array, Array] | None  # on real data, at the scored points and at its own rows
+    warm_start: Any
+
+    @classmethod
+    def of(cls, path: Path, sampler: Sampler, key: Array) -> _PooledFits:
+        return lean_first(_fit_pooled, (path, sampler, key), lambda found: found.status)
 
 
 @minor_jit
-def _init_warm_start(work: tuple[Path, Sampler, Family, Array]) -> tuple[Any, Any, Any, Any]:
-    """The pooled fits' status if it matters; their sums and `Sample` on real data; a warm start."""
-    path, sampler, loss, key = work
-    data = sampler.pooled
-    assert data is not None
-    fits, warm_start = path.init_warm_start(data, key)
+def _fit_pooled(work: tuple[Path, Sampler, Array]) -> _PooledFits:
+    path, sampler, key = work
+    assert sampler.pooled is not None
+    fits, warm_start = path.init_warm_start(sampler.pooled, key)
     if not sampler.has_reference:
-        return None if warm_start is None else fits.status, None, None, warm_start
-    sample = describe_sample(loss, data, _predict(fits, data))
-    return fits.status, _reference_sums(loss, fits, sampler.test, 0), sample, warm_start
+        return _PooledFits(None if warm_start is None else fits.status, None, warm_start)
+    means = _predict(fits, sampler.test), without_gradient(_predict(fits, sampler.pooled))
+    return _PooledFits(fits.status, means, warm_start)
 
 
-@functools.partial(minor_jit, static_argnames="seeds")
-def _statistics(
-    sampler: Sampler,
-    loss: Family,
-    seeds: int,
-    moments: Moments,
-    reference: Any,
-    sample: Sample | None,
-) -> Statistics:
-    scoring, estimates = (
-        evolve(scoring_of(sampler, loss), seeds=seeds),
-        moments.estimates(loss, sampler.test.share),
-    )
-    if not sampler.can_score_training(loss):
-        estimates = evolve(estimates, train_error=None)
-    if reference is not None:
-        reference = jax.vmap(mean_of_groups, (0, None))(reference[0], reference[1][:, None])
-    statistics = jax.vmap(lambda *own: Statistics(scoring, *own))(estimates, reference, sample)
-    if sample is None or sampler.pooled is None:
-        return statistics
-    return jax.vmap(unless_rounded_away, (0, None))(statistics, sampler.pooled)
+@numpy_if_small
+def _statistics(scoring: Scoring, moments: Moments) -> Statistics:
+    estimates = moments.estimates(scoring.loss, scoring.share)
+    return Statistics(scoring.repeated(len(moments.anchor)), estimates)
+
+
+_mean_of_groups = numpy_if_small(mean_of_groups)
 
 
 def _predict(fits: Fits, rows: Data) -> Array:

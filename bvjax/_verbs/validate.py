@@ -1,20 +1,19 @@
 """Fitting a path of learners to every fold, and summing each row's held-out deviance."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from bvjax._base import xp
 from bvjax._base.pytree import Pytree, evolve
 from bvjax._base.status import Status
 from bvjax._core.moments import Estimate, Estimates, cause_of, count_causes, mean_of_groups
 from bvjax._engine.reducer import Plan, Sum
-from bvjax._families.family import Family
 from bvjax._kernels.backend import block_size
 from bvjax._kernels.blocks import Block, fold_blocks, map_items
-from bvjax._kernels.compiling import minor_jit
+from bvjax._kernels.compiling import numpy_if_small
 from bvjax._results.errors import unless_rounded_away
-from bvjax._results.terms import Statistics, Validation
+from bvjax._results.terms import Scoring, Statistics, Validation
 from bvjax._sources.source import Sampler
 from bvjax._verbs.deviance import deviances, scoring_of
 from bvjax._verbs.plan import PathReducer, run_fits
@@ -79,23 +78,22 @@ class Validator(PathReducer, Sum):
         return fits.status, jnp.where(is_held, deviance, 0), is_held, train_error
 
     def statistics(self, plan: Plan) -> Statistics:
-        return _statistics(
-            self.sampler, self.loss, run_fits(self, plan, lambda sums: sums.outcomes)
-        )
+        sums = run_fits(self, plan, lambda sums: sums.outcomes)
+        statistics = _statistics(scoring_of(self.sampler, self.loss), sums)
+        return unless_rounded_away(statistics, self.sampler.test)
 
 
-@minor_jit
-def _statistics(sampler: Sampler, loss: Family, sums: _Sums) -> Statistics:
-    scoring = scoring_of(sampler, loss)
-
-    def of_learner(sums: _Sums) -> Statistics:
-        is_scored = sums.scored.any(axis=0)
-        held_out = mean_of_groups(sums.deviance, sums.scored)
-        estimates = Estimates(None, None, training(sums), jnp.array(False), sums.outcomes)
-        own = evolve(scoring, weight=scoring.weight * is_scored)
-        return unless_rounded_away(Validation(own, estimates, held_out=held_out), sampler.test)
-
-    def training(sums: _Sums) -> Estimate:
-        return mean_of_groups(sums.train_error, sums.count)
-
-    return jax.vmap(of_learner, [_Sums(1, 1, 1, 1, 0)])(sums)  # type: ignore[arg-type]
+@numpy_if_small
+def _statistics(scoring: Scoring, sums: _Sums) -> Statistics:
+    is_scored, held_out = sums.scored.any(axis=0), mean_of_groups(sums.deviance, sums.scored)
+    held_out = Estimate(
+        xp.where(is_scored, held_out.value, 0), xp.where(is_scored[:, None], held_out.errors, 0)
+    )
+    training, scoring = (
+        mean_of_groups(sums.train_error, sums.count),
+        scoring.repeated(len(is_scored)),
+    )
+    estimates = Estimates(None, None, training, xp.zeros_like(training.value, bool), sums.outcomes)
+    return Validation(
+        evolve(scoring, weight=scoring.weight * is_scored), estimates, held_out=held_out
+    )
