@@ -88,6 +88,8 @@ def to_device(values: Any) -> Any:
 
     Unlike `jnp.asarray`, this compiles no program for each new shape.
     """
+    if is_traced(values):
+        return values
     with jax.core.eval_context():
         return jax.device_put(values)
 

@@ -14,7 +14,7 @@ from bvjax._cli.output import show, show_json
 from bvjax._core.data import Data
 from bvjax._host.messages import listing
 from bvjax._host.tables import printable
-from bvjax._kernels.bits import fold_in
+from bvjax._kernels import bits
 from bvjax._learners.glm import GLM
 from bvjax._report import sections
 from bvjax._report.page import Page
@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> Page | None:
     for name in over:
         if getattr(options, name):
             raise ValueError(f"Pass --{name} or --sweep {name}=..., not both.")
-    split_key, key = (fold_in(jax.random.key(options.seed), i) for i in range(2))
+    split_key, key = bits.split(jax.random.key(options.seed), 2)
     source, train, scored, heading = _source(options, learner, split_key)
     if not model.has_factors(train):
         if options.k is not None or "k" in over:

@@ -19,7 +19,7 @@ from bvjax._core.ties import merge_ties
 from bvjax._families.family import Family
 from bvjax._families.links import Likelihood
 from bvjax._host.tables import Table, number, plus_minus
-from bvjax._kernels.bits import fold_in
+from bvjax._kernels import bits
 from bvjax._kernels.compiling import minor_jit, numpy_if_small
 from bvjax._learners.glm import GLM
 from bvjax._learners.rating import Rating
@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> Page | None:
     learner, data = model.learner(options), loading.data(frame := loading.frame(options), options)
     if not model.has_factors(data):
         raise ValueError('The formula has no factor to tune. Mark one, as in "y ~ cred(Region)".')
-    split_key, key = (fold_in(jax.random.key(options.seed), i) for i in range(2))
+    split_key, key = bits.split(jax.random.key(options.seed), 2)
     train, test, held = loading.split(frame, data, split_key)
     found = model.tune_k(learner, train, key)
     fitted = found.learner.fit(cells := merge_ties(train)[0])

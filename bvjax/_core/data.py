@@ -23,6 +23,7 @@ from bvjax._base.arrays import (
     is_traced,
     require,
     to_device,
+    to_host,
 )
 from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._core.design import Design, Points, as_design_or_points, stored_values
@@ -168,11 +169,11 @@ class Data(Pytree):
         return to_device(jax.tree.map(lambda leaf: np.asarray(leaf)[rows], self))
 
     def padded(self, rows: int) -> Data:
-        """Concrete data, filled out to so many rows by copies of the last one at weight 0."""
+        """The data, filled out to so many rows by copies of the last one at weight 0."""
         if rows == len(self):
             return self
         longer = self.take(np.minimum(np.arange(rows), len(self) - 1))
-        weight = np.pad(np.asarray(self.prior_weight), (0, rows - len(self)))
+        weight = xp.pad(to_host(self.prior_weight), (0, rows - len(self)))
         return evolve(longer, prior_weight=to_device(weight))
 
     def counted(self, count: Array, most_rows: int | None = None) -> Data:

@@ -5,7 +5,9 @@ For any anchor a, E d(a, g) = d(a, c) + E d(c, g), where c is the centroid. So p
 prediction, which keeps the subtraction from cancelling.
 """
 
+import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from bvjax._base import xp
-from bvjax._base.arrays import REAL, SAFE, aligned, without_gradient
+from bvjax._base.arrays import SAFE, aligned, without_gradient
 from bvjax._base.pytree import Pytree, evolve, select
 from bvjax._base.status import OUT_OF_RANGE, Status
 from bvjax._families.families import Gaussian
@@ -22,7 +24,6 @@ from bvjax._families.family import Family
 from bvjax._kernels.backend import block_size
 from bvjax._kernels.blocks import (
     Block,
-    dot,
     fold_blocks,
     sum_blocks,
     sum_by_remainder,
@@ -123,17 +124,21 @@ class Moments(Pytree):
     ) -> Moments:
         """Add the `wanted` ones of a chunk of replicates, numbered from `first`."""
         status, predictions = chunk.status, chunk.predictions
-        ok = wanted[:, None] & (status == Status.OK) & _in_range(loss, share, predictions)
+        ok = wanted[:, None] & (status == Status.OK)
+        # Masks would cost as much as the sums of a squared error, and one sum usually spares them.
+        is_clean = loss == Gaussian() and ok.all() & jnp.isfinite(predictions.sum())
+        ok = _unless(is_clean, lambda: ok & _in_range(loss, share, predictions), lambda: ok)
         if not is_anchored:
             self = self._anchored(loss, share, ok, jax.lax.stop_gradient(predictions))
-        natural, deviance = self._sums(loss, share, first, ok, predictions)
+        sums = functools.partial(self._sums, loss, share, first, predictions)
+        natural, deviance = _unless(is_clean, lambda: sums(ok), lambda: sums(None))
         cause = jnp.where(wanted[:, None], cause_of(status, ok), -1)
 
         def add_scatter(sums: Array, scatter: Array) -> Array:
             return sums + self._by_group(first, jnp.where(ok[..., None], scatter, 0))
 
         # A replicate that carries the variance lies in the group that has gained the most.
-        gains = dot(jax.lax.stop_gradient(deviance - self.deviance), share)
+        gains = _weighted_sum(deviance - self.deviance, share)
         members = (gains.argmax(axis=0)[None] - first) % len(gains)
         members = jnp.minimum(members + jnp.arange(0, len(ok), len(gains))[:, None], len(ok) - 1)
         suspects = jnp.where(
@@ -192,15 +197,16 @@ class Moments(Pytree):
         return evolve(self, anchor=anchor, farthest=farthest)
 
     def _sums(
-        self, loss: Family, share: Array, first: Array, ok: Array, predictions: Array
+        self, loss: Family, share: Array, first: Array, predictions: Array, ok: Array | None
     ) -> list[Array]:
-        """`natural` and `deviance`, with the replicates that are `ok` added."""
+        """`natural` and `deviance`, with the replicates that are `ok` added, by default all."""
         most = _points_per_block(predictions)
         is_cheap = loss == Gaussian() and len(share) <= most
 
         def add_block(sums: list[Array], block: Block) -> list[Array]:
             values, anchor, weight = block.of((predictions, self.anchor[None], share))
-            values = jnp.where(ok[..., None] & _is_scored(loss, weight, values), values, anchor)
+            if ok is not None:  # a failure adds 0
+                values = jnp.where(ok[..., None] & _is_scored(loss, weight, values), values, anchor)
             parts = loss.natural_gap(values, anchor), loss.unit_deviance(anchor, values)
             grouped = (self._by_group(first, part, is_cheap=is_cheap) for part in parts)
             return list(map(block.add, sums, grouped, strict=True))
@@ -258,15 +264,11 @@ def _in_range(loss: Family, share: Array, predictions: Array) -> Array:
         share, values = aligned(*block)
         return jnp.where(loss.means.holds(values), 0, share).sum(axis=-1)
 
-    def by_point() -> Array:
-        rows = share, jax.lax.stop_gradient(predictions)
-        return sum_blocks(count_outside, rows, _points_per_block(predictions), -1) == 0
+    return sum_blocks(count_outside, (share, predictions), _points_per_block(predictions), -1) == 0
 
-    if loss.means != REAL:
-        return by_point()
-    # That would cost as much as the sums of a squared error, and one sum usually spares it.
-    every = jnp.ones(predictions.shape[:-1], bool)
-    return jax.lax.cond(jnp.isfinite(predictions.sum()), lambda: every, by_point)
+
+def _unless[T](condition: Array | bool, usual: Callable[[], T], shortcut: Callable[[], T]) -> T:
+    return usual() if condition is False else jax.lax.cond(condition, shortcut, usual)
 
 
 def _is_scored(loss: Family, share: Array, predictions: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import contextvars
 import dataclasses
 import threading
 import time
@@ -68,7 +69,9 @@ def drive(shards: list[Shards], plan: Plan, threads: int) -> list[Any]:
                 return each.run(plan, report, stop)
 
         try:
-            futures = [pool.submit(in_thread, each) for each in shards]
+            futures = [
+                pool.submit(contextvars.copy_context().run, in_thread, each) for each in shards
+            ]
             while (waited := concurrent.futures.wait(futures, _SECONDS_PER_DISPATCH)).not_done:
                 for future in waited.done:
                     future.result()  # one shard's error ends them all

@@ -60,20 +60,30 @@ def fold_in(key: Array, number: Any) -> Array:
 
     An array of numbers gives a key for each: `arange` gives those of `jax.random.split`.
     """
+    return _as_key(_folded(key, number))
+
+
+def split(key: Array, count: int) -> list[Array]:
+    """`jax.random.split` for a few keys, likewise."""
+    return list(map(_as_key, _folded(key, np.arange(count))))
+
+
+def _folded(key: Array, number: Any) -> Any:
     words = jax.random.key_data(key)
     if is_traced((words, number)):
-        words = once(jnp.stack(_threefry(words, jnp.uint32(0), jnp.uint32(number)), axis=-1))
-    else:
-        with np.errstate(over="ignore"):
-            halves = _rounds(np.asarray(words), np.uint32(0), np.uint32(number))
-        words = to_device(np.stack(halves, axis=-1))
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
+        return once(jnp.stack(_threefry(words, jnp.uint32(0), jnp.uint32(number)), axis=-1))
+    with np.errstate(over="ignore"):
+        return np.stack(_rounds(np.asarray(words), np.uint32(0), np.uint32(number)), axis=-1)
+
+
+def _as_key(words: Any) -> Array:
+    return jax.random.wrap_key_data(to_device(words), impl="threefry2x32")
 
 
 def integers(key: Array, count: int, bound: Array) -> Array:
     """`jax.random.randint` below an int32 `bound`, in a tenth of its kernels."""
     zero, bound = jnp.uint32(0), bound.astype(jnp.uint32)
-    halves = jax.random.key_data(fold_in(key, np.arange(2))).T
+    halves = _folded(key, np.arange(2)).T
     places = lax.broadcasted_iota(jnp.uint32, (2, count), 1)
     high, low = once(jnp.bitwise_xor(*_threefry(halves[..., None], zero, places)) % bound)
     return ((high * ((2**16 % bound) ** 2 % bound) + low) % bound).astype(jnp.int32)

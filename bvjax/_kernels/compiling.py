@@ -12,11 +12,12 @@ import jax
 import numpy as np
 from jax import lax
 
-from bvjax._base.arrays import is_traced, to_device, to_host
+from bvjax._base.arrays import is_traced, to_host
 from bvjax._kernels import backend
 
 # Optimizing takes most of the time to compile. On so few numbers it saves about a millisecond.
-_MOST_UNOPTIMIZED = contextvars.ContextVar("most_unoptimized", default=2**16)
+_MOST_UNOPTIMIZED = {False: 2**16, True: 2**22}  # by whether the program is for a single use
+_IS_SINGLE_USE = contextvars.ContextVar("is_single_use", default=False)
 _MOST_ON_HOST = {True: 2**24, False: 2**20}  # numbers, by whether they lie there already
 
 
@@ -31,12 +32,12 @@ def is_under_jit() -> bool:
 
 @contextlib.contextmanager
 def single_use() -> Iterator[None]:
-    """For a process that makes each call once: much larger programs then go unoptimized."""
-    token = _MOST_UNOPTIMIZED.set(2**22)
+    """For a process that makes each call once: its programs are optimized less."""
+    token = _IS_SINGLE_USE.set(True)
     try:
         yield
     finally:
-        _MOST_UNOPTIMIZED.reset(token)
+        _IS_SINGLE_USE.reset(token)
 
 
 def bare_jit(
@@ -52,16 +53,17 @@ def bare_jit(
     `is_minor` if it runs once beside many refits, and is not optimized if its arguments are small.
     """
     nested = jax.jit(function, **jit_options)
-    optimized, unoptimized = (
+    optimized, lightly, unoptimized = (
         jax.jit(function, compiler_options=_cpu_options(serial) | level, **jit_options)
-        for level in ({}, {"xla_backend_optimization_level": 0})
+        for level in ({}, *({"xla_backend_optimization_level": own} for own in (1, 0)))
     )
 
     def outermost(arguments: Any) -> Any:  # not chosen on import, which must not start a back end
         if not backend.is_cpu():
             return nested
-        is_slight = is_minor and _size(arguments) <= _MOST_UNOPTIMIZED.get()
-        return unoptimized if is_slight else optimized
+        if is_minor and _size(arguments) <= _MOST_UNOPTIMIZED[_IS_SINGLE_USE.get()]:
+            return unoptimized
+        return lightly if _IS_SINGLE_USE.get() else optimized
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
@@ -77,7 +79,10 @@ minor_jit = functools.partial(bare_jit, is_minor=True)
 
 
 def numpy_if_small[T](function: Callable[..., T]) -> Callable[..., T]:
-    """`jax.jit`, for a function written with `xp`, which NumPy runs on small arrays."""
+    """`jax.jit`, for a function written with `xp`, which NumPy runs on small arrays.
+
+    The result is then NumPy's too.
+    """
     compiled = bare_jit(function)
 
     @functools.wraps(function)
@@ -85,7 +90,7 @@ def numpy_if_small[T](function: Callable[..., T]) -> Callable[..., T]:
         if is_traced(arguments) or _size(arguments) > _MOST_ON_HOST[backend.is_cpu()]:
             return compiled(*arguments)
         with np.errstate(all="ignore"):
-            return to_device(function(*to_host(arguments)))
+            return function(*to_host(arguments))
 
     return call
 

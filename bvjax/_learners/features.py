@@ -19,7 +19,7 @@ from bvjax._solvers.columns import Inputs
 
 # So many levels of the smallest `cred` factors are quicker as dense columns than as codes.
 _MOST_LEVELS_TO_EXPAND = 64
-_LEAST_ROWS_FOR_CELLS = 20_000
+_LEAST_WORK_FOR_CELLS = 2**26  # in a Hessian, below which they save less than they take to compile
 _LEAST_ROWS_PER_CELL = 16
 
 Setting = Array | Mapping[str, Array]
@@ -101,7 +101,7 @@ class Features(Pytree):
 
     def _cells(self, x: Design) -> Cells | None:
         """The cells of the factors with the most columns, if they are few beside the rows."""
-        if self.coded or self.basis is not None or len(x) < _LEAST_ROWS_FOR_CELLS:
+        if self.coded or self.basis is not None or len(x) * self.size**2 < _LEAST_WORK_FOR_CELLS:
             return None
         picked = range(len(x.names)) if self.picked is None else self.picked
         runs = {i: run for i, run in enumerate(x.schema.runs) if run[0] in picked}

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Bool
 
 from bvjax._base import xp
 from bvjax._base.arrays import (
@@ -108,6 +109,8 @@ class GLM(Learner):
         self.family.require_outcomes(data.y, "y", data.prior_weight)
 
     def check_settings(self, x: Points) -> None:
+        if self.terms is not None:
+            Features.of(x, self.basis, self.terms, self.intercept)  # which checks them
         schema, plain = schema_of(x), jax.tree.leaves((self.penalty, self.l1))
         factors = schema.factors if schema else ()
         has_factors = any(self.terms is None or own.term in self.terms for own in factors)
@@ -184,19 +187,30 @@ class GLM(Learner):
         return features, evolve(problem, method=self._method)
 
     def path_key(self) -> Hashable:
-        return all_but_penalty(self)
+        """A model of some plain terms is that of them all, with the others held at 0."""
+        is_by_column = any(map(np.ndim, jax.tree.leaves((self.penalty, self.l1))))
+        if self.terms is None or self.basis is not None or is_by_column:
+            return all_but_penalty(self)
+        factors = tuple(sorted(term for term in self.terms if term.startswith("cred(")))
+        return all_but_penalty(evolve(self, terms=factors))
 
     def as_path(self, learners: Sequence[GLM]) -> Path:
         if len(learners) == 1:
             return super().as_path(learners)
         settings = stack([(own.penalty, own.l1, own.k) for own in learners])
-        return _Penalties(self._for_lasso([settings[1]]), len(learners), settings)
+        whole, terms = self._for_lasso([settings[1]]), None
+        if any(own.terms != self.terms for own in learners):
+            every = tuple(dict.fromkeys(term for own in learners for term in own.terms or ()))
+            whole = evolve(whole, terms=every)
+            terms = np.array([[term in (own.terms or ()) for term in every] for own in learners])
+        return _Penalties(whole, len(learners), settings, terms)
 
 
 class _Penalties(Path):
     """They share the draws and the standardized design, and then take turns."""
 
     settings: tuple[Setting, Setting, Setting | None]
+    has_term: Bool[np.ndarray, "learners terms"] | None
 
     def fit(self, data: Data, key: Array, warm_start: Any) -> Fits:
         features, problem = self.learner.pose(data)
@@ -220,7 +234,12 @@ class _Penalties(Path):
         return _fits(data.x, features, problem, solutions), (design, pooled_fits)
 
     def _penalties(self, features: Features) -> Penalty:
-        return jax.vmap(lambda settings: penalty_of(features, *settings))(self.settings)
+        penalties = jax.vmap(lambda settings: penalty_of(features, *settings))(self.settings)
+        if self.has_term is None:
+            return penalties
+        places = np.array(list(map(self.learner.terms.index, features.terms)), int)
+        left_out = jnp.pad(~self.has_term[:, places], [(0, 0), (0, features.size - len(places))])
+        return Penalty(penalties.l2, jnp.where(left_out, 0, penalties.l1), left_out)
 
 
 def _fits(x: Points, features: Features, problem: Problem, solutions: Solution) -> Fits:

@@ -72,6 +72,10 @@ class Learner(Configurable):
         """
         return self.solve(data, key), None
 
+    @property
+    def has_warm_start(self) -> bool:
+        return type(self).init_warm_start is not Learner.init_warm_start
+
     def blank_start(self, data: Data) -> Any:
         """An `earlier` for the first warm start, so that all of them compile as one."""
         return None

@@ -52,15 +52,19 @@ class LinearModel(Model):
     _solution: Solution
     _penalty: Penalty
     _likelihood: Likelihood = static()
+    _is_careful: bool = static()  # if not, it fails unless it can estimate every row
 
     @classmethod
     def of(cls, x: Points, features: Features, problem: Problem, fit: Solution) -> LinearModel:
         is_float32 = fit.coef.dtype == jnp.float32
         if isinstance(x, Design) and features.factors and problem.intercept and is_float32:
             fit = recentred(features, x, problem.data.weight, fit)
-        return cls(
-            fit.status, features, fit, problem.penalty, problem.likelihood, _layout=Layout.of(x)
-        )
+        statics = problem.likelihood, problem.method.is_careful
+        return cls(fit.status, features, fit, problem.penalty, *statics, _layout=Layout.of(x))
+
+    def trained_on(self, data: Data) -> Model:
+        """One structure for every model that users get, so that they can stack them."""
+        return evolve(super().trained_on(data), _is_careful=True)
 
     @property
     def family(self) -> Family:
@@ -131,6 +135,8 @@ class LinearModel(Model):
         eta += sum_of_effects(self._coded, inputs.codes, inputs.levels)
         eta = eta if offset is None else jnp.add(*aligned(eta, offset))
         mu = self._likelihood.link.inverse(jnp.where(self.status[..., None] == Status.OK, eta, 1))
+        if not self._is_careful:
+            return mu
         return jnp.where(self._is_undetermined(inputs.dense, mu.shape), jnp.nan, mu)
 
     def _is_undetermined(self, matrix: Array, shape: tuple[int, ...]) -> Array:

@@ -1,13 +1,16 @@
 """Regression trees."""
 
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jaxtyping import Int
 
 from bvjax._base.arrays import SAFE, as_count, finite_or_zero
-from bvjax._base.pytree import evolve, static
+from bvjax._base.pytree import evolve, signature, static
 from bvjax._base.status import Status
 from bvjax._core.data import Data
 from bvjax._core.design import Points
@@ -16,10 +19,10 @@ from bvjax._core.model import Model
 from bvjax._families.families import Gaussian, PowerFamily
 from bvjax._families.family import Family, as_family
 from bvjax._kernels import backend
-from bvjax._kernels.blocks import sum_by_level
+from bvjax._kernels.blocks import map_each, sum_by_level
 from bvjax._kernels.sorting import argsort
 from bvjax._kernels.tangents import with_absent_rows
-from bvjax._learners.learner import Learner, columns_drawn
+from bvjax._learners.learner import Fits, Learner, Path, columns_drawn
 from bvjax._solvers.tree import Grower, Splits
 
 _MOST_DEPTH = 64
@@ -85,6 +88,20 @@ class Tree(Learner):
         return self.solve(data, key, order), order
 
     def solve(self, data: Data, key: Array | None, warm_start: Any = None) -> TreeModel:
+        return self._grow(data, key, warm_start)
+
+    def path_key(self) -> Hashable:
+        return signature(evolve(self, depth=0))
+
+    def as_path(self, learners: Sequence[Tree]) -> Path:
+        if len(depths := [own.depth for own in learners]) == 1:
+            return super().as_path(learners)
+        return _Depths(evolve(self, depth=max(depths)), len(depths), np.array(depths))
+
+    def _grow(
+        self, data: Data, key: Array | None, order: Array | None, depths: Array | None = None
+    ) -> TreeModel:
+        """The tree, or a stack of its tops down to each of `depths`."""
         if len(data) > _MOST_ROWS:
             raise ValueError(f"Tree takes at most {_MOST_ROWS:,} rows. Merge or sample them.")
         layout, valid = Layout.of(data.x), data.is_valid(self.family) & data.copies.any()
@@ -95,19 +112,25 @@ class Tree(Learner):
         y -= level
         rows = lax.stop_gradient((x, y, weight, jnp.where(weight > 0, data.copies, 0)))
         grower = Grower(*rows, self.family, self.depth, self.min_leaf, tried)
-        order = _order(data) if warm_start is None else warm_start
+        order = _order(data) if order is None else order
         splits, leaf = grower.grow(order, key if tried < x.shape[1] else None)
 
         def leaf_sums(rows: tuple[Splits, Array, Array], weight: Array) -> Array:
             return _sums(rows[2], weight, rows[0].leaves(rows[1]), grower.nodes)
 
-        sums = _sums(y, jnp.where(weight > 0, weight, 0), leaf, grower.nodes)
-        size, total = with_absent_rows(leaf_sums, sums, (splits, x, y), weight)
-        means = jnp.where(size > 0, level + total / jnp.where(size > 0, size, 1), SAFE)
-        is_inside = self.family.means.holds(means).all()
-        status = jnp.where(valid, jnp.where(is_inside, Status.OK, Status.SEPARATED), Status.INVALID)
-        means = jnp.where(is_inside, means, SAFE)
-        return TreeModel(status.astype(jnp.int32), splits, means, self.family, _layout=layout)
+        def model(splits: Splits, leaf: Array) -> TreeModel:
+            sums = _sums(y, jnp.where(weight > 0, weight, 0), leaf, grower.nodes)
+            size, total = with_absent_rows(leaf_sums, sums, (splits, x, y), weight)
+            means = jnp.where(size > 0, level + total / jnp.where(size > 0, size, 1), SAFE)
+            is_inside = self.family.means.holds(means).all()
+            status = jnp.where(is_inside, Status.OK, Status.SEPARATED)
+            status = jnp.where(valid, status, Status.INVALID).astype(jnp.int32)
+            means = jnp.where(is_inside, means, SAFE)
+            return TreeModel(status, splits, means, self.family, _layout=layout)
+
+        if depths is None:
+            return model(splits, leaf)
+        return map_each(lambda depth: model(top := splits.cut_at(depth), top.leaves(x)), depths)
 
     def _without_offset(self, data: Data, valid: Array) -> tuple[Array, Array]:
         """Outcomes and weights that have the same deviance without it."""
@@ -120,6 +143,19 @@ class Tree(Learner):
         if isinstance(self.family, PowerFamily):
             return y * jnp.exp(-offset), weight * jnp.exp((2 - self.family.power) * offset)
         return y - offset, weight
+
+
+class _Depths(Path):
+    """The deepest tree holds all the others."""
+
+    depths: Int[np.ndarray, " learners"]
+
+    def fit(self, data: Data, key: Array, warm_start: Any) -> Fits:
+        models = self.learner._grow(data, key, warm_start, self.depths)
+        return Fits(models.status, lambda *rows: map_each(lambda one: one.mean(*rows), models))
+
+    def init_warm_start(self, data: Data, key: Array) -> tuple[Fits, Array]:
+        return self.fit(data, key, order := _order(data)), order
 
 
 def _sums(y: Array, weight: Array, leaf: Array, nodes: int) -> Array:

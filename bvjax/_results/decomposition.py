@@ -79,7 +79,7 @@ class Result(Tabular, Terms):
     @property
     def scoring(self) -> Scoring:
         """The `loss`, and the `weight` of each scored point."""
-        return self._statistics.scoring
+        return to_device(self._statistics.scoring)
 
     @entry_point
     def drop_failed(self) -> Self:
@@ -105,7 +105,7 @@ class Result(Tabular, Terms):
             )
 
         def segment(code: int) -> Any:
-            statistics = self._statistics.within(to_device(weight * (codes == code)))
+            statistics = self._statistics.within(weight * (codes == code))
             return evolve(self, **vars(summarize(statistics, conditional=self._conditional)))
 
         codes_of = {label: code for code, label in enumerate(distinct)}
@@ -191,5 +191,5 @@ def pick[T](stacked: T, index: Array | int) -> T:
 
 def summarize(statistics: Statistics, *, conditional: bool = False) -> Decomposition:
     """The decomposition that `statistics` supports, with any leading axes that it has."""
-    figures = _summarize(statistics, conditional)
+    figures = to_device(_summarize(statistics, conditional))
     return Decomposition(**figures, _statistics=statistics, _conditional=conditional)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from bvjax._base import xp
-from bvjax._base.arrays import is_traced
+from bvjax._base.arrays import is_traced, to_device
 from bvjax._base.pytree import brief, static
 from bvjax._base.status import FitError
 from bvjax._host import extras
@@ -69,7 +69,7 @@ class Sweep(Result):
     def best_within(self) -> Array:
         """For each setting, the best among those on the same source; −1 if all have failures."""
         error = self.total if self.explainable is None else self.explainable
-        return _least(error, self.failed, self._grid.sources)
+        return to_device(_least(error, self.failed, self._grid.sources))
 
     @property
     def vs_best(self) -> Array:
@@ -83,7 +83,7 @@ class Sweep(Result):
 
     @entry_point
     def _against_best(self) -> tuple[Array, Array]:
-        return _paired(self._statistics, self.best_within, self._error)
+        return to_device(_paired(self._statistics, self.best_within, self._error))
 
     def __len__(self) -> int:
         return len(self._grid.settings)
@@ -95,7 +95,7 @@ class Sweep(Result):
     def __getitem__(self, index: int) -> Decomposition:
         names = [field.name for field in dataclasses.fields(Decomposition)]
         stacked = Decomposition(**{name: getattr(self, name) for name in names})
-        return pick(stacked, index if is_traced(index) else range(len(self))[index])
+        return to_device(pick(stacked, index if is_traced(index) else range(len(self))[index]))
 
     def labels(self) -> list[str]:
         """Each setting in a few words."""

@@ -6,12 +6,11 @@ Everything here allows leading axes, such as a sweep's settings.
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
 from bvjax._base import xp
-from bvjax._base.arrays import SAFE, to_device
+from bvjax._base.arrays import SAFE, to_host
 from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._base.status import Status
 from bvjax._core.data import by_unit
@@ -149,7 +148,7 @@ class Statistics(Pytree):
         """Concrete statistics without the later points, which must have no weight."""
 
         def cut(part: Any) -> Any:
-            return to_device(jax.tree.map(lambda leaf: np.asarray(leaf)[..., :points], part))
+            return jax.tree.map(lambda leaf: leaf[..., :points], to_host(part))
 
         def with_cut(tree: Any, *names: str) -> Any:
             return evolve(tree, **{name: cut(getattr(tree, name)) for name in names})

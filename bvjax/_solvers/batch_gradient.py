@@ -7,7 +7,7 @@ from jax import Array
 
 from bvjax._base.pytree import evolve
 from bvjax._kernels.backend import block_size
-from bvjax._kernels.blocks import Block, dot, fold_blocks, inner, once
+from bvjax._kernels.blocks import Block, dot, fold_blocks, inner
 from bvjax._solvers.problem import Problem
 
 _CELLS_PER_BLOCK = 2**17
@@ -39,7 +39,7 @@ def batch_gradient(problem: Problem, coef: Array) -> tuple[Array, Array]:
         if not columns.levels:
             y, weight, offset = map(jnp.atleast_2d, (y, weight, offset))
             score = weighted(likelihood.score(y, dot(slopes.T, z) + offset))
-            return [sums[0] + inner(score, z), *sums[1:]]
+            return [sums[0] + inner(z, score), *sums[1:]]
         # With replicates last, a row reads and adds to its level's in whole vectors.
         (codes,) = rows.x.codes
         y, weight, offset = (jnp.atleast_2d(v).T for v in (y, weight, offset))
@@ -48,9 +48,9 @@ def batch_gradient(problem: Problem, coef: Array) -> tuple[Array, Array]:
         by_level = (
             old.at[codes].add(new, mode="drop") for old, new in zip(sums[1:], parts, strict=True)
         )
-        return [sums[0] + dot(z, parts[0]).T, *by_level]
+        return [sums[0] + dot(z, parts[0]), *by_level]
 
-    blank = [jnp.zeros_like(coef[:size].T), jnp.zeros_like(effects), jnp.zeros_like(effects)]
+    blank = [jnp.zeros_like(coef[:size]), jnp.zeros_like(effects), jnp.zeros_like(effects)]
     most = max(block_size(_CELLS_PER_BLOCK) // (size + coef.shape[1]), 1024)
     dense, by_level, curvature = fold_blocks(add_block, blank, columns.z.shape[1], most)
-    return jnp.vstack([once(dense).T, by_level]) + l2 * coef, jnp.maximum(curvature, 0) + l2[size:]
+    return jnp.vstack([dense, by_level]) + l2 * coef, jnp.maximum(curvature, 0) + l2[size:]

@@ -11,7 +11,7 @@ from jax import Array
 from bvjax._base.pytree import evolve, select
 from bvjax._base.status import Status
 from bvjax._kernels import tangents
-from bvjax._solvers.problem import Penalty, Problem, Solution
+from bvjax._solvers.problem import Problem, Solution
 
 Solver = Callable[[Problem, Any], Solution]
 # (problem, solution, aid, change) to the change in the coefficients. `change(f)` is the change
@@ -47,5 +47,5 @@ def _harmless(problem: Problem, solution: Solution) -> Problem:
     count = ok if data.count is None else ok * data.count
     weight = jnp.where(jnp.isfinite(data.prior_weight), data.prior_weight, 0)
     data = evolve(data, prior_weight=weight, count=jnp.broadcast_to(count, len(data)))
-    ridge = Penalty(jnp.ones_like(penalty.l2), jnp.zeros_like(penalty.l1))
+    ridge = evolve(penalty, l2=jnp.ones_like(penalty.l2), l1=jnp.zeros_like(penalty.l1))
     return evolve(problem, data=data, penalty=select(ok, penalty, ridge))

@@ -36,9 +36,11 @@ class _State(NamedTuple):
     @classmethod
     def at(cls, objective: Objective, coef: Array, status: Array) -> _State:
         eta, size = objective.move(coef) + objective.offset, objective.columns.width
-        kept, blank, zero = jnp.ones(size, bool), jnp.zeros((size, size)), jnp.int32(0)
+        kept, blank, zero = objective.penalty.allowed(size), jnp.zeros((size, size)), jnp.int32(0)
         value, fisher = objective.value(coef, eta), jnp.array(True)
-        return cls(coef, eta, value, fisher, kept, ~kept, blank, blank[0], zero, zero, status)
+        return cls(
+            coef, eta, value, fisher, kept, kept & False, blank, blank[0], zero, zero, status
+        )
 
 
 @jax.jit
@@ -91,7 +93,7 @@ def cold_start(objective: Objective, intercept: bool) -> Array:
     if objective.likelihood.is_least_squares:
         return zeros
     hessian = Hessian(objective.columns, objective.weight, objective.penalty.l2)
-    inverse = hessian.invert(jnp.ones(objective.columns.width, bool))
+    inverse = hessian.invert(objective.penalty.allowed(objective.columns.width))
     return hessian.solve(inverse, objective.columns.sums(objective.weight * target))
 
 

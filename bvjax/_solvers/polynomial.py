@@ -4,6 +4,7 @@ One run of their three-term recurrence gives the fit of every degree up to the l
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Bool, Float
 
-from bvjax._base.arrays import REAL
+from bvjax._base.arrays import REAL, aligned
 from bvjax._base.pytree import Pytree, evolve
 from bvjax._kernels.backend import block_size
 from bvjax._kernels.blocks import dot, flags, map_batched, once, total, weighted_mean
@@ -21,6 +22,8 @@ from bvjax._kernels.tangents import change_in, moving
 _CELLS_PER_BLOCK = 2**13
 _MOST_SLIP = 0.02  # of a fitted value, in standard deviations of y
 _VECTOR = 16  # the fewest replicates in a block
+
+_Pair = tuple[Array, Array]
 
 
 class Recurrence(Pytree):
@@ -38,36 +41,46 @@ class Recurrence(Pytree):
     def partial_sums(self, coef: Float[Array, " degree+1"], x: Array) -> list[Array]:
         """Σ coefₖ·qₖ(x) up to each degree, from 0."""
         t = (x - self.centre) / self.radius
-        before, q = jnp.zeros_like(t), jnp.ones_like(t)
-        sums = [coef[0] * q]
-        for k in range(len(self.alpha)):
-            before, q = q, self.gain[k] * ((t - self.alpha[k]) * q - self.beta[k] * before)
-            sums.append(sums[-1] + coef[k + 1] * q)
-            if k % 5 == 4 and k + 2 < len(
-                self.alpha
-            ):  # or each sum would run the recurrence from its start
-                before, q, sums[-1] = once(before), once(q), once(sums[-1])
+        pair, sums = (jnp.zeros_like(t), jnp.ones_like(t)), [jnp.full_like(t, coef[0])]
+        for k, terms in enumerate(zip(self.alpha, self.beta, self.gain, strict=True), 1):
+            pair = _next(pair, t * pair[1], *terms)
+            sums.append(sums[-1] + coef[k] * pair[1])
+            if k % 5 == 0 and k + 1 < len(self.alpha):  # or each sum would start from q₀ again
+                pair, sums[-1] = jax.tree.map(once, (pair, sums[-1]))
         return sums
 
     def steepest(self, t: Array, live: Array) -> Array:
         """The largest |dqₖ/dt| over the `live` rows of `t`, for each degree from 1."""
 
-        def advance(state: tuple[Array, ...], terms: tuple[Array, ...]) -> tuple[Any, Array]:
-            (before, q, slope_before, slope), (alpha, beta, gain) = state, (v[None] for v in terms)
-            after = gain * ((t - alpha) * q - beta * before)
-            slope_after = gain * (q + (t - alpha) * slope - beta * slope_before)
-            return (q, after, slope, slope_after), jnp.where(live, jnp.abs(slope_after), 0).max(0)
+        def values(t: Array) -> Array:
+            return self._sequence(lambda q: t * q, jnp.ones_like(t))
 
-        start = 0 * t, 1 + 0 * t, 0 * t, 0 * t
-        return lax.scan(advance, start, (self.alpha, self.beta, self.gain))[1]
+        slopes = jax.jvp(values, (t,), (jnp.ones_like(t),))[1]
+        return jnp.where(live[None], jnp.abs(slopes), 0).max(axis=1)
 
     def monomials(self, origin: float) -> Float[Array, "degree+1 degree+1"]:
         """Row k holds the coefficients of 1, x, x², … in qₖ(x − origin)."""
-        rows = [jnp.zeros(len(self.alpha) + 1), jnp.zeros(len(self.alpha) + 1).at[0].set(1)]
-        for alpha, beta, gain in zip(self.alpha, self.beta, self.gain, strict=True):
-            times_t = (jnp.roll(rows[-1], 1) - (self.centre + origin) * rows[-1]) / self.radius
-            rows.append(gain * (times_t - alpha * rows[-1] - beta * rows[-2]))
-        return jnp.stack(rows[1:])
+
+        def times_t(q: Array) -> Array:
+            return (jnp.roll(q, 1) - (self.centre + origin) * q) / self.radius
+
+        one = jnp.eye(1, len(self.alpha) + 1)
+        return jnp.concatenate([one, self._sequence(times_t, one[0])])
+
+    def _sequence(self, times_t: Callable[[Array], Array], one: Array) -> Array:
+        """q₁, q₂, …, as values or as coefficients, whichever `times_t` acts on."""
+
+        def advance(pair: _Pair, terms: tuple[Array, ...]) -> tuple[_Pair, Array]:
+            pair = _next(pair, times_t(pair[1]), *terms)
+            return pair, pair[1]
+
+        return lax.scan(advance, (0 * one, one), (self.alpha, self.beta, self.gain))[1]
+
+
+def _next(pair: _Pair, times_t: Array, *terms: Array) -> _Pair:
+    """From qₖ₋₁ and qₖ, and t·qₖ, to qₖ and qₖ₊₁."""
+    before, q, alpha, beta, gain = aligned(*pair, *terms)
+    return q, gain * (times_t - alpha * q - beta * before)
 
 
 class PolynomialFit(Pytree):
@@ -102,7 +115,7 @@ def fit_along_rows(
 
     def advance(state: tuple[Any, ...], k: Array) -> tuple[Any, Any]:
         basis, before, q, alpha, beta, residual = state
-        after = (t - alpha[None]) * q - beta[None] * before
+        after = _next((before, q), t * q, alpha, beta, jnp.ones(()))[1]
         if careful:
             overlap = jax.vmap(lambda own: total(own * (share * after)))(basis)
             after -= sum(each[None] * own for each, own in zip(overlap, basis, strict=True))
@@ -125,7 +138,7 @@ def fit_along_rows(
     basis = jnp.zeros((degree + 1, *t.shape)).at[0].set(one) if careful else None
     start = (basis, 0 * one, one, total(share * t), zero, jnp.where(live, y - level[None], 0))
     (_, before, q, _, _, residual), (alpha, beta, gain, coef) = lax.scan(
-        advance, start, jnp.arange(degree), unroll=1 if careful else 12
+        advance, start, jnp.arange(degree)
     )
     recurrence, resolved = Recurrence(centre, radius, alpha, beta, gain), gain < 1 / (300 * eps)
     unexplained = jnp.concatenate([coef**2, total(share * residual**2)[None]])

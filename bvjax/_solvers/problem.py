@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
@@ -20,11 +21,16 @@ class Penalty(Pytree):
 
     l2: Array
     l1: Array
+    left_out: Array | None = None  # the coefficients that are held at 0, whose `l1` must be 0
 
     def scaled(self, scaling: Scaling) -> Penalty:
         """In a solver's coordinates, where the free intercept comes first."""
         l2, l1 = scaling.per_unit(scaling.per_unit(self.l2)), scaling.per_unit(self.l1)
-        return Penalty(jnp.pad(l2, (1, 0)), jnp.pad(l1, (1, 0)))
+        return jax.tree.map(lambda own: jnp.pad(own, (1, 0)), Penalty(l2, l1, self.left_out))
+
+    def allowed(self, columns: int) -> Array:
+        """Which of the first coefficients may move."""
+        return jnp.ones(columns, bool) if self.left_out is None else ~self.left_out[:columns]
 
     def value(self, coef: Array) -> Array:
         return jnp.sum(self.l2 * coef**2 / 2 + self.l1 * jnp.abs(coef))

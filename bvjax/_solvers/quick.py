@@ -44,7 +44,10 @@ def attempt(problem: Problem) -> tuple[Solution, Array]:
     scaling = Scaling.of(*few, problem.intercept)
     objective = Objective.of(problem, Standardized.of(inputs, scaling))
     likelihood, z, l2 = problem.likelihood, objective.columns.z, objective.penalty.l2
-    narrow, kept = z.astype(jnp.float32), jnp.ones(len(z), bool).at[0].set(problem.intercept)
+    narrow, kept = (
+        z.astype(jnp.float32),
+        objective.penalty.allowed(len(z)).at[0].set(problem.intercept),
+    )
     tolerance = 1e-9 if z.dtype == jnp.float64 else 2e-6
 
     def factor_at(eta: Array) -> Factor:

@@ -20,11 +20,11 @@ from bvjax._solvers import ridge, trust
 from bvjax._solvers.columns import Columns, gram
 from bvjax._solvers.problem import Problem, Solution
 
-Path = tuple[Solution, Float[Array, " penalties"]]
+Solutions = tuple[Solution, Float[Array, " penalties"]]
 
 
 @jax.custom_jvp
-def solve(problem: Problem, penalties: Float[Array, " penalties"]) -> Path:
+def solve(problem: Problem, penalties: Float[Array, " penalties"]) -> Solutions:
     """The stacked solutions, which share one scaling, and their mean squared training errors."""
     rows, width = problem.x.dense.shape
     if not 0 < width < rows:
@@ -35,14 +35,14 @@ def solve(problem: Problem, penalties: Float[Array, " penalties"]) -> Path:
 
 
 @functools.partial(solve.defjvp, symbolic_zeros=True)
-def _solve_jvp(primals: Any, changes: Any) -> tuple[Path, Path]:
+def _solve_jvp(primals: Any, changes: Any) -> tuple[Solutions, Solutions]:
     """An eigendecomposition has no derivative at repeated values, so the careful method serves."""
     moving = tangents.moving(changes)
     partial, own = tangents.partial_in(_carefully, primals, list(moving))
     return jax.jvp(partial, (own,), (moving,))
 
 
-def _carefully(arguments: tuple[Problem, Array]) -> Path:
+def _carefully(arguments: tuple[Problem, Array]) -> Solutions:
     problem, penalties = arguments
 
     def solve_one(penalty: Array) -> Solution:  # the decomposition does not depend on it
@@ -59,7 +59,7 @@ def _carefully(arguments: tuple[Problem, Array]) -> Path:
     return evolve(fits, scaling=scaling), sums / jnp.where(weight.any(), weight.sum(), 1)
 
 
-def _by_gram(problem: Problem, penalties: Array) -> tuple[Path, Array]:
+def _by_gram(problem: Problem, penalties: Array) -> tuple[Solutions, Array]:
     scaling, (target, weight) = ridge.scaling_of(problem), ridge.target_of(problem)
     total = weight.sum()
     level = weighted_mean(target, weight / total) * problem.intercept

@@ -68,7 +68,7 @@ def solve_batch(
     each = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(eligible), *leaf.shape)), each)
     fits, pending = evolve(each, coef=end.coef.T), ~(end.error <= 1)
     if not problem.method.is_careful:
-        return fits.abandoned(pending)
+        return fits.abandoned(pending | pooled_fit.solution.null.any())
     return _replace_where(pending, solve_one, fits)
 
 

@@ -34,6 +34,12 @@ class Splits(Pytree):
 
         return lax.scan(descend, jnp.zeros(len(x), jnp.int32), self)[0]
 
+    def cut_at(self, depth: Array) -> Splits:
+        """Those of the tree that stops at this depth."""
+        is_split, nodes = jnp.arange(len(self.child))[:, None] < depth, self.child.shape[1]
+        child = jnp.where(is_split, self.child, jnp.arange(nodes, dtype=jnp.int32)[None])
+        return Splits(self.column, jnp.where(is_split, self.threshold, jnp.inf), child)
+
     def follow(self, x: Array, node: Array) -> tuple[Array, Array]:
         """On one level: each row's next node, and whether that is the second of two."""
         value = jnp.take_along_axis(x, _pick(self.column, node)[:, None], axis=1, mode="clip")[:, 0]

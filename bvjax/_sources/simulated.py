@@ -1,24 +1,31 @@
 """The training sets of a simulation."""
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from bvjax._base import xp
 from bvjax._base.arrays import SAFE, is_traced, without_gradient
-from bvjax._base.pytree import evolve, static
+from bvjax._base.pytree import evolve, identity, static
 from bvjax._core.data import Data
 from bvjax._core.resolution import rounding_shows
 from bvjax._core.sizes import is_in_range, require_in_range
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family
+from bvjax._kernels.backend import block_size
 from bvjax._kernels.bits import fold_in
 from bvjax._kernels.compiling import numpy_if_small
 from bvjax._sources.outcomes import Outcomes
 from bvjax._sources.snapshot import Snapshot
-from bvjax._sources.source import Sampler
+from bvjax._sources.source import Sampler, may_pad
+
+_MOST_SIZES = 32
+_MOST_CELLS_TO_PAD = 2**22
 
 
 class SimulatedSampler(Sampler):
@@ -56,6 +63,33 @@ class SimulatedSampler(Sampler):
             rows = evolve(self.blank, x=x, y=means)
         return evolve(rows, y=self.outcomes.sample(outcome_key, rows))
 
+    def alike(self, samplers: Sequence[Sampler], replicates: int) -> Sequence[Sampler]:
+        small = {
+            place: own
+            for place, own in enumerate(samplers)
+            if isinstance(own, SimulatedSampler) and own._is_small(replicates)
+        }
+        sizes = sorted({own.drawn_cells for own in small.values()})
+        designs = {identity((own.redraw, own.blank)): own for own in small.values()}
+        if not 1 < len(designs) == len(sizes) <= _MOST_SIZES:  # they differ in more than `n`
+            return samplers
+        each = tuple(
+            (own.redraw, own.blank)
+            for own in sorted(designs.values(), key=lambda own: own.drawn_cells)
+        )
+
+        def among_sizes(own: SimulatedSampler) -> Sampler:
+            fields = vars(own) | {"redraw": each[-1][0], "blank": each[-1][1]}
+            return _AnySize(**fields, designs=each, which=np.int32(sizes.index(own.drawn_cells)))
+
+        return [among_sizes(small[i]) if i in small else own for i, own in enumerate(samplers)]
+
+    def _is_small(self, replicates: int) -> bool:
+        """Whether it draws designs that take less time to fit than their program to compile."""
+        if self.redraw is None or not may_pad(self.redraw.shapes[0]):
+            return False
+        return replicates * self.drawn_cells <= block_size(_MOST_CELLS_TO_PAD)
+
     def noise(self, loss: Family) -> Array | None:
         return self.outcomes.noise(loss, self.test)
 
@@ -80,6 +114,20 @@ class SimulatedSampler(Sampler):
 
     def can_score_training(self, loss: Family) -> bool:
         return loss.outcomes.covers(self.outcomes.family.outcomes)
+
+
+class _AnySize(SimulatedSampler):
+    """One of several redrawn `designs`, filled out to the last and largest by rows of weight 0."""
+
+    designs: tuple[tuple[Snapshot | None, Data | None], ...]
+    which: np.int32
+
+    def draw(self, key: Array, index: Array) -> Data:
+        def draw_one(redraw: Snapshot | None, blank: Data | None) -> Data:
+            rows = SimulatedSampler.draw(evolve(self, redraw=redraw, blank=blank), key, index)
+            return rows.padded(len(self.blank or ()))
+
+        return lax.switch(self.which, [functools.partial(draw_one, *own) for own in self.designs])
 
 
 @numpy_if_small

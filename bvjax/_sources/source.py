@@ -1,6 +1,7 @@
 """What every source offers, and all that the verbs know of one."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
@@ -62,6 +63,10 @@ class Sampler(Pytree):
         """With rows of weight 0 added, so that samplers of nearby sizes share their programs."""
         return self
 
+    def alike(self, samplers: Sequence[Sampler], replicates: int) -> Sequence[Sampler]:
+        """`samplers`, among which is this one, padded to one size if that spares compiling."""
+        return samplers
+
     def merged(self, loss: Family) -> tuple[Sampler, float]:
         """A concrete sampler with tied rows merged, and what that takes off the total."""
         return self, 0.0
@@ -99,9 +104,7 @@ class Resampling(Sampler):
         return len(self.pooled) // 2 + 1  # counts are bytes, but are drawn from wider numbers
 
     def padded(self) -> Self:
-        # Ridge picks its method by the design's shape, so padding must not make a wide one tall.
-        is_tall = len(self.pooled) > 2 * (math.prod(self.pooled.x.shape[1:]) + 1)
-        if not is_tall:
+        if not may_pad(self.pooled.x.shape):
             return self
         test, pooled = (rows.padded(standard_size(len(rows))) for rows in (self.test, self.pooled))
         return evolve(self, test=test, pooled=pooled)
@@ -129,6 +132,11 @@ class Source(Configurable):
     def sampler(self, key: Array) -> Sampler:
         """Prepare a run. `key` draws the scored points, where they are drawn."""
         raise NotImplementedError
+
+
+def may_pad(shape: tuple[int, ...]) -> bool:
+    """Ridge picks its method by the design's shape, so padding must not make a wide one tall."""
+    return shape[0] > 2 * (math.prod(shape[1:]) + 1)
 
 
 def as_source(value: Any, name: str) -> Source:

@@ -14,7 +14,7 @@ from bvjax._base.arrays import as_count, is_traced
 from bvjax._core.functions import current
 from bvjax._families.family import Family
 from bvjax._host.messages import suggestion
-from bvjax._kernels.compiling import numpy_if_small
+from bvjax._kernels.compiling import is_transformed, numpy_if_small
 from bvjax._kernels.entry import entry_point
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._results import describe
@@ -167,6 +167,9 @@ def _run(
     fitted = current([learner for learner, _ in pairs])
     sources = {id(source): source for _, source in pairs}
     samplers = {tag: source.sampler(streams.test_key) for tag, source in sources.items()}
+    if all(own.takes_padding for own in fitted) and not is_transformed((fitted, samplers, key)):
+        first, *_ = each = list(samplers.values())
+        samplers = dict(zip(samplers, first.alike(each, options.count(first, 2)), strict=True))
     paths: dict[tuple[int, Hashable], list[int]] = {}
     for place, (learner, (_, source)) in enumerate(zip(fitted, pairs, strict=True)):
         paths.setdefault((id(source), learner.path_key()), []).append(place)

@@ -20,7 +20,7 @@ from bvjax._engine.run import run_chunks
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family, as_family
 from bvjax._host.messages import listing
-from bvjax._kernels.bits import fold_in
+from bvjax._kernels.bits import fold_in, split
 from bvjax._kernels.compiling import bare_jit, is_transformed, minor_jit
 from bvjax._learners.lean import lean_first
 from bvjax._learners.learner import Learner, Path
@@ -39,8 +39,7 @@ class Streams(Pytree):
 
     @classmethod
     def of(cls, key: Array) -> Streams:
-        key = as_key(key)
-        return cls(*(fold_in(key, number) for number in range(4)))
+        return cls(*split(as_key(key), 4))
 
     def draw(self, sampler: Sampler, index: Array) -> tuple[Data, Array]:
         """A replicate's training set, and the key for fitting it."""
@@ -148,7 +147,7 @@ def init_warm_start(
     learner: Learner, sampler: Sampler, streams: Streams, earlier: Any = None
 ) -> Any:
     """A warm start for fits to the sampler's design, if it has only one."""
-    if sampler.pooled is None:
+    if sampler.pooled is None or not learner.has_warm_start:
         return None
     work = learner, sampler.pooled, streams.init_key, earlier
     return lean_first(_init_warm_start, work, lambda found: found[0])[1]

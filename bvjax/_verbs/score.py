@@ -162,15 +162,15 @@ def _gather(
         "Sweep fewer settings at a time, or score fewer points.",
     )
     plan = options.plan(path.learner, sampler, streams, loss, path.size * points * seeds)
-    pooled = None if sampler.pooled is None else _PooledFits.of(path, sampler, streams.init_key)
-    parts = path, pooled and without_gradient(pooled.warm_start), sampler, streams, loss
+    pooled = _PooledFits.of(path, sampler, streams.init_key)
+    parts = path, without_gradient(pooled.warm_start), sampler, streams, loss
     if sampler.partitions is not None:
         return Validator(*parts).statistics(plan)
     moments = run_fits(_Scorer(*parts, seeds), plan, lambda moments: moments.outcomes)
     statistics = _statistics(evolve(scoring_of(sampler, loss), seeds=seeds), moments)
     if not sampler.can_score_training(loss):
         statistics = evolve(statistics, estimates=evolve(statistics.estimates, train_error=None))
-    if pooled is None or pooled.means is None or (data := sampler.pooled) is None:
+    if pooled.means is None or (data := sampler.pooled) is None:
         return statistics
 
     if (refits := reference_plan(path.learner, plan)).replicates > 1:
@@ -191,6 +191,8 @@ class _PooledFits(NamedTuple):
 
     @classmethod
     def of(cls, path: Path, sampler: Sampler, key: Array) -> _PooledFits:
+        if sampler.pooled is None or not (sampler.has_reference or path.learner.has_warm_start):
+            return cls(None, None, None)
         return lean_first(_fit_pooled, (path, sampler, key), lambda found: found.status)
 
 
