@@ -8,6 +8,7 @@ import jax
 import pytest
 
 from bvjax._kernels import entry
+from bvjax._learners import features
 
 # Most of a test's time is compilation, and this saves a third. Set XLA_FLAGS for optimized code.
 _QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
@@ -50,6 +51,12 @@ def precision(request):
     """Run in each precision; the value is a relative tolerance that suits it."""
     with jax.enable_x64(request.param == "float64"):
         yield {"float64": 1e-9, "float32": 1e-4}[request.param]
+
+
+@pytest.fixture
+def by_cell(monkeypatch):
+    """Frames of a test's size are read by the cell, as only much larger ones would be."""
+    monkeypatch.setattr(features, "_LEAST_WORK_FOR_CELLS", 2**20)
 
 
 @pytest.fixture

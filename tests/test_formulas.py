@@ -46,7 +46,7 @@ def draw_formula(rng):
 
 # BVJAX_FORMULAS=2000 draws that many.
 @pytest.mark.parametrize("seed", range(int(os.environ.get("BVJAX_FORMULAS", 12))))
-def test_drawn_formulas_fit_as_formulaics_matrix_does(seed):
+def test_drawn_formulas_fit_as_formulaics_matrix_does(seed, by_cell):
     rng = np.random.default_rng(seed)
     frame, formula = draw_frame(rng, 21_000 if seed % 12 == 0 else 400), draw_formula(rng)
     matrix = np.asarray(formulaic.model_matrix(formula, frame).rhs, float)

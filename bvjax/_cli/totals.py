@@ -62,8 +62,13 @@ def _in_order(values: np.ndarray, unit: float) -> np.ndarray:
 
 def _subtotals(values: np.ndarray, unit: float) -> list[int]:
     """Rows that each equal the sum since the last such row."""
-    found, chance = [-1], 1.0
-    while len(found) <= _MOST_SUBTOTALS and len(rest := values[found[-1] + 1 :]) > 1:
+    found, chance, ends = [-1], 1.0, np.append(0, np.cumsum(values))
+    # A sum that only grows is soon past every value, and so past any match.
+    reach = 1.02 * values.max(initial=0) if values.min(initial=0) >= 0 else np.inf
+    while len(found) <= _MOST_SUBTOTALS:
+        last = np.searchsorted(ends, ends[found[-1] + 1] + reach, "right")
+        if len(rest := values[found[-1] + 1 : last + 1]) < 2:
+            break
         sums, squares, counts = (np.cumsum(own[:-1]) for own in (rest, rest**2, rest != 0))
         near, chances = _matches(rest[1:], sums, counts, unit)
         if not len(near):

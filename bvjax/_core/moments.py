@@ -179,7 +179,7 @@ class Moments(Pytree):
         return Estimates(
             Estimate(centroid, natural.errors),
             variance,
-            mean_of_groups(self.train_error, self.count),
+            jax.tree.map(lambda sums: mean_of_groups(sums, self.count), self.train_error),
             (largest > limit) & (largest > 0),
             self.outcomes,
             jax.tree.map(mean, self.seed_variance),

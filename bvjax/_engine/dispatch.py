@@ -1,9 +1,8 @@
 """Advancing shards in short dispatches, so that a run can report and be stopped."""
 
 import concurrent.futures
-import contextlib
-import contextvars
 import dataclasses
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -12,20 +11,11 @@ from typing import Any
 import jax
 
 from bvjax._engine.reducer import Plan
+from bvjax._engine.threads import submit
 from bvjax._host import machine
 from bvjax._host.progress import progress_bar
 
 _SECONDS_PER_DISPATCH = 0.5  # how long progress and Ctrl-C may wait
-# Contexts that the caller may have set, which change results and do not reach new threads.
-_THREAD_SETTINGS = (
-    "enable_x64",
-    "threefry_partitionable",
-    "default_matmul_precision",
-    "default_device",
-    "numpy_rank_promotion",
-    "debug_nans",
-    "debug_infs",
-)
 
 
 @dataclasses.dataclass
@@ -56,21 +46,13 @@ class Shards:
 
 def drive(shards: list[Shards], plan: Plan, threads: int) -> list[Any]:
     """The final states. The main thread only waits, so it is always free to take a Ctrl-C."""
-    settings = {name: getattr(jax.config, f"jax_{name}") for name in _THREAD_SETTINGS}
     stop = threading.Event()
     pool = concurrent.futures.ThreadPoolExecutor(threads)
     total = sum(each.finished(plan, each.span) for each in shards)
     with progress_bar(total, "replicates") as report:
-
-        def in_thread(each: Shards) -> Any:
-            with contextlib.ExitStack() as stack:
-                for name, value in settings.items():
-                    stack.enter_context(getattr(jax, name)(value))
-                return each.run(plan, report, stop)
-
         try:
             futures = [
-                pool.submit(contextvars.copy_context().run, in_thread, each) for each in shards
+                submit(pool, functools.partial(each.run, plan, report, stop)) for each in shards
             ]
             while (waited := concurrent.futures.wait(futures, _SECONDS_PER_DISPATCH)).not_done:
                 for future in waited.done:

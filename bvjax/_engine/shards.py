@@ -47,6 +47,15 @@ def run(reducer: Reducer, plan: Plan) -> Any:
     return run(reducer, dataclasses.replace(plan, chunk=smaller))
 
 
+def program_of(reducer: Reducer, plan: Plan) -> jax.stages.Traced:
+    """What `run` would compile for one device. The reducer's leaves may be mere shapes."""
+    if plan.chunk == plan.replicates:
+        return _one_chunk.trace(reducer, plan.replicates, plan.chunk)
+    state = _start.trace(reducer, plan.span(count(None)) * plan.chunk).out_info
+    program = _ADVANCE[count(None) == machine.cores()]
+    return program.trace(reducer, plan.replicates, plan.chunk, state, 0, 0, 0)
+
+
 class _TooLarge(Exception):
     """The bytes that a program needs, and those that there are."""
 

@@ -21,19 +21,22 @@ def lean_first[Work, T](run: Callable[[Work], T], work: Work, failures: Callable
     `failures` picks from a result an array that is all 0 if every fit succeeded. A traced call
     cannot look at it, and so is always careful.
     """
-    if is_transformed(work):
+    if is_transformed(work) or (lean := first_tried(work)) is work:
         return run(work)
+    result = run(lean)
+    if not np.asarray(failures(result)).any():
+        return result
+    _memory(signature(work)).needs_care = True  # once compiled, that is just as fast
+    return run(work)
+
+
+def first_tried[Work](work: Work) -> Work:
+    """`work` made lean, unless it has no such form or work of its shapes has needed care."""
     (learner, *rest), structure = jax.tree.flatten(work, lambda node: hasattr(node, "lean"))
     lean = jax.tree.unflatten(structure, [learner.lean(), *rest])
-    if (kind := signature(work)) == signature(lean):
-        return run(work)
-    memory = _memory(kind)
-    if not memory.needs_care:
-        result = run(lean)
-        if not np.asarray(failures(result)).any():
-            return result
-        memory.needs_care = True  # once compiled, the careful program is just as fast
-    return run(work)
+    return (
+        work if (kind := signature(work)) == signature(lean) or _memory(kind).needs_care else lean
+    )
 
 
 class _Memory:

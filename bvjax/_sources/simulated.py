@@ -56,7 +56,9 @@ class SimulatedSampler(Sampler):
         return sum(map(math.prod, self.redraw.shapes))
 
     def draw(self, key: Array, index: Array) -> Data:
-        design_key, outcome_key = (fold_in(fold_in(key, part), index) for part in (0, 1))
+        return self._draw(*(fold_in(fold_in(key, part), index) for part in (0, 1)))
+
+    def _draw(self, design_key: Array, outcome_key: Array) -> Data:
         rows: Any = self.pooled
         if self.redraw is not None:
             x, means = self.redraw(design_key)
@@ -122,9 +124,9 @@ class _AnySize(SimulatedSampler):
     designs: tuple[tuple[Snapshot | None, Data | None], ...]
     which: np.int32
 
-    def draw(self, key: Array, index: Array) -> Data:
+    def _draw(self, *keys: Array) -> Data:
         def draw_one(redraw: Snapshot | None, blank: Data | None) -> Data:
-            rows = SimulatedSampler.draw(evolve(self, redraw=redraw, blank=blank), key, index)
+            rows = SimulatedSampler._draw(evolve(self, redraw=redraw, blank=blank), *keys)
             return rows.padded(len(self.blank or ()))
 
         return lax.switch(self.which, [functools.partial(draw_one, *own) for own in self.designs])

@@ -22,11 +22,12 @@ from bvjax._results.decomposition import Decomposition, pick, summarize
 from bvjax._results.sweep import Sweep
 from bvjax._results.terms import Statistics
 from bvjax._sources.source import Source, as_source
-from bvjax._verbs.plan import RunOptions, Streams, check_run, loss_of
-from bvjax._verbs.score import gather_statistics
+from bvjax._verbs.plan import RunOptions, Streams, loss_of
+from bvjax._verbs.study import Study, statistics_of
 
 _MOST_SETTINGS = 20_000
 _MOST_SEEDS = 10_000
+_STUDIES_AT_ONCE = 4  # between which old programs may be dropped
 
 
 @entry_point
@@ -173,14 +174,12 @@ def _run(
     paths: dict[tuple[int, Hashable], list[int]] = {}
     for place, (learner, (_, source)) in enumerate(zip(fitted, pairs, strict=True)):
         paths.setdefault((id(source), learner.path_key()), []).append(place)
-    runs = [(samplers[tag], [fitted[i] for i in places]) for (tag, _), places in paths.items()]
-    for sampler, learners in runs:
-        check_run(learners, sampler, loss)
-
-    parts = [
-        gather_statistics(learners, sampler, loss, streams, options, seeds)
-        for sampler, learners in runs
+    studies = [
+        Study.of([fitted[i] for i in places], samplers[tag], loss, streams, options, seeds)
+        for (tag, _), places in paths.items()
     ]
+    batches = itertools.batched(studies, _STUDIES_AT_ONCE, strict=False)
+    parts = [part for batch in batches for part in statistics_of(batch)]
     return parts[0] if len(parts) == 1 else _interleave(parts, list(paths.values()))
 
 

@@ -57,6 +57,7 @@ class PathReducer(Reducer):
     sampler: Sampler
     streams: Streams
     loss: Family = static()
+    seeds: int = static()  # fits to each training set
 
 
 @dataclasses.dataclass(frozen=True)

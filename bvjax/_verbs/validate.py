@@ -8,15 +8,13 @@ from bvjax._base import xp
 from bvjax._base.pytree import Pytree, evolve
 from bvjax._base.status import Status
 from bvjax._core.moments import Estimate, Estimates, cause_of, count_causes, mean_of_groups
-from bvjax._engine.reducer import Plan, Sum
+from bvjax._engine.reducer import Sum
 from bvjax._kernels.backend import block_size
 from bvjax._kernels.blocks import Block, fold_blocks, map_items
 from bvjax._kernels.compiling import numpy_if_small
-from bvjax._results.errors import unless_rounded_away
 from bvjax._results.terms import Scoring, Statistics, Validation
-from bvjax._sources.source import Sampler
 from bvjax._verbs.deviance import deviances, scoring_of
-from bvjax._verbs.plan import PathReducer, run_fits
+from bvjax._verbs.plan import PathReducer
 
 _MOST_GROUPS = 8  # of repeats, whose scatter gives the error from shuffling
 _ROWS_PER_BLOCK = 4096
@@ -33,14 +31,14 @@ class _Sums(Pytree):
 
 
 class Validator(PathReducer, Sum):
-    @staticmethod
-    def groups(sampler: Sampler) -> int:
-        assert sampler.partitions is not None
-        return min(sampler.partitions[0], _MOST_GROUPS)
+    @property
+    def groups(self) -> int:
+        assert self.sampler.partitions is not None
+        return min(self.sampler.partitions[0], _MOST_GROUPS)
 
     def summand(self, indices: Array, wanted: Array) -> _Sums:
         assert self.sampler.partitions is not None
-        groups, folds = self.groups(self.sampler), self.sampler.partitions[1]
+        groups, folds = self.groups, self.sampler.partitions[1]
         status, deviance, is_held, train_error = map_items(
             self._replicate, indices, self.path.learner.batch_size
         )
@@ -77,10 +75,8 @@ class Validator(PathReducer, Sum):
         )
         return fits.status, jnp.where(is_held, deviance, 0), is_held, train_error
 
-    def statistics(self, plan: Plan) -> Statistics:
-        sums = run_fits(self, plan, lambda sums: sums.outcomes)
-        statistics = _statistics(scoring_of(self.sampler, self.loss), sums)
-        return unless_rounded_away(statistics, self.sampler.test)
+    def statistics(self, sums: _Sums) -> Statistics:
+        return _statistics(scoring_of(self.sampler, self.loss), sums)
 
 
 @numpy_if_small
