@@ -54,7 +54,7 @@ def test_each_form_of_a_sum_equals_numpys(platform, size, monkeypatch):
     close(in_blocks, np.sum(values, axis=0))
 
 
-def test_large_fits_and_their_gradients_are_the_same(as_accelerator, key):
+def test_large_fits_and_their_gradients_are_the_same(as_accelerator, key, by_cell):
     frame = pd.DataFrame(bv.motor_portfolio(40_000)).assign(Town=np.arange(40_000) % 100)
 
     def run():
