@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
 
-from bvjax._base import xp
+from bvjax._base.namespace import xp
 from bvjax._host.messages import refuse_rows
 
 # An array of any library, a list, or a pandas or polars column.
@@ -26,7 +27,7 @@ class Interval:
     high: float = math.inf
     closed: bool = False
 
-    def holds(self, values: Any) -> Any:
+    def holds(self, values: Numbers) -> Any:
         above = values >= self.low if self.closed else values > self.low
         closed_above = self.closed and self.high < math.inf
         return above & (values <= self.high if closed_above else values < self.high)
@@ -59,7 +60,7 @@ PROPORTION = Interval(0.0, 1.0, closed=True)
 SAFE = 0.5
 
 
-def is_traced(tree: Any) -> bool:
+def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
@@ -83,7 +84,7 @@ def aligned(*arrays: Any) -> list[Array]:
     return [own if own.ndim == rank else own[(None,) * (rank - own.ndim)] for own in arrays]
 
 
-def to_device(values: Any) -> Any:
+def to_device(values: Numbers) -> Any:
     """Concrete JAX arrays, even under `jit`. They may share memory with the NumPy ones given.
 
     Unlike `jnp.asarray`, this compiles no program for each new shape.
@@ -155,7 +156,7 @@ def as_scalar(value: Numbers, name: str, allowed: Interval) -> Array:
     return setting
 
 
-def as_count(value: Any, name: str, least: int, most: float = math.inf) -> int:
+def as_count(value: object, name: str, least: int, most: float = math.inf) -> int:
     if isinstance(value, bool) or is_traced(value) or not hasattr(value, "__index__"):
         raise ValueError(f"`{name}` must be a Python integer, not {value!r}.")
     if (count := operator.index(value)) < least:
@@ -184,7 +185,13 @@ def as_key(key: Any) -> Array:
 
 
 def require(
-    values: Any, name: str, allowed: Interval, *, weight: Any = None, why: str = "", fix: str = ""
+    values: Numbers,
+    name: str,
+    allowed: Interval,
+    *,
+    weight: Numbers = None,
+    why: str = "",
+    fix: str = "",
 ) -> None:
     """Raise unless concrete `values` lie in `allowed`, in every row whose `weight` is not 0."""
     if is_traced((values, weight)):

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from bvjax._base.arrays import is_traced
 from bvjax._host.messages import suggestion
@@ -82,7 +83,7 @@ def _with_keywords(cls: type[Pytree], names: list[str]) -> Callable[..., None]:
         if name in {field.name for field in dataclasses.fields(cls)}
     ]
 
-    def init(self: Pytree, *arguments: Any, **keywords: Any) -> None:
+    def init(self: Pytree, *arguments: PyTree, **keywords: Any) -> None:
         own = {each.name: keywords.pop(each.name, each.default) for each in added}
         if missing := [name for name, value in own.items() if value is empty]:
             raise TypeError(f"{cls.__name__} needs the keyword argument `{missing[0]}`.")
@@ -144,13 +145,13 @@ def select[T](condition: jax.Array, chosen: T, otherwise: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
 
 
-def signature(tree: Any) -> tuple[Any, ...]:
+def signature(tree: PyTree) -> Hashable:
     """What trees must share to be stacked."""
     leaves, structure = jax.tree.flatten(tree)
     return (structure, *map(np.shape, leaves))
 
 
-def identity(tree: Any) -> Hashable:
+def identity(tree: PyTree) -> Hashable:
     """Equal only for trees that are sure to be equal."""
     leaves = jax.tree.leaves(tree)
     marks = (
@@ -159,7 +160,7 @@ def identity(tree: Any) -> Hashable:
     return signature(tree), *marks
 
 
-def brief(value: Any) -> str:
+def brief(value: object) -> str:
     """A value in a few characters."""
     if isinstance(value, float | np.number):
         return f"{value:g}"

@@ -2,7 +2,7 @@
 
 import argparse
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -18,12 +18,16 @@ from bvjax._kernels import bits
 from bvjax._learners.glm import GLM
 from bvjax._report import sections
 from bvjax._report.page import Page
+from bvjax._results.decomposition import Result
 from bvjax._results.describe import TERMS
 from bvjax._results.sweep import Sweep
 from bvjax._sources.bootstrap import Bootstrap
 from bvjax._sources.simulation import Simulation
 from bvjax._sources.source import Source
 from bvjax._verbs.decompose import decompose, sweep
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -104,7 +108,9 @@ def _sweep_axis(text: str) -> tuple[str, list[Any]]:
         ) from None
 
 
-def _source(options: argparse.Namespace, learner: GLM, key: Array) -> tuple[Source, Data, Any, str]:
+def _source(
+    options: argparse.Namespace, learner: GLM, key: Array
+) -> tuple[Source, Data, pd.DataFrame, str]:
     """The source, the rows behind its training sets, the scored frame, and a description."""
     data = loading.data(frame := loading.frame(options), options)
     if options.truth is None:
@@ -124,7 +130,7 @@ def _source(options: argparse.Namespace, learner: GLM, key: Array) -> tuple[Sour
     return world, data, frame, f"Simulation on {loading.rows(data)} rows from the fit of {formula}."
 
 
-def _figures(result: Any) -> dict[str, Any]:
+def _figures(result: Result) -> dict[str, Any]:
     figures = _terms(result)
     names = ["replicates", "failed", "heavy_tailed"]
     figures |= {name: getattr(result, name) for name in names}
@@ -136,6 +142,6 @@ def _figures(result: Any) -> dict[str, Any]:
     return figures
 
 
-def _terms(result: Any) -> dict[str, Any]:
+def _terms(result: Result) -> dict[str, Any]:
     values, errors = ({name: getattr(of, name) for name in TERMS} for of in (result, result.se))
     return values | {"se": errors}

@@ -2,7 +2,7 @@
 
 import argparse
 import functools
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -79,5 +79,5 @@ def _design(columns: dict[str, np.ndarray]) -> Design:
     return Design.of(np.column_stack(list(numbers.values())), codes[:, None].astype("f4"), schema)
 
 
-def _no_frames(*_: Any) -> NoReturn:
+def _no_frames(*_: object) -> NoReturn:
     raise ValueError("This design has no formula, so it cannot encode a frame.")

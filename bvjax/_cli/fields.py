@@ -4,11 +4,14 @@ import contextlib
 import enum
 import re
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING
 
 from bvjax._host import extras
 from bvjax._host.labels import folded
 from bvjax._host.messages import refuse_rows
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # How programs write a missing number. In a column of text, NA may be North America.
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", ".", "-", "?"}
@@ -32,17 +35,17 @@ class Use(enum.IntEnum):
     AMOUNT = 5  # as the response, the exposure or the weight, which a row of totals adds up
 
 
-def distinct(text: Any) -> list[str]:
+def distinct(text: pd.DataFrame) -> list[str]:
     return [value.strip() for _, own in text.items() for value in own.cat.categories.tolist()]
 
 
-def plain_decimal_mark(text: Any) -> str | None:
+def plain_decimal_mark(text: pd.DataFrame) -> str | None:
     """The mark that these columns show to be the decimal one, if only one does."""
     marks = {found[1] for found in map(_PLAIN_DECIMAL.fullmatch, distinct(text)) if found}
     return marks.pop() if len(marks) == 1 else None
 
 
-def typed(text: Any, decimal: str, use: Use) -> Any:
+def typed(text: pd.Series, decimal: str, use: Use) -> pd.Series:
     """A column as numbers if it is all numbers, unless they would lose part of a code."""
     text = text.cat.remove_unused_categories()
     values = text.cat.categories.astype(str).str.strip().str.normalize("NFC")
@@ -55,7 +58,7 @@ def typed(text: Any, decimal: str, use: Use) -> Any:
     return distinct.take(text.cat.codes).set_axis(text.index)
 
 
-def _numbers(values: Any, decimal: str) -> Any:
+def _numbers(values: pd.Index, decimal: str) -> pd.Series | None:
     """Integers, floats or booleans, if every value is one or is missing."""
     plain = values.where(~values.str.lower().isin(_MISSING))
     if decimal == ",":  # a point then parts thousands, or the file contradicts itself
@@ -70,7 +73,7 @@ def _numbers(values: Any, decimal: str) -> Any:
     return numbers.astype(float) if numbers.hasnans else numbers
 
 
-def refuse_doubtful(column: Any) -> None:
+def refuse_doubtful(column: pd.Series) -> None:
     """Refuse text that would become a factor, though half its values may be numbers or dates."""
     column = column.astype(str).where(column.notna())
     values = [own for own in column.dropna().unique() if own.lower() not in _MISSING]
@@ -86,7 +89,7 @@ def refuse_doubtful(column: Any) -> None:
         refuse_rows(bad, problem, remedy, column, column.index)
 
 
-def refuse_alike(name: str, levels: Collection[Any]) -> None:
+def refuse_alike(name: str, levels: Collection[object]) -> None:
     """Refuse levels that may be one level, written in two ways."""
     first: dict[str, str] = {}
     for level in (level for level in levels if isinstance(level, str)):

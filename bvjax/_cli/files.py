@@ -9,7 +9,7 @@ import unicodedata
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from bvjax._cli.totals import refuse_summaries
 from bvjax._cli.where import Where
 from bvjax._host import extras
 from bvjax._host.messages import listing, suggestion
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _SEPARATORS = ",;\t|"
 _TOP = 31  # the lines among which the header is sought
@@ -37,7 +40,7 @@ class File:
     sheet: str | None = None
     decimal: str | None = None
 
-    def read(self, where: str | None = None) -> Any:
+    def read(self, where: str | None = None) -> pd.DataFrame:
         """The rows for which `where` holds, indexed by their place. Unused columns stay text."""
         rows, decimal = self._open()
         if where is not None:  # before the final types: it may leave out the text among numbers
@@ -47,7 +50,7 @@ class File:
         refuse_summaries(rows := _typed(rows, decimal, self.uses), self.uses)
         return rows
 
-    def _uses_in(self, where: Where, rows: Any, decimal: str | None) -> dict[str, Use]:
+    def _uses_in(self, where: Where, rows: pd.DataFrame, decimal: str | None) -> dict[str, Use]:
         """Numbers, but for codes that are quoted or that would equal each other, as 1 and 01."""
         uses = dict.fromkeys(rows.columns, Use.NUMBER) | dict.fromkeys(where.quoted, Use.LABEL)
         for name, text in rows.filter(where.matched).items() if decimal else ():
@@ -57,7 +60,7 @@ class File:
                 uses[name] = Use.LABEL
         return uses
 
-    def _open(self) -> tuple[Any, str | None]:
+    def _open(self) -> tuple[pd.DataFrame, str | None]:
         """The file's columns, and their decimal mark if they are still text."""
         if not self.path.is_file():
             raise ValueError(f"There is no file {str(self.path)!r}. Check the path.")
@@ -77,14 +80,14 @@ class File:
         except Exception as error:  # each reader has errors of its own
             raise ValueError(f"Cannot read {name} as {kind}: {str(error).strip()}") from None
 
-    def _parquet(self) -> tuple[Any, None]:
+    def _parquet(self) -> tuple[pd.DataFrame, None]:
         extras.load("pyarrow")
         frame = extras.load("pandas").read_parquet(self.path)
         frame = frame.reset_index(drop=set(frame.index.names) <= {None, *frame.columns})
         texts = frame.filter(self.uses).select_dtypes(["object", "string", "category"])
         return frame.assign(**{name: own.mask(own == "") for name, own in texts.items()}), None
 
-    def _csv(self) -> tuple[Any, str]:
+    def _csv(self) -> tuple[pd.DataFrame, str]:
         pandas = extras.load("pandas")
         with (
             pandas.io.common.get_handle(self.path, "rb", compression="infer", is_text=False) as raw,
@@ -105,7 +108,7 @@ class File:
         _refuse_swallowed(text := _labelled(text, tops[separator], place), separator)
         return text, self._decimal_mark(text, separator)
 
-    def _sheet(self) -> tuple[Any, str]:
+    def _sheet(self) -> tuple[pd.DataFrame, str]:
         extras.load("python_calamine")
         options = {"header": None, "dtype": str, "na_filter": False, "engine": "calamine"}
         sheets = extras.load("pandas").read_excel(self.path, sheet_name=None, **options)
@@ -121,7 +124,7 @@ class File:
         text = _labelled(sheets[best[0]][place + 1 :].fillna(""), top, place)
         return text, self._decimal_mark(text, ",")
 
-    def _decimal_mark(self, text: Any, separator: str) -> str:
+    def _decimal_mark(self, text: pd.DataFrame, separator: str) -> str:
         """The other mark in a number is then an error, and never read as parting thousands."""
         numeric = [name for name, use in self.uses.items() if use >= Use.NUMBER]
         used = text.loc[:, text.columns.isin(numeric)]
@@ -159,7 +162,7 @@ def _names(row: list[str]) -> list[str]:
     return [unicodedata.normalize("NFC", str(name)).strip().lstrip("\ufeff") for name in row]
 
 
-def _labelled(text: Any, top: list[list[str]], place: int) -> Any:
+def _labelled(text: pd.DataFrame, top: list[list[str]], place: int) -> pd.DataFrame:
     """The rows below the header that are not blank, indexed by line."""
     text = text.astype(str).astype("category").set_axis(_names(top[place]), axis=1)
     text.index = extras.load("pandas").RangeIndex(place + 2, place + 2 + len(text), name="line")
@@ -167,7 +170,7 @@ def _labelled(text: Any, top: list[list[str]], place: int) -> Any:
     return text[np.any(filled, axis=0)]
 
 
-def _typed(rows: Any, decimal: str | None, uses: Mapping[str, Use]) -> Any:
+def _typed(rows: pd.DataFrame, decimal: str | None, uses: Mapping[str, Use]) -> pd.DataFrame:
     if decimal is None:
         return rows
     columns = [
@@ -177,7 +180,7 @@ def _typed(rows: Any, decimal: str | None, uses: Mapping[str, Use]) -> Any:
     return extras.load("pandas").concat(columns, axis=1).set_axis(rows.columns, axis=1)
 
 
-def _refuse_swallowed(text: Any, separator: str) -> None:
+def _refuse_swallowed(text: pd.DataFrame, separator: str) -> None:
     """A quote that is not closed on its own line takes whole rows into one field."""
     for _, column in text.items():
         broken = column.cat.categories[column.cat.categories.str.contains("\n", regex=False)]

@@ -4,7 +4,7 @@ import argparse
 import re
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jax import Array
@@ -19,10 +19,12 @@ from bvjax._host.messages import refuse_rows
 from bvjax._host.tables import printable
 
 if TYPE_CHECKING:  # it needs formulaic, which the demo does without
+    import pandas as pd
+
     from bvjax._host.programs import Program
 
 
-def frame(options: argparse.Namespace) -> Any:
+def frame(options: argparse.Namespace) -> pd.DataFrame:
     """The file's rows. How each column was read goes to standard error."""
     uses, columns = _uses(options), extras.load(".columns")
     file = files.File(options.file, uses, options.encoding, options.sheet, options.decimal)
@@ -67,14 +69,14 @@ def _uses_in(program: Program) -> Iterator[tuple[str, Use]]:
                 yield name, Use.NUMBER
 
 
-def _reading(column: Any, use: Use) -> str:
+def _reading(column: pd.Series, use: Use) -> str:
     kind = extras.load(".columns").kind_of(column)
     if use is Use.LABEL or kind == "text" or column.dtype == "category":
         return f"{column.name} (factor with {(n := column.nunique()):,} level{'s' * (n != 1)})"
     return f"{column.name} ({'date' if kind == 'dates' else 'number'})"
 
 
-def predictors(frame: Any, options: argparse.Namespace) -> dict[str, Any]:
+def predictors(frame: pd.DataFrame, options: argparse.Namespace) -> dict[str, pd.Series]:
     """The columns that the formula's terms read, with factors as categories."""
     uses = _uses(options)
     return {
@@ -83,7 +85,7 @@ def predictors(frame: Any, options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def data(frame: Any, options: argparse.Namespace, formula: str | None = None) -> Data:
+def data(frame: pd.DataFrame, options: argparse.Namespace, formula: str | None = None) -> Data:
     formula, family = formula or options.formula, family_of(options)
     data = Data.from_frame(frame, formula, **{role: getattr(options, role) for role in ROLES})
     schema = schema_of(data.x)
@@ -104,7 +106,7 @@ def data(frame: Any, options: argparse.Namespace, formula: str | None = None) ->
     return data
 
 
-def split(frame: Any, data: Data, key: Array) -> tuple[Data, Data, Any]:
+def split(frame: pd.DataFrame, data: Data, key: Array) -> tuple[Data, Data, pd.DataFrame]:
     """The training rows, the held-out fifth, and that fifth of the frame."""
     kept, held = data.split_rows(key)
     return data.take(kept), data.take(held), frame.iloc[held]

@@ -45,7 +45,7 @@ def has_factors(data: Data) -> bool:
     return isinstance(data.x, Design) and bool(data.x.schema.factors)
 
 
-def tune_k(learner: GLM, data: Data, key: Array) -> Tuning:
+def tune_k(learner: GLM, data: Data, key: Array) -> Tuning[GLM]:
     try:
         return tune(learner, KFold(data, FOLDS), "k", key=key)
     except FitError:

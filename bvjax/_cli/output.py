@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 
-def show(*paragraphs: Any) -> None:
+def show(*paragraphs: object) -> None:
     """Print. If the reader has gone, as `head` does, the run goes on to write its report."""
     try:
         print(*paragraphs, sep="\n\n", flush=True)

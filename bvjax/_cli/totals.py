@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,12 +10,17 @@ from bvjax._cli.fields import Use
 from bvjax._host import extras
 from bvjax._host.messages import refuse_rows
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _MOST_CHANCE = 2e-5  # of the sums being a coincidence
 _MOST_SUBTOTALS = 50
 _LABEL = re.compile(r"(?i)totals?\b|^\W*(average|avg|mean)s?\W*$")
 
 
-def refuse_summaries(frame: Any, uses: Mapping[str, Use], is_kept: Any = True) -> None:
+def refuse_summaries(
+    frame: pd.DataFrame, uses: Mapping[str, Use], is_kept: np.ndarray | bool = True
+) -> None:
     """Raise if a row that is kept adds up others in an amount, or averages them in every number."""
     remedy = "Remove such rows, or leave them out with --where. If it is data, move it."
     chances = np.ones(2)
@@ -94,7 +99,9 @@ def _anywhere(values: np.ndarray, unit: float) -> np.ndarray:
     return order[:0]
 
 
-def _matches(totals: Any, sums: Any, counts: Any, unit: float) -> tuple[np.ndarray, np.ndarray]:
+def _matches(
+    totals: np.ndarray, sums: np.ndarray, counts: np.ndarray, unit: float
+) -> tuple[np.ndarray, np.ndarray]:
     """Where they agree but for rounding to `unit`, and how closely, as a share of their size."""
     miss, size = np.abs(totals - sums), np.abs(sums)
     near = np.flatnonzero(miss < np.minimum(unit * np.sqrt(counts), 0.01 * size) + 1e-4 * size)

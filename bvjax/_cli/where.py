@@ -3,11 +3,14 @@
 import ast
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from bvjax._host import extras
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _DAY_FIRST = re.compile(r"\d\d?([-/. ]\w|[A-Za-z]{3}\d)")
 
@@ -27,7 +30,7 @@ class Where:
         self.quoted = [own.column for own in self._comparisons if "text" in own.kinds]
         self.matched = [own.column for own in self._comparisons if not own.is_ordered]
 
-    def holds(self, frame: Any) -> np.ndarray:
+    def holds(self, frame: pd.DataFrame) -> np.ndarray:
         self._refuse_unlike(frame)
         try:
             kept = frame.eval(self.source, engine="python", local_dict={}, global_dict={})
@@ -40,7 +43,7 @@ class Where:
             raise ValueError(f"--where {self.source!r} holds in no row. Loosen it.")
         return kept.fillna(False).to_numpy(bool)
 
-    def _refuse_unlike(self, frame: Any) -> None:
+    def _refuse_unlike(self, frame: pd.DataFrame) -> None:
         """Text never equals a number, so `Year != 2020` would keep every row of text."""
         for name, kinds, is_ordered, has_date in self._comparisons:
             if list(frame.columns).count(name) != 1:

@@ -1,14 +1,13 @@
 """Rows to train or score on."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._base import xp
 from bvjax._base.arrays import (
     NON_NEGATIVE,
     POSITIVE,
@@ -25,18 +24,19 @@ from bvjax._base.arrays import (
     to_device,
     to_host,
 )
+from bvjax._base.namespace import is_numpy, xp
 from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._core.design import Design, Points, as_design_or_points, stored_values
 from bvjax._core.sizes import marked_if_out_of_range, require_in_range
 from bvjax._families.family import Family
 from bvjax._host import extras
-from bvjax._host.labels import column_names, encode_labels
+from bvjax._host.labels import Frame, Labels, column_names, encode_labels
 from bvjax._kernels.bits import draw_lots
 from bvjax._kernels.blocks import dot, sum_short_blocks
 from bvjax._kernels.entry import entry_point
 
 
-class Data(Pytree):
+class Data[X = Points](Pytree):
     """Predictors and outcomes.
 
     Args:
@@ -50,14 +50,14 @@ class Data(Pytree):
     was drawn, and its `weight` is `prior_weight * count`.
     """
 
-    x: Points
+    x: X
     y: Array
     prior_weight: Array
     offset: Array | None
     groups: Array | None
     count: Array | None
     most_rows: int | None = static()  # room for the rows that `count` draws
-    column_names: tuple[Any, ...] | None = static()  # of an `x` that was a frame
+    column_names: tuple[Hashable, ...] | None = static()  # of an `x` that was a frame
     offset_name: str | None = static()
 
     @entry_point
@@ -67,7 +67,7 @@ class Data(Pytree):
         y: Numbers,
         weight: Numbers = None,
         offset: Numbers = None,
-        groups: Any = None,
+        groups: Labels = None,
     ) -> None:
         self._set(column_names=column_names(x), offset_name=None)
         x, y = as_design_or_points(x, "x"), as_resolved(y, "y")
@@ -91,14 +91,14 @@ class Data(Pytree):
     @entry_point
     def from_frame(
         cls,
-        frame: Any,
+        frame: Frame,
         formula: str,
         *,
         weight: str | None = None,
         exposure: str | None = None,
         offset: str | None = None,
         groups: str | None = None,
-    ) -> Data:
+    ) -> Self:
         """Build data from a pandas, polars or Arrow table, a formulaic formula and column names.
 
         With `exposure`, the response is a total: it becomes `y / exposure`, of weight `exposure`.
@@ -134,12 +134,12 @@ class Data(Pytree):
         return len(self.y)
 
     @entry_point
-    def split(self, key: Array, test: float = 0.2) -> tuple[Data, Data]:
+    def split(self, key: Array, test: float = 0.2) -> tuple[Self, Self]:
         """Hold out a random share of the rows, or of the groups, giving `(train, test)`."""
         kept, held = self.split_rows(key, test)
         return self.take(kept), self.take(held)
 
-    def split_rows(self, key: Array, test: float = 0.2) -> tuple[Any, Any]:
+    def split_rows(self, key: Array, test: float = 0.2) -> tuple[Numbers, Numbers]:
         """The positions of the rows on each side of `split`."""
         if is_traced(self.groups) or (self.groups is not None and is_traced(key)):
             raise ValueError("The sizes of a split by groups depend on `key`. Split outside jit.")
@@ -155,20 +155,24 @@ class Data(Pytree):
             )
         with jax.ensure_compile_time_eval():
             lots = draw_lots(as_key(key), units)
-        order = xp.argsort(lots, stable=True)
+        order: Numbers = xp.argsort(lots, stable=True)
         if self.groups is not None:
             is_held = np.isin(unit, order[:held])
             order, held = np.argsort(~is_held), int(is_held.sum())
         return xp.sort(order[held:]), xp.sort(order[:held])
 
     @entry_point
-    def take(self, rows: Any) -> Data:
+    def take(self, rows: Numbers) -> Self:
         """The rows at these positions."""
         if is_traced((self, rows)):
             return jax.tree.map(lambda leaf: leaf[rows], self)
         return to_device(jax.tree.map(lambda leaf: np.asarray(leaf)[rows], self))
 
-    def padded(self, rows: int) -> Data:
+    def with_x[Other](self, x: Other) -> Data[Other]:
+        """The same rows with their predictors in another form, unchecked."""
+        return cast("Data[Other]", evolve(self, x=x))
+
+    def padded(self, rows: int) -> Self:
         """The data, filled out to so many rows by copies of the last one at weight 0."""
         if rows == len(self):
             return self
@@ -176,12 +180,12 @@ class Data(Pytree):
         weight = xp.pad(to_host(self.prior_weight), (0, rows - len(self)))
         return evolve(longer, prior_weight=to_device(weight))
 
-    def counted(self, count: Array, most_rows: int | None = None) -> Data:
+    def counted(self, count: Array, most_rows: int | None = None) -> Self:
         """With each row taken `count` times."""
         count = count if self.count is None else count * self.count.astype(int)
         return evolve(self, count=count, most_rows=most_rows)
 
-    def units(self) -> Any:
+    def units(self) -> Numbers:
         """Each row's number among the rows, or groups, that have any weight; or else −1."""
         with jax.ensure_compile_time_eval():
             if is_traced(parts := (self.weight, self.groups)):
@@ -199,7 +203,7 @@ class Data(Pytree):
         )
         return np.bincount(self.units() + 1, copies)[1:].astype(int)
 
-    def scrubbed(self) -> Data:
+    def scrubbed(self) -> Self:
         """With `x` and `offset` finite in rows of weight 0, whose NaN would reach gradients."""
         if not is_traced(self.weight) and np.asarray(self.weight).all():
             return self
@@ -210,10 +214,10 @@ class Data(Pytree):
         x, offset = jax.tree.map(scrub, (self.x, self.offset))
         return evolve(self, x=x, offset=offset)
 
-    def sum_blocks[T](self, summand: Callable[[Data], T], most: int, axis: int = 0) -> T:
+    def sum_blocks[T](self, summand: Callable[[Self], T], most: int, axis: int = 0) -> T:
         """Sum `summand` over blocks of at most `most` rows. It must ignore rows of weight 0."""
 
-        def masked(block: Data, fresh: Array) -> T:
+        def masked(block: Self, fresh: Array) -> T:
             weight = jnp.where(fresh, block.prior_weight, 0)
             return summand(evolve(block, prior_weight=weight))
 
@@ -253,7 +257,7 @@ class Data(Pytree):
         require_in_range(self.y, weight, "outcome")
 
 
-def as_data(value: Any, name: str) -> Data:
+def as_data(value: object, name: str) -> Data:
     if not isinstance(value, Data):
         raise ValueError(f"`{name}` must be a bv.Data(x, y), not {type(value).__name__}.")
     return value
@@ -277,7 +281,7 @@ def by_unit(groups: Array | None, values: Array) -> Array:
     """The sum over each group of rows, padded with zeros; without groups, the rows' own values."""
     if groups is None:
         return values
-    module, room = (np, "minlength") if xp.is_numpy((groups, values)) else (jnp, "length")
+    module, room = (np, "minlength") if is_numpy((groups, values)) else (jnp, "length")
 
     def sums(groups: Array, values: Array) -> Array:
         return module.bincount(renumbered(groups), values, **{room: len(values)})
@@ -292,7 +296,7 @@ def _units(weight: Array, groups: Array | None) -> Array:
     return jnp.where(live, jnp.cumsum(live) - 1, -1)[group]
 
 
-def _group_codes(groups: Any, rows: int) -> Array:
+def _group_codes(groups: Labels, rows: int) -> Array:
     """Labels as integers below `rows`."""
     if is_traced(groups):
         return renumbered(as_column(groups, "groups", rows))

@@ -8,9 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
 
 from bvjax._base.arrays import Numbers, aligned, as_points, float_type, to_device
+from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, static
+from bvjax._host.labels import Frame
 from bvjax._host.schema import CredTerm, Schema
 
 
@@ -28,7 +31,7 @@ class Design(Pytree):
     schema: Schema = static()
 
     @classmethod
-    def from_frame(cls, frame: Any, schema: Schema) -> Design:
+    def from_frame(cls, frame: Frame, schema: Schema) -> Design:
         """Encode a new frame as the frame behind `schema` was."""
         return cls.of(*schema.encode(frame, float_type()), schema)
 
@@ -40,7 +43,7 @@ class Design(Pytree):
         """Each row's level, or the number of levels where it is unseen."""
         return self.codes[:, len(self.schema.runs) + self.schema.factors.index(factor)].astype(int)
 
-    def pick(self, picked: np.ndarray, xp: Any = jnp) -> Array:
+    def pick(self, picked: np.ndarray) -> Array:
         """Some of the columns, less the schema's origin."""
         schema = self.schema
         run, code, place = np.zeros((3, len(schema.names)), int)
@@ -71,8 +74,8 @@ class Design(Pytree):
         is_rows = not isinstance(index, tuple) and (isinstance(index, slice) or np.ndim(index) == 1)
         return jax.tree.map(lambda leaf: leaf[index], self) if is_rows else values_of(self)[index]
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        stored = jax.tree.map(np.asarray, self).pick(np.arange(len(self.names)), np)
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
+        stored = jax.tree.map(np.asarray, self).pick(np.arange(len(self.names)))
         return np.asarray(stored + self.schema.origin, dtype)
 
 
@@ -112,7 +115,7 @@ def matrix_of(x: Points, origin: np.ndarray | float = 0.0) -> Array:
     return values_of(x, origin).reshape(len(x), math.prod(x.shape[1:]))
 
 
-def stored_values(x: Points) -> Array:
+def stored_values(x: PyTree) -> Array:
     return jax.tree.leaves(x)[0]
 
 

@@ -4,18 +4,18 @@ import dataclasses
 import functools
 import hashlib
 import inspect
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.extend import core
 
 _ORDERS = 2  # of derivatives, to which custom rules are followed
 
 
-def fingerprint(program: Any, orders: int = _ORDERS) -> tuple[Any, ...]:
+def fingerprint(program: core.Jaxpr, orders: int = _ORDERS) -> tuple[Hashable, ...]:
     """Every operation, constant and derivative rule."""
     return *map(_digest, program.consts), *_operations(program, orders)
 
@@ -23,11 +23,11 @@ def fingerprint(program: Any, orders: int = _ORDERS) -> tuple[Any, ...]:
 _inner_fingerprint = functools.lru_cache(maxsize=64)(fingerprint)  # `jax.numpy` reuses its jaxprs
 
 
-def _operations(jaxpr: Any, orders: int) -> Iterator[Any]:
+def _operations(jaxpr: core.Jaxpr, orders: int) -> Iterator[Hashable]:
     outputs = [var for equation in jaxpr.eqns for var in equation.outvars]
     numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars, *outputs])}
 
-    def atoms(values: Any) -> tuple[Any, ...]:
+    def atoms(values: Sequence[core.Var | core.Literal]) -> tuple[Hashable, ...]:
         return tuple(
             (v.aval, _digest(v.val) if isinstance(v, core.Literal) else numbers[v]) for v in values
         )
@@ -48,26 +48,26 @@ def _operations(jaxpr: Any, orders: int) -> Iterator[Any]:
                     yield name, comparable(part)
 
 
-def _rule(jaxpr: Any, equation: Any, orders: int) -> Any:
+def _rule(jaxpr: core.Jaxpr, equation: core.JaxprEqn, orders: int) -> Hashable:
     """A rule is a new Python object at each trace, so it is known by the gradient that it gives."""
     inputs = list(dict.fromkeys(v for v in equation.invars if not isinstance(v, core.Literal)))
     alone = jaxpr.replace(constvars=[], invars=inputs, outvars=equation.outvars, eqns=[equation])
 
-    def call(*values: Any) -> list[Any]:
+    def call(*values: Array) -> list[Array]:
         found = jax.core.eval_jaxpr(alone, [], *values)
         return [own for own in found if jnp.issubdtype(own.dtype, jnp.floating)]
 
-    def gradient(*values: Any) -> list[Any]:
+    def gradient(*values: Array) -> list[Array]:
         found, pull_back = jax.vjp(call, *values)
         return [own for own in pull_back(found) if own.dtype != jax.dtypes.float0]
 
     try:
         return fingerprint(jax.make_jaxpr(gradient)(*(v.aval for v in inputs)), orders - 1)
     except Exception as error:  # it has no gradient, and the rule may say so in any way
-        return type(error)
+        return type(error).__name__
 
 
-def comparable(value: Any, depth: int = 3) -> Any:
+def comparable(value: object, depth: int = 3) -> Hashable:
     """A function that is made anew at each trace counts by its code and what it closes over."""
     if depth and inspect.isfunction(value):
         held = [*(cell.cell_contents for cell in value.__closure__ or ()), value.__defaults__]
@@ -80,7 +80,7 @@ def comparable(value: Any, depth: int = 3) -> Any:
     return value if isinstance(value, Hashable) else repr(value)
 
 
-def _digest(value: Any) -> Any:
+def _digest(value: Array | np.ndarray) -> Hashable:
     if isinstance(value, jax.core.Tracer):
         return object()  # it has no value yet, and so equals nothing
     is_key = jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key)

@@ -7,12 +7,14 @@ fingerprint is what it was.
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.tree_util import Partial
+from jax import Array
+from jax.tree_util import Partial, PyTreeDef
+from jaxtyping import PyTree
 
 from bvjax._base.arrays import is_traced
 from bvjax._core.fingerprint import comparable, fingerprint
@@ -24,12 +26,12 @@ _MOST_CALLS = 64
 class _Call:
     """Arguments whose arrays are only shapes."""
 
-    structure: Any
-    leaves: tuple[Any, ...]
+    structure: PyTreeDef
+    leaves: tuple[Hashable, ...]
     is_x64: bool
 
     @classmethod
-    def of(cls, arguments: Any) -> _Call:
+    def of(cls, arguments: PyTree) -> _Call:
         leaves, structure = jax.tree.flatten(arguments)
         shapes = tuple(
             jax.ShapeDtypeStruct(v.shape, v.dtype) if isinstance(v, jax.Array | np.ndarray) else v
@@ -37,15 +39,15 @@ class _Call:
         )
         return cls(structure, shapes, jax.config.read("jax_enable_x64"))
 
-    def fingerprint(self, function: Callable[..., Any]) -> Any:
-        def call(arrays: dict[int, Any]) -> list[Any]:
+    def fingerprint(self, function: Callable[..., PyTree]) -> Any:
+        def call(arrays: dict[int, Array]) -> list[Array]:
             leaves = (dict(enumerate(self.leaves)) | arrays).values()
             arguments, keywords = self.structure.unflatten(leaves)
             found, structure = jax.tree.flatten(function(*arguments, **keywords))
             results.extend([structure, *(comparable(v) for v in found if not hasattr(v, "dtype"))])
             return [v for v in found if hasattr(v, "dtype")]
 
-        results: list[Any] = []
+        results: list[Hashable] = []
         shapes = {i: leaf for i, leaf in enumerate(self.leaves) if _is_shape(leaf)}
         no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
         with jax.enable_x64(self.is_x64), no_mesh:
@@ -55,11 +57,11 @@ class _Call:
 class _Watched:
     """A function as it behaved when it was traced. `jit` knows it by this object."""
 
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
+    def __init__(self, function: Callable[..., PyTree], name: str) -> None:
         self.__wrapped__, self.name = function, name
-        self.seen: list[tuple[_Call, Any]] = []
+        self.seen: list[tuple[_Call, Hashable]] = []
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, *arguments: PyTree, **keywords: PyTree) -> PyTree:
         found, call = self.__wrapped__(*arguments, **keywords), _Call.of((arguments, keywords))
         if is_traced((arguments, keywords)) and all(call != known for known, _ in self.seen):
             self.seen.append((call, call.fingerprint(self.__wrapped__)))
@@ -88,10 +90,10 @@ class _Watched:
 class _Identity:
     """A key for a function, which may be an object that cannot be hashed."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., PyTree]) -> None:
         self.function = function
         try:
-            self._key: Any = hash(function), function
+            self._key: tuple[int, object] = hash(function), function
         except TypeError:
             self._key = id(function), None
 
@@ -107,14 +109,14 @@ def _box(identity: _Identity, name: str) -> list[_Watched]:
     return [_Watched(identity.function, name)]
 
 
-def as_pytree(function: Callable[..., Any], name: str) -> Partial:
+def as_pytree(function: Callable[..., PyTree], name: str) -> Partial:
     """Wrap a user's function so that it can be a field and cross `jax.jit`."""
     if not callable(function):
         raise ValueError(f"`{name}` must be a function, not {type(function).__name__}.")
     return function if isinstance(function, Partial) else Partial(function)
 
 
-def watched(function: Callable[..., Any], name: str) -> Partial:
+def watched(function: Callable[..., PyTree], name: str) -> Partial:
     """`as_pytree`, for a function that runs inside compiled programs. See `current`."""
     if _is_watched(own := as_pytree(function, name)):
         return own
@@ -142,12 +144,12 @@ def as_fitted[T](model: T) -> T:
     return model
 
 
-def _watched_in(tree: Any) -> set[_Watched]:
+def _watched_in(tree: PyTree) -> set[_Watched]:
     return {node.func for node in jax.tree.leaves(tree, _is_watched) if _is_watched(node)}
 
 
 def _renewed[T](tree: T) -> T:
-    def renew(node: Any) -> Any:
+    def renew(node: PyTree) -> PyTree:
         is_old = _is_watched(node) and node.func is not node.func.latest[0]
         return Partial(node.func.latest[0], *node.args, **node.keywords) if is_old else node
 
@@ -155,9 +157,9 @@ def _renewed[T](tree: T) -> T:
     return tree if is_current else jax.tree.map(renew, tree, is_leaf=_is_watched)
 
 
-def _is_watched(node: Any) -> bool:
+def _is_watched(node: PyTree) -> bool:
     return isinstance(node, Partial) and isinstance(node.func, _Watched)
 
 
-def _is_shape(leaf: Any) -> bool:
+def _is_shape(leaf: PyTree) -> bool:
     return isinstance(leaf, jax.ShapeDtypeStruct)

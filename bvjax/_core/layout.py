@@ -1,5 +1,6 @@
 """What a model was trained on, against which new predictors are checked."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,11 @@ from bvjax._core.design import (
     schema_of,
 )
 from bvjax._host import extras
-from bvjax._host.labels import column_names
+from bvjax._host.labels import Frame, column_names
 from bvjax._host.messages import listing
 from bvjax._host.schema import Schema
 
-Names = tuple[Any, ...] | None
+Names = tuple[Hashable, ...] | None
 
 
 class Layout(Pytree):
@@ -29,7 +30,7 @@ class Layout(Pytree):
 
     row_shape: tuple[int, ...] | None = static()  # None if it is not known
     schema: Schema | None = static()
-    column_names: tuple[Any, ...] | None = static(default=None)
+    column_names: tuple[Hashable, ...] | None = static(default=None)
     has_offset: bool = static(default=False)
     offset_name: str | None = static(default=None)
 
@@ -110,7 +111,7 @@ def require_same_columns(known: Names, given: Names, name: str) -> None:
         )
 
 
-def _by_name(frame: Any, given: tuple[Any, ...], known: Names, name: str) -> Any:
+def _by_name(frame: Frame, given: tuple[Hashable, ...], known: Names, name: str) -> Any:
     """The columns of `frame` that the training data had, in its order."""
     if known is None or known == given:
         return frame

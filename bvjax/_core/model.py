@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._base import xp
 from bvjax._base.arrays import REAL, Numbers, as_column, is_traced, require, to_host
+from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, evolve
 from bvjax._base.status import UNDETERMINED, Status
 from bvjax._core.data import Data

@@ -15,8 +15,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from bvjax._base import xp
 from bvjax._base.arrays import SAFE, aligned, without_gradient
+from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, evolve, select
 from bvjax._base.status import OUT_OF_RANGE, Status
 from bvjax._families.families import Gaussian

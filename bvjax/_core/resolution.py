@@ -2,8 +2,8 @@
 
 from jax import Array
 
-from bvjax._base import xp
 from bvjax._base.arrays import without_gradient
+from bvjax._base.namespace import xp
 from bvjax._base.pytree import evolve
 from bvjax._core.data import Data
 from bvjax._families.family import Family

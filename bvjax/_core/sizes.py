@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._base import xp
-from bvjax._base.arrays import float_type, is_traced, to_host
+from bvjax._base.arrays import Numbers, float_type, is_traced, to_host
+from bvjax._base.namespace import xp
 
 _DIGITS = {np.dtype(np.float32): 12, np.dtype(np.float64): 96}
 
 
-def is_in_range(y: Any, weight: Any) -> Any:
+def is_in_range(y: Numbers, weight: Numbers) -> Any:
     """Whether the largest outcome and weight, and weight × outcome², can be summed and squared."""
     y, weight = to_host((y, weight))
     y = abs(y)
@@ -25,7 +25,7 @@ def is_in_range(y: Any, weight: Any) -> Any:
     return is_mild & (abs(2 * of_y + of_weight - 2) <= 2 * digits + 2)
 
 
-def require_in_range(y: Any, weight: Any, name: str) -> None:
+def require_in_range(y: Numbers, weight: Numbers, name: str) -> None:
     if not is_traced((y, weight)) and not is_in_range(y, weight):
         digits = _DIGITS[float_type()]
         raise ValueError(
@@ -35,7 +35,7 @@ def require_in_range(y: Any, weight: Any, name: str) -> None:
         )
 
 
-def marked_if_out_of_range(y: Array, weight: Any) -> tuple[Array, Array]:
+def marked_if_out_of_range(y: Array, weight: Numbers) -> tuple[Array, Array]:
     """With NaN in whichever is traced, which makes a fit INVALID."""
     if not is_traced((y, weight)) or float_type() == np.float64:
         return y, weight

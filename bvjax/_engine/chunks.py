@@ -1,9 +1,10 @@
 """How many replicates to take at once."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bvjax._core.moments import GROUPS
 from bvjax._engine import devices, memory, shards
+from bvjax._engine.devices import Devices
 from bvjax._engine.reducer import Plan
 from bvjax._kernels import backend
 from bvjax._kernels.blocks import even_size
@@ -35,7 +36,7 @@ class Workload(NamedTuple):
         return self.drawn_cells + self.predictions + hessians
 
 
-def plan_run(work: Workload, count: int, chunk: int | None, chosen: tuple[Any, ...] | None) -> Plan:
+def plan_run(work: Workload, count: int, chunk: int | None, chosen: Devices | None) -> Plan:
     """For `count` replicates on the `chosen` devices, at most any given `chunk` at a time."""
     if chunk is not None:
         chunk = min(chunk, -(-count // devices.count(chosen)))
@@ -45,7 +46,7 @@ def plan_run(work: Workload, count: int, chunk: int | None, chosen: tuple[Any, .
     return Plan(count, chunk, chosen, is_short and not devices.spans_hosts(chosen))
 
 
-def _on_accelerator(work: Workload, count: int, chosen: tuple[Any, ...] | None) -> int:
+def _on_accelerator(work: Workload, count: int, chosen: Devices | None) -> int:
     """As many as fit its memory."""
     device = devices.local(chosen)[0] if chosen else None
     size = _MEMORY_ON_ANY_HOST if devices.spans_hosts(chosen) else memory.available(device)
@@ -53,7 +54,7 @@ def _on_accelerator(work: Workload, count: int, chosen: tuple[Any, ...] | None) 
     return even_size(-(-count // devices.count(chosen)), most, GROUPS if most >= GROUPS else 1)
 
 
-def _on_cpu(work: Workload, count: int, chosen: tuple[Any, ...] | None) -> int:
+def _on_cpu(work: Workload, count: int, chosen: Devices | None) -> int:
     """As many as fit the cache where that is enough, and memory where it is not."""
     most = max(_CELLS_IN_CACHE // work.cells, work.batch_size or _least_worthwhile(work))
     most = min(most, _CELLS_IN_MEMORY // (work.cells * shards.count(chosen)))

@@ -3,18 +3,21 @@
 import collections
 import re
 import zlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
+from jax import Array
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
 
 _AXIS = "replicates"
 
+Devices = tuple[jax.Device, ...]
 
-def as_devices(devices: Any) -> tuple[Any, ...] | None:
+
+def as_devices(devices: Sequence[jax.Device] | None) -> Devices | None:
     """The caller's devices, host by host."""
     if devices is None:
         return None
@@ -37,26 +40,28 @@ def as_devices(devices: Any) -> tuple[Any, ...] | None:
     return tuple(sorted(found, key=lambda device: device.process_index))
 
 
-def local(devices: tuple[Any, ...]) -> tuple[Any, ...]:
+def local(devices: Devices) -> Devices:
     return tuple(device for device in devices if device.process_index == jax.process_index())
 
 
-def count(devices: tuple[Any, ...] | None) -> int:
+def count(devices: Devices | None) -> int:
     return 1 if devices is None else len(devices)
 
 
-def spans_hosts(devices: tuple[Any, ...] | None) -> bool:
+def spans_hosts(devices: Devices | None) -> bool:
     return devices is not None and local(devices) != devices
 
 
-def everywhere(devices: tuple[Any, ...]) -> NamedSharding:
+def everywhere(devices: Devices) -> NamedSharding:
     return NamedSharding(_mesh(devices), PartitionSpec())
 
 
-def on_each(devices: tuple[Any, ...], function: Callable[..., Any], shared: Any, *own: Any) -> Any:
+def on_each(
+    devices: Devices, function: Callable[..., PyTree], shared: PyTree, *own: PyTree
+) -> PyTree:
     """`function(shared, device number, *own)` on each device. `own` and the result are stacked."""
 
-    def on_one(shared: Any, own: Any) -> Any:
+    def on_one(shared: PyTree, own: PyTree) -> PyTree:
         own = jax.tree.map(lambda leaf: leaf[0], own)
         found = function(shared, jax.lax.axis_index(_AXIS), *own)
         return jax.tree.map(lambda leaf: leaf[None], found)
@@ -67,29 +72,29 @@ def on_each(devices: tuple[Any, ...], function: Callable[..., Any], shared: Any,
     )(shared, own)
 
 
-def own_copy(tree: Any) -> Any:
+def own_copy(tree: PyTree) -> PyTree:
     """With this host's copy of each array that all hosts hold, such as a gradient."""
 
-    def copy(leaf: Any) -> Any:
+    def copy(leaf: Array) -> Array:
         return leaf if getattr(leaf, "is_fully_addressable", True) else _on_host(leaf)
 
     return jax.tree.map(copy, tree)
 
 
-def uncommitted(tree: Any) -> Any:
+def uncommitted(tree: PyTree) -> PyTree:
     """On the default device, and free to go with any other array."""
     return jax.tree.map(lambda leaf: _through_numpy(jax.device_put, leaf), tree)
 
 
-def from_all_hosts(tree: Any) -> Any:
+def from_all_hosts(tree: PyTree) -> PyTree:
     """Each host's `tree`, stacked. All must call this, and none returns if one has died."""
     return jax.tree.map(lambda leaf: _through_numpy(multihost_utils.process_allgather, leaf), tree)
 
 
-def require_same_on_all_hosts(tree: Any, description: str) -> None:
+def require_same_on_all_hosts(tree: PyTree, description: str) -> None:
     """Hosts that were given different work would merge it into an answer to no question."""
 
-    def marks(leaf: Any) -> list[float]:
+    def marks(leaf: Array) -> list[float]:
         values = np.nan_to_num(np.asarray(_numbers(leaf), float).ravel(), posinf=0, neginf=0)
         size = np.abs(values).sum()
         return [np.log1p(size), values @ np.cos(np.arange(len(values))) / (size or 1)]
@@ -104,21 +109,21 @@ def require_same_on_all_hosts(tree: Any, description: str) -> None:
             )
 
 
-def _mesh(devices: tuple[Any, ...]) -> Mesh:
+def _mesh(devices: Devices) -> Mesh:
     return Mesh(np.array(devices), (_AXIS,), axis_types=(AxisType.Auto,))
 
 
-def _on_host(leaf: Any) -> Any:
+def _on_host(leaf: Array) -> Array:
     return _through_numpy(lambda values: values, leaf)
 
 
-def _through_numpy(function: Callable[[np.ndarray], Any], leaf: Any) -> Any:
+def _through_numpy(function: Callable[[np.ndarray], PyTree], leaf: Array) -> Array:
     moved = function(np.asarray(numbers := _numbers(leaf)))
     if numbers is leaf:
         return moved
     return jax.random.wrap_key_data(moved, impl=jax.random.key_impl(leaf))
 
 
-def _numbers(leaf: Any) -> Any:
+def _numbers(leaf: Array) -> Array:
     is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     return jax.random.key_data(leaf) if is_key else leaf

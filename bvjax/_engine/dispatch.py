@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jaxtyping import PyTree
 
 from bvjax._engine.reducer import Plan
 from bvjax._engine.threads import submit
@@ -22,8 +23,8 @@ _SECONDS_PER_DISPATCH = 0.5  # how long progress and Ctrl-C may wait
 class Shards:
     """Shards of `span` chunks that one program advances together, from chunks `firsts`."""
 
-    advance: Callable[[Any, int, int, int], Any]
-    state: Any
+    advance: Callable[[PyTree, int, int, int], Any]
+    state: PyTree
     firsts: list[int]
     span: int
 
@@ -32,7 +33,7 @@ class Shards:
         left = (plan.replicates - first * plan.chunk for first in self.firsts)
         return sum(min(max(each, 0), chunks * plan.chunk) for each in left)
 
-    def run(self, plan: Plan, report: Callable[[int], Any], stop: threading.Event) -> Any:
+    def run(self, plan: Plan, report: Callable[[int], PyTree], stop: threading.Event) -> PyTree:
         state, done, stride = self.state, 0, 1
         length = min(self.span, plan.chunks - self.firsts[0])
         while done < length and not stop.is_set():
@@ -44,7 +45,7 @@ class Shards:
         return state
 
 
-def drive(shards: list[Shards], plan: Plan, threads: int) -> list[Any]:
+def drive(shards: list[Shards], plan: Plan, threads: int) -> list[PyTree]:
     """The final states. The main thread only waits, so it is always free to take a Ctrl-C."""
     stop = threading.Event()
     pool = concurrent.futures.ThreadPoolExecutor(threads)

@@ -1,10 +1,12 @@
 """Whether a run fits in memory, and whether its shards may run at once."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
+from jaxtyping import PyTree
 
 from bvjax._base.pytree import signature
 from bvjax._host.messages import size_in_bytes
@@ -23,7 +25,7 @@ class Needs(NamedTuple):
     turns: bool  # whether shards on one CPU must take turns
 
 
-def available(device: Any = None) -> int:
+def available(device: jax.Device | None = None) -> int:
     return int(_USABLE * backend.memory(device))
 
 
@@ -36,7 +38,7 @@ def require_memory(size: int, what: str, remedy: str) -> None:
         )
 
 
-def needs(program: Any, statics: Any, *arguments: Any) -> Needs:
+def needs(program: Any, statics: Hashable, *arguments: PyTree) -> Needs:
     """Compile `program`, once rather than in every shard, and ask the compiler."""
     settings = jax.config.read("jax_enable_x64"), PROGRAMS.clearings
     known = _known(program, statics, signature(arguments), settings)
@@ -50,12 +52,12 @@ def needs(program: Any, statics: Any, *arguments: Any) -> Needs:
 
 
 @functools.lru_cache(maxsize=256)
-def _known(*kind: Any) -> list[Needs]:
+def _known(*kind: Hashable) -> list[Needs]:
     return []
 
 
-def _has_batched_lapack(jaxpr: Any) -> bool:
+def _has_batched_lapack(jaxpr: core.Jaxpr) -> bool:
     """Such a call, from a user's function, waits for XLA's threads: two at once can deadlock."""
     calls = (equation for equation in jaxpr.eqns if equation.primitive.name in _LAPACK)
-    found = any(equation.invars[0].aval.ndim > 2 for equation in calls)
+    found = any(getattr(equation.invars[0].aval, "ndim", 0) > 2 for equation in calls)
     return found or any(map(_has_batched_lapack, core.subjaxprs(jaxpr)))

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 from jax import Array
+from jaxtyping import PyTree
 
 from bvjax._base.arrays import is_traced
 from bvjax._base.pytree import evolve
@@ -14,7 +15,7 @@ from bvjax._kernels import tangents
 from bvjax._kernels.compiling import is_transformed
 
 
-def run_chunks(reducer: Reducer, plan: Plan) -> Any:
+def run_chunks(reducer: Reducer, plan: Plan) -> PyTree:
     """The reducer's state after all the replicates."""
     if is_traced(reducer):
         return _run_differentiably(reducer, plan)
@@ -25,12 +26,12 @@ def run_chunks(reducer: Reducer, plan: Plan) -> Any:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=[1])
-def _run_differentiably(reducer: Reducer, plan: Plan) -> Any:
+def _run_differentiably(reducer: Reducer, plan: Plan) -> PyTree:
     return (_run_traced if is_traced(reducer) else run_chunks)(reducer, plan)
 
 
 @functools.partial(_run_differentiably.defjvp, symbolic_zeros=True)
-def _run_jvp(plan: Plan, primals: tuple[Reducer], changes: Any) -> tuple[Any, Any]:
+def _run_jvp(plan: Plan, primals: tuple[Reducer], changes: PyTree) -> tuple[PyTree, PyTree]:
     """The value has a run of its own, whose final state can make the derivative a plain sum."""
     (reducer,), moving = primals, tangents.moving(changes)
     state = run_chunks(reducer, plan)
@@ -41,15 +42,15 @@ def _run_jvp(plan: Plan, primals: tuple[Reducer], changes: Any) -> tuple[Any, An
 
 
 @functools.partial(jax.jit, static_argnames="plan")
-def _change(reducer: Reducer, moving: dict[int, Array], plan: Plan) -> Any:
+def _change(reducer: Reducer, moving: dict[int, Array], plan: Plan) -> PyTree:
     return tangents.change_in(lambda reducer: _run_traced(reducer, plan), reducer, moving)
 
 
 @functools.partial(jax.jit, static_argnames="plan")
-def _run_traced(reducer: Reducer, plan: Plan) -> Any:
+def _run_traced(reducer: Reducer, plan: Plan) -> PyTree:
     chunk, span = plan.chunk, plan.span(devices.count(plan.devices))
 
-    def run_shard(reducer: Reducer, shard: Any) -> Any:
+    def run_shard(reducer: Reducer, shard: Any) -> PyTree:
         state = reducer.init(span * chunk)
         return advance(reducer, plan.replicates, chunk, state, shard * span, 0, span)
 

@@ -8,9 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
-from bvjax._base import xp
+from bvjax._base.namespace import xp
 from bvjax._engine import devices, memory
+from bvjax._engine.devices import Devices
 from bvjax._engine.dispatch import Shards, drive
 from bvjax._engine.reducer import Plan, Reducer, advance
 from bvjax._host import machine
@@ -19,7 +21,7 @@ from bvjax._kernels import backend
 from bvjax._kernels.compiling import bare_jit, minor_jit, numpy_if_small
 
 
-def count(chosen: tuple[Any, ...] | None) -> int:
+def count(chosen: Devices | None) -> int:
     """How many runs of chunks go side by side.
 
     XLA spreads one cache-sized operation poorly over a CPU's cores; whole chunks spread well.
@@ -28,7 +30,7 @@ def count(chosen: tuple[Any, ...] | None) -> int:
     return machine.workers() if is_one_cpu else devices.count(chosen)
 
 
-def run(reducer: Reducer, plan: Plan) -> Any:
+def run(reducer: Reducer, plan: Plan) -> PyTree:
     method = _at_once if plan.chunk == plan.replicates else _on_cores
     try:
         if plan.devices is None:
@@ -60,7 +62,7 @@ class _TooLarge(Exception):
     """The bytes that a program needs, and those that there are."""
 
 
-def _check_memory(program: Any, plan: Plan, shards: int, *arguments: Any) -> bool:
+def _check_memory(program: Any, plan: Plan, shards: int, *arguments: PyTree) -> bool:
     """Raise if this host's `shards` would not fit. Else say whether they must take turns."""
     device = devices.local(plan.devices)[0] if plan.devices else None
     is_cpu = device.platform == "cpu" if device else backend.is_cpu()
@@ -77,13 +79,13 @@ def _check_memory(program: Any, plan: Plan, shards: int, *arguments: Any) -> boo
     return needs.turns and is_cpu
 
 
-def _at_once(reducer: Reducer, plan: Plan) -> Any:
+def _at_once(reducer: Reducer, plan: Plan) -> PyTree:
     arguments = reducer, plan.replicates, plan.chunk
     _check_memory(_one_chunk, plan, 1, *arguments)
     return jax.block_until_ready(_one_chunk(*arguments))
 
 
-def _on_cores(reducer: Reducer, plan: Plan) -> Any:
+def _on_cores(reducer: Reducer, plan: Plan) -> PyTree:
     span = plan.span(count(None))
     firsts = range(0, plan.chunks, span)
     program = _ADVANCE[count(None) == machine.cores()]
@@ -101,7 +103,7 @@ def _separate_shards(
     return [Shards(step, _start(reducer, span * plan.chunk), [first], span) for first in firsts]
 
 
-def _on_devices(reducer: Reducer, plan: Plan) -> Any:
+def _on_devices(reducer: Reducer, plan: Plan) -> PyTree:
     """Each host runs its own devices as one program, and waits for the others only at the end."""
     assert plan.devices is not None
     reducer, own = devices.own_copy(reducer), devices.local(plan.devices)
@@ -123,15 +125,15 @@ def _on_devices(reducer: Reducer, plan: Plan) -> Any:
 
 
 def _advance_each(
-    own: tuple[Any, ...],
+    own: Devices,
     span: int,
     reducer: Reducer,
     replicates: int,
     chunk: int,
-    states: Any,
+    states: PyTree,
     *place: int,
-) -> Any:
-    def advance_one(shared: Any, shard: Any, state: Any) -> Any:
+) -> PyTree:
+    def advance_one(shared: PyTree, shard: Any, state: PyTree) -> PyTree:
         reducer, replicates, span, (first, done, until) = shared
         return advance(reducer, replicates, chunk, state, first + shard * span, done, until)
 
@@ -150,26 +152,26 @@ _ADVANCE_EACH = {
 
 
 @functools.partial(bare_jit, static_argnames="chunk")
-def _one_chunk(reducer: Reducer, replicates: int, chunk: int) -> Any:
+def _one_chunk(reducer: Reducer, replicates: int, chunk: int) -> PyTree:
     indices = jnp.arange(chunk)
     return reducer.update(reducer.init(chunk), indices, indices < replicates, jnp.zeros((), int))
 
 
 @functools.partial(minor_jit, static_argnames="size")
-def _start(reducer: Reducer, size: int) -> Any:
+def _start(reducer: Reducer, size: int) -> PyTree:
     return reducer.init(size)
 
 
 @functools.partial(jax.jit, static_argnames=["own", "size"])
-def _start_each(own: tuple[Any, ...], reducer: Reducer, size: int) -> Any:
+def _start_each(own: Devices, reducer: Reducer, size: int) -> PyTree:
     return devices.on_each(own, lambda reducer, _: reducer.init(size), reducer)
 
 
 @jax.jit
-def _merge(reducer: Reducer, states: Any) -> Any:
+def _merge(reducer: Reducer, states: PyTree) -> PyTree:
     return reducer.merge(states)
 
 
 @numpy_if_small
-def _merge_list(reducer: Reducer, states: list[Any]) -> Any:
+def _merge_list(reducer: Reducer, states: list[PyTree]) -> PyTree:
     return reducer.merge(jax.tree.map(lambda *leaves: xp.stack(leaves), *states))

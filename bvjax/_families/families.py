@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._base import xp
 from bvjax._base.arrays import (
     NON_NEGATIVE,
     POSITIVE,
@@ -14,9 +13,11 @@ from bvjax._base.arrays import (
     PROPORTION,
     REAL,
     Interval,
+    Numbers,
     is_traced,
     require,
 )
+from bvjax._base.namespace import xp
 from bvjax._base.pytree import static
 from bvjax._families import noise, samplers
 from bvjax._families.family import Family
@@ -223,7 +224,7 @@ def _poisson_deviance(y: Array, mu: Array) -> Array:
     return 2 * special.half_power_deviance(y, mu, 1)
 
 
-def _is_whole(trials: Any) -> Any:
+def _is_whole(trials: Numbers) -> Any:
     return abs(trials - trials.round()) <= 1e-6 * trials
 
 

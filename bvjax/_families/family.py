@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._base import xp
 from bvjax._base.arrays import (
     NON_NEGATIVE,
     POSITIVE,
@@ -19,6 +18,7 @@ from bvjax._base.arrays import (
     as_key,
     require,
 )
+from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree
 from bvjax._kernels.backend import block_size
 from bvjax._kernels.bits import Stream
@@ -136,7 +136,7 @@ class Family(Pytree):
         return hash((type(self), *vars(self).values()))
 
 
-def as_family(value: Any, name: str) -> Family:
+def as_family(value: object, name: str) -> Family:
     if not isinstance(value, Family):
         raise ValueError(f"`{name}` must be a family, such as bv.Poisson(), not {value!r}.")
     return value

@@ -19,7 +19,7 @@ _INVERSION_LIMIT = 16.0
 _TERMS_PER_PASS = 12
 
 
-def _refuse_gradient(*_: Any) -> NoReturn:
+def _refuse_gradient(*_: object) -> NoReturn:
     raise ValueError(
         "Counts are discrete, so a draw has no gradient in the truth, dispersion or weights. "
         "Differentiate a learner's settings instead, or simulate a continuous family."

@@ -8,14 +8,14 @@ import pandas as pd
 from pandas.api.types import infer_dtype
 
 from bvjax._host import extras
-from bvjax._host.labels import column_names
+from bvjax._host.labels import Frame, column_names
 from bvjax._host.messages import refuse_rows, suggestion
 
 _NUMERIC = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
 _DATES = {"date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period"}
 
 
-def select(frame: Any, names: Iterable[str]) -> pd.DataFrame:
+def select(frame: Frame, names: Iterable[str]) -> pd.DataFrame:
     """The named columns of a pandas, polars or Arrow table, as a pandas one."""
     if (known := column_names(frame)) is None or not hasattr(frame, "__len__"):
         raise ValueError(

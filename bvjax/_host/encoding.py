@@ -1,13 +1,13 @@
 """How a design is stored, and how another frame is made into the same one."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bvjax._host import columns, cred, narrowing
 from bvjax._host.formulas import Parsed
+from bvjax._host.labels import Frame
 from bvjax._host.schema import Schema, loose_columns
 from bvjax._host.sides import Matrix, Side
 
@@ -18,7 +18,7 @@ class _Encoder:
     crossings: tuple[cred.Crossing, ...]
     origin: np.ndarray
 
-    def __call__(self, frame: Any, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    def __call__(self, frame: Frame, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
         crossed = (name for crossing in self.crossings for name in crossing.values)
         frame = columns.select(frame, [*self.side.examples, *crossed])
         return self.stored(self.side.encode(frame), cred.new_codes(self.crossings, frame), dtype)

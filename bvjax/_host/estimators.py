@@ -13,12 +13,13 @@ import io
 import pickle
 import re
 import threading
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import joblib
 import numpy as np
 import sklearn
-from sklearn.base import clone, is_classifier
+from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
@@ -27,6 +28,8 @@ from bvjax._host.messages import warn
 
 _FITS_PER_WORKER = 4
 _BATCHES_KEPT = machine.workers() + 1  # one for each shard, and one more
+
+type Fit = BaseEstimator | Exception
 
 
 class Rows(NamedTuple):
@@ -50,7 +53,7 @@ class Changed(ValueError):
 class Workshop:
     """One estimator's fits. Each is a fitted clone, or the error that it raised."""
 
-    estimator: Any
+    estimator: BaseEstimator
     n_jobs: int | None
 
     def __post_init__(self) -> None:
@@ -64,7 +67,7 @@ class Workshop:
                 "`estimator` is a classifier, whose labels are not means. Pass a regressor."
             )
         self.batch_size = _FITS_PER_WORKER * joblib.effective_n_jobs(self.n_jobs)
-        self._fits: collections.OrderedDict[bytes, Any] = collections.OrderedDict()
+        self._fits: collections.OrderedDict[bytes, Fit] = collections.OrderedDict()
         self._lock = threading.Lock()
         self._routes_metadata = sklearn.get_config()["enable_metadata_routing"]
         settings = self.estimator, self.n_jobs, self._routes_metadata
@@ -79,7 +82,7 @@ class Workshop:
     def __reduce__(self) -> tuple[Any, ...]:
         return Workshop, (self.estimator, self.n_jobs)
 
-    def train(self, batch: list[Rows]) -> list[tuple[bytes, Any]]:
+    def train(self, batch: list[Rows]) -> list[tuple[bytes, Fit]]:
         """New fits, with their digests."""
         fits = self._fit_each(batch)
         digests = [
@@ -90,7 +93,7 @@ class Workshop:
         self._keep(dict(trained := list(zip(digests, fits, strict=True))))
         return trained
 
-    def fits(self, digests: list[bytes], batch: list[Rows]) -> list[Any]:
+    def fits(self, digests: list[bytes], batch: list[Rows]) -> list[Fit]:
         """Those that `train` gave, or an error for each that no longer predicts as it did."""
         rows = dict(zip(digests, batch, strict=True))
         with self._lock:
@@ -104,11 +107,11 @@ class Workshop:
                 found[digest] = Changed()
         return [found[digest] for digest in digests]
 
-    def _fit_each(self, batch: list[Rows]) -> list[Any]:
+    def _fit_each(self, batch: list[Rows]) -> list[Fit]:
         work = [joblib.delayed(_fit)(self.estimator, rows, self._routes_metadata) for rows in batch]
         return joblib.Parallel(self.n_jobs if len(work) > 1 else 1)(work) if work else []
 
-    def _keep(self, fits: dict[bytes, Any]) -> None:
+    def _keep(self, fits: dict[bytes, Fit]) -> None:
         with self._lock:
             for digest, fit in fits.items():
                 self._fits[digest] = fit
@@ -116,7 +119,7 @@ class Workshop:
             while len(self._fits) > max(_BATCHES_KEPT * self.batch_size, len(fits)):
                 self._fits.popitem(last=False)
 
-    def _checksum(self, fit: Any, rows: Rows) -> np.ndarray:
+    def _checksum(self, fit: Fit, rows: Rows) -> np.ndarray:
         """A mix of its predictions at some usual and some extreme rows, and their size."""
         if not self._may_change or not (x := rows.x[rows.copies > 0]).size:
             return np.zeros(2)
@@ -125,7 +128,7 @@ class Workshop:
         return np.array([means @ np.cos(np.arange(len(means))), np.abs(means).sum()])
 
 
-def _fingerprint(value: Any) -> tuple[Any, bool]:
+def _fingerprint(value: object) -> tuple[Hashable, bool]:
     """Its contents, and whether they hold foreign code, which may read any variable.
 
     A function or class counts by identity: a name can be redefined.
@@ -133,7 +136,7 @@ def _fingerprint(value: Any) -> tuple[Any, bool]:
     packages = set()
 
     class Pickler(pickle.Pickler):
-        def persistent_id(self, part: Any) -> int | None:
+        def persistent_id(self, part: object) -> int | None:
             if not inspect.isfunction(part) and not inspect.isclass(part):
                 return None
             packages.add(str(part.__module__).partition(".")[0])
@@ -147,12 +150,12 @@ def _fingerprint(value: Any) -> tuple[Any, bool]:
     return hashlib.sha256(contents.getvalue()).digest(), is_foreign
 
 
-def unseeded(estimator: Any) -> list[str]:
+def unseeded(estimator: BaseEstimator) -> list[str]:
     parameters = estimator.get_params().items()
     return [name for name, value in parameters if value is None and name.endswith("random_state")]
 
 
-def predict(fit: Any, x: np.ndarray) -> np.ndarray:
+def predict(fit: Fit, x: np.ndarray) -> np.ndarray:
     """NaN if fitting or predicting raised."""
     if isinstance(fit, Changed):
         warn(str(fit))
@@ -172,7 +175,7 @@ def complaint(error: Exception) -> str:
     return f"The estimator raised {said.rstrip('.')}."
 
 
-def _fit(estimator: Any, rows: Rows, routes_metadata: bool) -> Any:
+def _fit(estimator: BaseEstimator, rows: Rows, routes_metadata: bool) -> Fit:
     estimator, drawn = clone(estimator), np.repeat(np.arange(len(rows.y)), rows.copies)
     estimator.set_params(**dict.fromkeys(unseeded(estimator), int(rows.seed)))
     try:
@@ -184,7 +187,9 @@ def _fit(estimator: Any, rows: Rows, routes_metadata: bool) -> Any:
         return error
 
 
-def _weighting(estimator: Any, weight: np.ndarray, is_routed: bool) -> dict[str, np.ndarray]:
+def _weighting(
+    estimator: BaseEstimator, weight: np.ndarray, is_routed: bool
+) -> dict[str, np.ndarray]:
     """Without routing, a search or a target's transformer passes on what a pipeline must prefix."""
     prefix = ""
     while not is_routed and not has_fit_parameter(estimator, "sample_weight"):
@@ -206,5 +211,5 @@ def _weighting(estimator: Any, weight: np.ndarray, is_routed: bool) -> dict[str,
     return {}
 
 
-def with_parameters(estimator: Any, parameters: dict[str, Any]) -> Any:
+def with_parameters(estimator: BaseEstimator, parameters: dict[str, Any]) -> BaseEstimator:
     return clone(estimator).set_params(**parameters)

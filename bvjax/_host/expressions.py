@@ -22,18 +22,21 @@ _ROWS_TO_TRY, _MOST_ROWS_ALONE = 64, 8
 
 Columns = Mapping[str, pd.Series]
 
+# What a step of an expression gives: a column, several, or a summary of any type.
+type Value = Any
+
 
 @dataclasses.dataclass(eq=False)
 class Expression:
     """A program, with the `summaries` and transforms' `states` that its steps have learned."""
 
     program: Program
-    summaries: dict[str, Any] = dataclasses.field(default_factory=dict)
+    summaries: dict[str, Value] = dataclasses.field(default_factory=dict)
     states: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     is_rowwise: bool = True
 
     @classmethod
-    def learn(cls, program: Program, columns: Columns, rows: int) -> tuple[Expression, Any]:
+    def learn(cls, program: Program, columns: Columns, rows: int) -> tuple[Expression, Value]:
         """The expression, and its value in these training rows."""
         self = cls(program)
         values = self._steps(columns)
@@ -43,16 +46,16 @@ class Expression:
         self.is_rowwise = not program.steps or self._holds_apart(columns, rows, values)
         return self, values[program.result]
 
-    def __call__(self, columns: Columns) -> Any:
+    def __call__(self, columns: Columns) -> Value:
         return self._steps(columns)[self.program.result]
 
-    def _steps(self, columns: Columns) -> dict[str, Any]:
+    def _steps(self, columns: Columns) -> dict[str, Value]:
         """The values of the columns, and of the steps that the result needs."""
         values = {
             own: columns[name].reset_index(drop=True) for own, name in self.program.columns.items()
         } | self.summaries
 
-        def value(name: str) -> Any:
+        def value(name: str) -> Value:
             if name not in values:
                 step, state = self.program.steps[name], self.states.setdefault(name, {})
                 values[name] = _take(step, {own: value(own) for own in step.operands}, state)
@@ -65,7 +68,7 @@ class Expression:
             raise ValueError(f"Cannot evaluate {self.program.source!r}: {error}") from None
         return values
 
-    def _holds_apart(self, columns: Columns, rows: int, whole: dict[str, Any]) -> bool:
+    def _holds_apart(self, columns: Columns, rows: int, whole: dict[str, Value]) -> bool:
         """Whether every step gives some rows, repeated, shuffled or alone, what it gave in all."""
         drawn = np.random.default_rng(0).integers(rows, size=_ROWS_TO_TRY)
         # A step that is 0 in nearly every row shows itself only at its extremes.
@@ -89,10 +92,10 @@ class Expression:
             return False
 
 
-def _take(step: Step, operands: dict[str, Any], state: dict[str, Any]) -> Any:
+def _take(step: Step, operands: dict[str, Value], state: dict[str, Any]) -> Value:
     """A step's value. Integers and booleans give way to floats only where they cannot serve."""
 
-    def evaluate(operands: dict[str, Any]) -> Any:
+    def evaluate(operands: dict[str, Value]) -> Value:
         return eval(step.code, SCOPE | operands | {"_state": state})
 
     for own in operands.values():
@@ -119,12 +122,12 @@ def _take(step: Step, operands: dict[str, Any], state: dict[str, Any]) -> Any:
     return exact.astype(float if _kind(exact) == "f" else np.int64) if is_narrow else exact
 
 
-def _kind(value: Any) -> str:
+def _kind(value: Value) -> str:
     dtype = getattr(value, "dtype", None)
     return dtype.kind if isinstance(dtype, np.dtype) else "O"
 
 
-def _is_summary(value: Any, rows: int) -> bool:
+def _is_summary(value: Value, rows: int) -> bool:
     """Whether a value is plain data without an entry for each row."""
     if isinstance(value, dict):
         return all(map(pd.api.types.is_scalar, value.values()))
@@ -135,7 +138,7 @@ def _is_summary(value: Any, rows: int) -> bool:
     return pd.api.types.is_scalar(value)
 
 
-def _parts(value: Any) -> list[Any]:
+def _parts(value: Value) -> list[Value]:
     value = value.values if isinstance(value, Marked) else value
     if isinstance(value, list) and value and pd.api.types.is_scalar(value[0]):
         return [np.array(value)]

@@ -1,6 +1,6 @@
 """From a frame and a formula to the arrays of a `Data`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,6 +9,7 @@ from formulaic import Formula
 from bvjax._host import columns
 from bvjax._host.encoding import learn_design
 from bvjax._host.formulas import parse, variables
+from bvjax._host.labels import Frame
 from bvjax._host.messages import refuse_rows
 from bvjax._host.schema import Schema
 from bvjax._host.sides import Side
@@ -25,7 +26,7 @@ class Table(NamedTuple):
 
 
 def read_table(
-    frame: Any,
+    frame: Frame,
     formula: str,
     weight: str | None,
     exposure: str | None,
@@ -56,7 +57,7 @@ def read_table(
     )
 
 
-def read_offset(frame: Any, name: str) -> np.ndarray:
+def read_offset(frame: Frame, name: str) -> np.ndarray:
     return columns.numbers(columns.complete(columns.select(frame, [name])[name]), "offset")
 
 

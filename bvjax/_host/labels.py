@@ -2,14 +2,20 @@
 
 import contextlib
 import unicodedata
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from bvjax._host.messages import refuse_rows
 
+# A list, an array, or a pandas, polars or Arrow column.
+type Labels = Any
+# A pandas, polars or Arrow table.
+type Frame = Any
 
-def encode_labels(labels: Any, name: str, rows: int) -> tuple[list[Any], np.ndarray]:
+
+def encode_labels(labels: Labels, name: str, rows: int) -> tuple[list[Hashable], np.ndarray]:
     """The distinct labels, sorted, and the position of each row's label among them."""
     array = np.asarray(labels)
     if array.shape != (rows,):
@@ -26,7 +32,7 @@ def encode_labels(labels: Any, name: str, rows: int) -> tuple[list[Any], np.ndar
     return distinct, np.fromiter(map(codes.__getitem__, items), int, rows)
 
 
-def in_declared_order(distinct: list[Any], labels: Any) -> list[Any]:
+def in_declared_order(distinct: list[Hashable], labels: Labels) -> list[Hashable]:
     """That of a pandas categorical or a polars Enum, if `labels` is one."""
     dtype = getattr(labels, "dtype", None)
     if type(dtype).__name__ not in ("CategoricalDtype", "Enum"):
@@ -42,7 +48,7 @@ def nests(parent: np.ndarray, child: np.ndarray) -> bool:
     return np.array_equal(parent_of[child], parent)
 
 
-def folded(label: Any) -> str:
+def folded(label: object) -> str:
     """Equal for labels that differ only in case, spacing or how a number is written."""
     text = "".join(unicodedata.normalize("NFKC", str(label)).casefold().split())
     for kind, form in ((int, "d"), (float, ".7g")):  # float32 keeps seven digits
@@ -51,7 +57,7 @@ def folded(label: Any) -> str:
     return text
 
 
-def column_names(table: Any) -> tuple[Any, ...] | None:
+def column_names(table: Frame) -> tuple[Hashable, ...] | None:
     """Those of a pandas, polars or Arrow table, or `None` for anything else."""
     names = getattr(
         table, "column_names" if hasattr(type(table), "column_names") else "columns", None
@@ -59,6 +65,6 @@ def column_names(table: Any) -> tuple[Any, ...] | None:
     return None if names is None else tuple(names)
 
 
-def _is_missing(label: Any) -> bool:
+def _is_missing(label: object) -> bool:
     # NaN does not equal itself, and pandas' NA gives NA.
     return label is None or (label == label) is not True

@@ -7,12 +7,17 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from bvjax._host.tables import printable
 
 
 def refuse_rows(
-    bad: Any, problem: str, remedy: str, values: Any = None, labels: Any = None
+    bad: npt.ArrayLike,
+    problem: str,
+    remedy: str,
+    values: npt.ArrayLike | None = None,
+    labels: Any = None,
 ) -> None:
     """Raise if any row is `bad`, naming the first few by their `labels`, or else by position."""
     rows = np.flatnonzero(bad)
@@ -38,7 +43,7 @@ def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
-def listing(names: Iterable[Any], most: int = 20) -> str:
+def listing(names: Iterable[object], most: int = 20) -> str:
     shown = [printable(str(name)) for name in names]
     return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if shown[most:] else "")
 
@@ -48,7 +53,7 @@ def size_in_bytes(size: int) -> str:
     return f"{size / factor:,.1f} {unit}"
 
 
-def suggestion(name: str, known: Iterable[Any]) -> str:
+def suggestion(name: str, known: Iterable[object]) -> str:
     """The nearest of the `known` names, or else all of them."""
     by_folded = {str(other).casefold(): other for other in known}
     if nearest := difflib.get_close_matches(str(name).casefold(), by_folded, n=1):
@@ -56,5 +61,5 @@ def suggestion(name: str, known: Iterable[Any]) -> str:
     return f"Choose from: {listing(by_folded.values())}."
 
 
-def _value(value: Any) -> str:
+def _value(value: object) -> str:
     return f"{value:g}" if isinstance(value, float | np.floating) else repr(str(value))

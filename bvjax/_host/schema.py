@@ -1,11 +1,12 @@
 """What a formula made of a frame."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
+from bvjax._host.labels import Frame
 from bvjax._host.messages import listing
 
 
@@ -14,7 +15,7 @@ class CredTerm:
     """A factor marked for credibility. A crossed one has a tuple for each level."""
 
     columns: tuple[str, ...]
-    levels: tuple[Any, ...] = dataclasses.field(hash=False, repr=False)
+    levels: tuple[Hashable, ...] = dataclasses.field(hash=False, repr=False)
 
     @property
     def name(self) -> str:
@@ -38,9 +39,11 @@ class Schema:
     span: np.ndarray  # about how widely each varies
     factors: tuple[CredTerm, ...]
     # From a frame and a float type to the columns that are in no run, shifted, and the codes.
-    encode: Callable[[Any, np.dtype], tuple[np.ndarray, np.ndarray]]
+    encode: Callable[[Frame, np.dtype], tuple[np.ndarray, np.ndarray]]
     runs: tuple[range, ...] = ()  # exclusive dummy columns, which are stored as one code
-    levels: dict[str, tuple[Any, ...]] = dataclasses.field(default_factory=dict)  # by plain factor
+    levels: dict[str, tuple[Hashable, ...]] = dataclasses.field(
+        default_factory=dict
+    )  # by plain factor
     # For each term, those without which it would lack columns. "1" is the intercept.
     coded_against: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     nesting: frozenset[tuple[str, str]] = frozenset()  # (parent, child) among the `factors`

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from formulaic.materializers import PandasMaterializer
 from formulaic.parser.types import Factor, Term
 
 from bvjax._host import columns
+from bvjax._host.expressions import Value
 from bvjax._host.formulas import explained, programs, variables
 from bvjax._host.transforms import Marked, refuse_too_wide
 from bvjax._host.variables import Variable
@@ -26,7 +27,7 @@ class _Materializer(PandasMaterializer):
     REGISTER_INPUTS = ()
     INTERFACE_EXPLICIT_OVERRIDES = False
 
-    def _get_columns_for_term(self, factors: Any, spec: Any, scale: float = 1) -> Any:
+    def _get_columns_for_term(self, factors: Any, spec: Any, scale: float = 1) -> dict[str, Value]:
         return super()._get_columns_for_term(factors, spec, scale == 1 or scale)
 
 
@@ -72,7 +73,7 @@ class Side:
         return self, matrix if used.all() else self._with_unused(matrix, frame, used)
 
     @property
-    def levels(self) -> dict[str, tuple[Any, ...]]:
+    def levels(self) -> dict[str, tuple[Hashable, ...]]:
         factors = (own for own in self.variables.values() if own.levels is not None)
         return {own.name: tuple(own.levels) for own in factors}  # type: ignore[arg-type]
 
@@ -85,11 +86,11 @@ class Side:
         self._refuse_too_wide(values := self._evaluate(frame), len(frame))
         return self._checked(values, frame.index)
 
-    def _evaluate(self, frame: pd.DataFrame) -> dict[str, Any]:
+    def _evaluate(self, frame: pd.DataFrame) -> dict[str, Value]:
         inputs = {name: columns.conform(frame[name], like) for name, like in self.examples.items()}
         return {name: own.evaluate(inputs, frame.index) for name, own in self.variables.items()}
 
-    def _checked(self, values: dict[str, Any], index: pd.Index) -> Matrix:
+    def _checked(self, values: dict[str, Value], index: pd.Index) -> Matrix:
         for name, own in self.variables.items():
             own.refuse_faults(values[name], index)
         return self._matrix(values, len(index))
@@ -110,7 +111,7 @@ class Side:
                 column[rows] = own
         return matrix._replace(columns=whole, is_known=is_known)
 
-    def _refuse_too_wide(self, values: dict[str, Any], rows: int) -> None:
+    def _refuse_too_wide(self, values: dict[str, Value], rows: int) -> None:
         sizes = {name: own.width(values[name]) for name, own in self.variables.items()}
         widths = {
             str(term): math.prod(sizes.get(factor.expr, 1) for factor in term.factors)
@@ -119,7 +120,7 @@ class Side:
         widest = max(widths, key=widths.__getitem__)
         refuse_too_wide(sum(widths.values()), rows, f"The formula, most of all {widest!r},")
 
-    def _matrix(self, values: dict[str, Any], rows: int) -> Matrix:
+    def _matrix(self, values: dict[str, Value], rows: int) -> Matrix:
         """formulaic codes the factors and multiplies the values, which it has only to look up."""
         context = {name: own.for_formulaic(values[name]) for name, own in self.variables.items()}
         looked_up = [
@@ -141,7 +142,9 @@ class Side:
         needs = _coded_against(self.formula, context)
         return Matrix(found, np.ones(rows, bool), names, tuple(terms), runs, needs)
 
-    def _runs(self, structure: dict[str, Any], terms: list[str], found: list[np.ndarray]) -> Any:
+    def _runs(
+        self, structure: dict[str, Any], terms: list[str], found: list[np.ndarray]
+    ) -> Iterator[range]:
         """A term of factors has a run for each margin that earlier terms have left to it."""
         levels = self.levels
         for term in dict.fromkeys(terms):
@@ -154,11 +157,11 @@ class Side:
                         yield run
 
 
-def _equals_its_square(value: Any) -> bool:
+def _equals_its_square(value: Value) -> bool:
     return isinstance(value, Marked) or getattr(value, "dtype", None) == np.dtype(bool)
 
 
-def _coded_against(formula: Formula, values: dict[str, Any]) -> dict[str, tuple[str, ...]]:
+def _coded_against(formula: Formula, values: dict[str, Value]) -> dict[str, tuple[str, ...]]:
     """For each term, the earlier ones for whose sake it has lost columns. "1" is the intercept."""
 
     def spans_intercept(name: str) -> bool:

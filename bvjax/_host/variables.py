@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import itertools
 import pickle
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +12,7 @@ from formulaic.transforms import C
 from formulaic.utils.cast import as_columns
 
 from bvjax._host import columns
-from bvjax._host.expressions import Columns, Expression
+from bvjax._host.expressions import Columns, Expression, Value
 from bvjax._host.messages import refuse_rows
 from bvjax._host.programs import Program
 from bvjax._host.transforms import MOST_COLUMNS, Marked
@@ -28,7 +27,7 @@ class Variable:
     state: bytes  # equal for variables that give every row the same value
 
     @classmethod
-    def learn(cls, program: Program, inputs: Columns, index: pd.Index) -> tuple[Variable, Any]:
+    def learn(cls, program: Program, inputs: Columns, index: pd.Index) -> tuple[Variable, Value]:
         """The variable, and its expression's value in these training rows."""
         expression, value = Expression.learn(program, inputs, len(index))
         levels, found = None, _parsed(program.source, value, index)
@@ -49,7 +48,7 @@ class Variable:
     def name(self) -> str:
         return self.expression.program.source
 
-    def evaluate(self, inputs: Columns, index: pd.Index) -> Any:
+    def evaluate(self, inputs: Columns, index: pd.Index) -> Value:
         if not self.expression.is_rowwise:
             raise ValueError(
                 f"{self.name!r} uses other rows, as a rank or a running sum does, and would mean "
@@ -60,13 +59,13 @@ class Variable:
             raise ValueError(f"{self.name!r} held another type in the training data. Convert it.")
         return found
 
-    def faults(self, value: Any) -> np.ndarray:
+    def faults(self, value: Value) -> np.ndarray:
         """The rows that have no level, or no finite number."""
         if self.levels is not None:
             return columns.codes_among(self.levels, value.values) < 0
         return ~np.all([np.isfinite(own) for own in _cells(value)], axis=0)
 
-    def refuse_faults(self, value: Any, index: pd.Index) -> None:
+    def refuse_faults(self, value: Value, index: pd.Index) -> None:
         if not (bad := self.faults(value)).any():
             return
         if self.levels is None:
@@ -79,10 +78,10 @@ class Variable:
         problem = f"{self.name!r} has a level that the training data, or its `levels`, lacked"
         refuse_rows(bad, problem, "Map it to a known level, or refit with it.", value.values, index)
 
-    def width(self, value: Any) -> int:
+    def width(self, value: Value) -> int:
         return len(_cells(value) if self.levels is None else self.levels)
 
-    def for_formulaic(self, value: Any) -> Any:
+    def for_formulaic(self, value: Value) -> Value:
         if self.levels is None:
             return value
         codes = columns.codes_among(self.levels, value.values).clip(0)  # `faults` has the rest
@@ -90,7 +89,7 @@ class Variable:
         return C(coded, value.contrasts, spans_intercept=value.spans_intercept)
 
 
-def _parsed(name: str, value: Any, index: pd.Index) -> Any:
+def _parsed(name: str, value: Value, index: pd.Index) -> Value:
     """A `Marked` categorical; or floats or booleans, as one array or a dict of them."""
     if isinstance(value, Marked):
         if np.isscalar(value.contrasts):
@@ -105,7 +104,7 @@ def _parsed(name: str, value: Any, index: pd.Index) -> Any:
     return Marked(columns.as_factor(column))
 
 
-def _column(name: str, value: Any, index: pd.Index) -> pd.Series:
+def _column(name: str, value: Value, index: pd.Index) -> pd.Series:
     if np.shape(value) != (len(index),):
         raise ValueError(f"{name!r} must give one value for each row. Make the column first.")
     is_pandas = isinstance(value, pd.Series | pd.Categorical)
@@ -119,7 +118,7 @@ def _numbers(column: pd.Series) -> np.ndarray:
     return column.to_numpy(bool if column.dtype == bool else float)
 
 
-def _cells(value: Any) -> list[Any]:
+def _cells(value: Value) -> list[Value]:
     if isinstance(value, Marked):
         return [value.values.codes]
     return list(value.values()) if isinstance(value, dict) else [value]

@@ -1,8 +1,10 @@
 """What differs between a CPU and an accelerator: how much to do at once, and the room for it."""
 
-from typing import Any
+import contextlib
+import itertools
 
 import jax
+from jaxtyping import PyTree
 
 from bvjax._host import machine
 
@@ -14,6 +16,17 @@ def platform() -> str:
     """That of the default device, which `jax.default_device` can change."""
     device = jax.default_device.value
     return getattr(device, "platform", device) or jax.default_backend()
+
+
+def on_device_of(tree: PyTree) -> contextlib.AbstractContextManager[object]:
+    """A context whose forms suit the first device in `tree`, or that an array there is put on."""
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if not isinstance(leaf, jax.core.Tracer)]
+    named = (leaf for leaf in leaves if isinstance(leaf, jax.Device))
+    held = (next(iter(leaf.devices())) for leaf in leaves if getattr(leaf, "committed", False))
+    device = next(itertools.chain(named, held), None)
+    if device is None or device.platform == platform():
+        return contextlib.nullcontext()
+    return jax.default_device(jax.local_devices(backend=device.platform)[0])
 
 
 def is_cpu() -> bool:
@@ -35,7 +48,9 @@ def unrolling(turns: int) -> int:
     return 1 if is_cpu() else min(turns, 12)
 
 
-def memory(device: Any = None) -> int:
+def memory(device: jax.Device | None = None) -> int:
     """The bytes that a device, by default the first, can hold. CPU devices share theirs."""
+    if device is None and is_cpu():
+        return machine.memory()
     stats = (device or jax.local_devices()[0]).memory_stats() or {}
     return stats.get("bytes_limit") or machine.memory()

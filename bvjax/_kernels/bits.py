@@ -5,14 +5,14 @@ its rounds, each through memory; written out, it is one kernel and four times as
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from bvjax._base.arrays import is_traced, to_device, to_host
+from bvjax._base.arrays import Numbers, is_traced, to_device, to_host
 from bvjax._kernels.blocks import once
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
@@ -25,7 +25,7 @@ class Stream:
     """One of a key's independent sequences. Number 0 is the one that `jax.random` uses."""
 
     words: Array
-    number: Any = 1
+    number: ArrayLike = 1
     places: Array | None = None  # the entries that are wanted, if not the first ones
 
     @classmethod
@@ -37,7 +37,7 @@ class Stream:
         """A key for `jax.random`, whose draws are independent of this stream's own."""
         return fold_in(jax.random.wrap_key_data(self.words, impl="threefry2x32"), self.number)
 
-    def fork(self, branch: Any) -> Stream:
+    def fork(self, branch: ArrayLike) -> Stream:
         """For a `branch` below 128, and at most four deep. It costs no hash, unlike a split."""
         return Stream(self.words, 128 * self.number + branch, self.places)
 
@@ -55,7 +55,7 @@ class Stream:
         return once((high + (low + 0.5) * 2.0**-32) * 2.0**-32)
 
 
-def fold_in(key: Array, number: Any) -> Array:
+def fold_in(key: Array, number: ArrayLike) -> Array:
     """`jax.random.fold_in` for a Threefry key, as one kernel or, if concrete, none.
 
     An array of numbers gives a key for each: `arange` gives those of `jax.random.split`.
@@ -68,7 +68,7 @@ def split(key: Array, count: int) -> list[Array]:
     return list(map(_as_key, _folded(key, np.arange(count))))
 
 
-def _folded(key: Array, number: Any) -> Any:
+def _folded(key: Array, number: Numbers) -> Numbers:
     words = jax.random.key_data(key)
     if is_traced((words, number)):
         return once(jnp.stack(_threefry(words, jnp.uint32(0), jnp.uint32(number)), axis=-1))
@@ -76,7 +76,7 @@ def _folded(key: Array, number: Any) -> Any:
         return np.stack(_rounds(np.asarray(words), np.uint32(0), np.uint32(number)), axis=-1)
 
 
-def _as_key(words: Any) -> Array:
+def _as_key(words: Array) -> Array:
     return jax.random.wrap_key_data(to_device(words), impl="threefry2x32")
 
 
@@ -89,7 +89,7 @@ def integers(key: Array, count: int, bound: Array) -> Array:
     return ((high * ((2**16 % bound) ** 2 % bound) + low) % bound).astype(jnp.int32)
 
 
-def draw_lots(keys: Array, count: int) -> Any:
+def draw_lots(keys: Array, count: int) -> Array:
     """`jax.random.bits` for each Threefry key. Concrete keys give NumPy's, and compile nothing."""
     words = to_host(jax.random.key_data(keys))
     places = (jnp if is_traced(words) else np).arange(count, dtype=np.uint32)[None]
@@ -97,7 +97,7 @@ def draw_lots(keys: Array, count: int) -> Any:
     return (high ^ low).reshape(*keys.shape, count)
 
 
-def _rounds(words: Any, a: Any, b: Any) -> tuple[Any, Any]:
+def _rounds(words: Numbers, a: Numbers, b: Numbers) -> tuple[Numbers, Numbers]:
     keys = words[0], words[1], words[0] ^ words[1] ^ np.uint32(_PARITY)
     a, b = a + keys[0], b + keys[1]
     for group in range(5):

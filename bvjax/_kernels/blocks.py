@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
-from bvjax._base import xp
 from bvjax._base.arrays import without_gradient
+from bvjax._base.namespace import is_numpy, xp
 from bvjax._base.pytree import with_leaves
 from bvjax._kernels.backend import block_size, is_cpu
 
@@ -26,7 +27,7 @@ def dot(a: ArrayLike, b: ArrayLike) -> Array:
 
 def matvec(matrices: Array, vectors: Array) -> Array:
     """`dot` along the last axes, for stacks of each."""
-    if xp.is_numpy((matrices, vectors)):
+    if is_numpy((matrices, vectors)):
         return np.matvec(matrices, vectors)  # type: ignore[return-value]
     return dot(matrices, vectors[..., None])[..., 0]
 
@@ -75,7 +76,7 @@ def in_any_replicate(condition: Array) -> Array:
 
 
 @in_any_replicate.def_vmap
-def _in_any_of_batch(size: int, batched: Any, condition: Array) -> tuple[Array, bool]:
+def _in_any_of_batch(size: int, batched: PyTree, condition: Array) -> tuple[Array, bool]:
     return in_any_replicate(condition), False
 
 
@@ -132,7 +133,9 @@ class Block(NamedTuple):
         return self.put(whole, self.of(whole) + jnp.where(self.fresh, part, 0))
 
 
-def sum_blocks[T](summand: Callable[[Any, Array], T], rows: Any, most: int, axis: int = 0) -> T:
+def sum_blocks[T](
+    summand: Callable[[PyTree, Array], T], rows: PyTree, most: int, axis: int = 0
+) -> T:
     """Sum `summand(block, fresh)` over blocks of the tree `rows`, cut along `axis`."""
     length = jax.tree.leaves(rows)[0].shape[axis]
     block_sum = jax.jit(lambda block: summand(block.of(rows, axis), block.fresh))
@@ -142,7 +145,7 @@ def sum_blocks[T](summand: Callable[[Any, Array], T], rows: Any, most: int, axis
 
 
 def sum_short_blocks[T](
-    summand: Callable[[Any, Array], T], rows: Any, most: int, axis: int = 0
+    summand: Callable[[PyTree, Array], T], rows: PyTree, most: int, axis: int = 0
 ) -> T:
     """`sum_blocks`, for blocks that keep float32 sums accurate and so cannot grow.
 
@@ -203,7 +206,7 @@ def running_sum(values: Array) -> Array:
     return (within + before[..., None]).reshape(padded.shape)[..., :length]
 
 
-def map_blocks[T](function: Callable[[Any], T], batch: Any, most: int) -> T:
+def map_blocks[T](function: Callable[[PyTree], T], batch: PyTree, most: int) -> T:
     """Apply `function`, which keeps the leading axis, to blocks of the tree `batch`.
 
     Unlike `lax.map(batch_size=)`, a ragged end does not compile `function` a second time.
@@ -225,7 +228,7 @@ def map_blocks[T](function: Callable[[Any], T], batch: Any, most: int) -> T:
     return jax.tree.map(joined, lax.map(on_block, starts))
 
 
-def map_items[T](function: Callable[[Any], T], batch: Any, size: int | None = 1) -> T:
+def map_items[T](function: Callable[[PyTree], T], batch: PyTree, size: int | None = 1) -> T:
     """`function` of each item, `size` at a time or else all at once. Loops are checkpointed."""
     if size is None:
         return jax.vmap(function)(batch)
@@ -235,7 +238,7 @@ def map_items[T](function: Callable[[Any], T], batch: Any, size: int | None = 1)
     return map_blocks(jax.checkpoint(jax.vmap(function)), batch, size)
 
 
-def map_each[T](function: Callable[[Any], T], batch: Any) -> T:
+def map_each[T](function: Callable[[PyTree], T], batch: PyTree) -> T:
     """`function` of each item: one at a time on a CPU, to stay in cache, and else all at once."""
     return lax.map(function, batch) if is_cpu() else jax.vmap(function)(batch)
 
@@ -253,7 +256,7 @@ def do_while[T](goes_on: Callable[[T], Array], step: Callable[[T], T], state: T)
     return lax.while_loop(goes_on, step, state if is_cpu() else step(state))
 
 
-def map_batched[T](function: Callable[[Any], T], tree: Any, batched: Any, most: int) -> T:
+def map_batched[T](function: Callable[[PyTree], T], tree: PyTree, batched: PyTree, most: int) -> T:
     """`map_blocks` over the leaves of `tree` that are `batched`; the others pass whole."""
     leaves = jax.tree.leaves(tree)
     split = {i: leaves[i] for i, each in enumerate(jax.tree.leaves(batched)) if each}

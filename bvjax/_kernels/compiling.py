@@ -10,7 +10,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jaxtyping import PyTree
 
 from bvjax._base.arrays import is_traced, to_host
 from bvjax._kernels import backend
@@ -21,7 +22,7 @@ _IS_SINGLE_USE = contextvars.ContextVar("is_single_use", default=False)
 _MOST_ON_HOST = {True: 2**24, False: 2**20}  # numbers, by whether they lie there already
 
 
-def is_transformed(arguments: Any) -> bool:
+def is_transformed(arguments: PyTree) -> bool:
     """Whether a call is under `jit`, `vmap` or `grad`."""
     return is_traced(arguments) or is_under_jit()
 
@@ -58,7 +59,9 @@ def bare_jit(
         for level in ({}, *({"xla_backend_optimization_level": own} for own in (1, 0)))
     )
 
-    def outermost(arguments: Any) -> Any:  # not chosen on import, which must not start a back end
+    def outermost(
+        arguments: PyTree,
+    ) -> Any:  # not chosen on import, which must not start a back end
         if not backend.is_cpu():
             return nested
         if is_minor and _size(arguments) <= _MOST_UNOPTIMIZED[_IS_SINGLE_USE.get()]:
@@ -66,7 +69,7 @@ def bare_jit(
         return lightly if _IS_SINGLE_USE.get() else optimized
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: PyTree) -> PyTree:
         if is_under_jit():
             return nested(*jax.tree.map(_hidden_if_large, arguments))
         return (nested if is_traced(arguments) else outermost(arguments))(*arguments)
@@ -86,7 +89,7 @@ def numpy_if_small[T](function: Callable[..., T]) -> Callable[..., T]:
     compiled = bare_jit(function)
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: PyTree) -> PyTree:
         if is_traced(arguments) or _size(arguments) > _MOST_ON_HOST[backend.is_cpu()]:
             return compiled(*arguments)
         with np.errstate(all="ignore"):
@@ -95,12 +98,12 @@ def numpy_if_small[T](function: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-def _size(arguments: Any) -> int:
+def _size(arguments: PyTree) -> int:
     return sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(arguments))
 
 
-def _cpu_options(serial: bool) -> dict[str, Any]:
-    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+def _cpu_options(serial: bool) -> dict[str, int | str]:
+    options: dict[str, int | str] = {"xla_cpu_prefer_vector_width": 512}
     if serial:
         # The option replaces the user's list, and does not add to it.
         own = re.findall(r"--xla_disable_hlo_passes=(\S+)", os.environ.get("XLA_FLAGS", ""))
@@ -108,7 +111,7 @@ def _cpu_options(serial: bool) -> dict[str, Any]:
     return options
 
 
-def _hidden_if_large(leaf: Any) -> Any:
+def _hidden_if_large(leaf: Array) -> Array:
     """Data that the caller's `jit` closes over is a constant, on which XLA would do slow sums."""
     is_large = not is_traced(leaf) and getattr(leaf, "size", 0) > 4096
     return lax.optimization_barrier(leaf) if is_large else leaf

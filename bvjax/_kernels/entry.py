@@ -1,4 +1,4 @@
-"""What every public call does first: it makes room for its programs, and lets NaN through."""
+"""What every public call does first: it makes room, finds its device and lets NaN through."""
 
 import functools
 import gc
@@ -9,6 +9,7 @@ import jax
 from jax.extend.backend import get_backend
 
 from bvjax._host import machine
+from bvjax._kernels import backend
 from bvjax._kernels.compiling import is_under_jit
 
 # On a CPU each kernel holds memory maps, and XLA crashes when Linux's 65,530 run out. A study takes
@@ -50,7 +51,9 @@ def entry_point[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     def call(*arguments: P.args, **keywords: P.kwargs) -> T:
         if not is_under_jit():
             PROGRAMS.drop_if_many()
-        with jax.debug_nans(False), jax.debug_infs(False):
+        is_built = function.__name__ != "__init__"
+        given = keywords.get("devices"), arguments if is_built and not backend.is_cpu() else ()
+        with jax.debug_nans(False), jax.debug_infs(False), backend.on_device_of(given):
             return function(*arguments, **keywords)
 
     return call

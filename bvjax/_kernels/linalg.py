@@ -1,7 +1,6 @@
 """Linear algebra that is safe to batch: on a CPU, overlapping LAPACK batches can deadlock."""
 
 import functools
-from typing import Any
 
 from jax import Array, lax
 
@@ -22,10 +21,11 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
 def svd(matrix: Array, is_even: Array) -> tuple[Array, Array, Array]:
     """U, the singular values and Vᵀ. `is_even` says that the columns are of like size."""
 
-    def by(algorithm: Any, matrix: Array) -> Any:
-        return tuple(lax.linalg.svd(matrix, full_matrices=False, algorithm=algorithm))
+    def by(algorithm: lax.linalg.SvdAlgorithm | None, matrix: Array) -> tuple[Array, Array, Array]:
+        u, values, vt = lax.linalg.svd(matrix, full_matrices=False, algorithm=algorithm)
+        return u, values, vt
 
-    def on_cpu(matrix: Array, is_even: Array) -> Any:
+    def on_cpu(matrix: Array, is_even: Array) -> tuple[Array, Array, Array]:
         # The faster method loses small values beside large ones.
         methods = (functools.partial(by, own) for own in (None, lax.linalg.SvdAlgorithm.QR))
         return lax.cond(is_even, *methods, matrix)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bvjax._base import xp
+from bvjax._base.namespace import is_numpy, xp
 
 
 def horner(coefficients: Sequence[float], x: Array) -> Array:
@@ -21,7 +21,7 @@ def horner(coefficients: Sequence[float], x: Array) -> Array:
 
 def log_ratio(a: Array, b: Array) -> Array:
     """log(a / b) for b > 0, accurate for a near b, and finite where a / b would overflow."""
-    if not xp.is_numpy((a, b)):
+    if not is_numpy((a, b)):
         return _log_ratio(a, b)
     size = xp.log1p(abs(a - b) / xp.minimum(a, b))
     return xp.where((a > 0) & (size < np.inf), xp.copysign(size, a - b), xp.log(a) - xp.log(b))

@@ -12,25 +12,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
+from jaxtyping import PyTree
 
 from bvjax._base.pytree import with_leaves
 
 
-def moving(tangent: Any) -> dict[int, Array]:
+def moving(tangent: PyTree) -> dict[int, Array]:
     """The tangents that a `custom_jvp` rule was given, by leaf number, without symbolic zeros."""
     leaves = enumerate(jax.tree.leaves(tangent))
     return {i: leaf for i, leaf in leaves if not isinstance(leaf, SymbolicZero)}
 
 
 def partial_in[T](
-    function: Callable[[T], Any], tree: T, numbers: Sequence[int]
-) -> tuple[Callable[[dict[int, Array]], Any], dict[int, Array]]:
+    function: Callable[[T], PyTree], tree: T, numbers: Sequence[int]
+) -> tuple[Callable[[dict[int, Array]], PyTree], dict[int, Array]]:
     """`function` as one of some leaves of `tree` alone, and those leaves."""
     leaves = jax.tree.leaves(tree)
     return lambda own: function(with_leaves(tree, own)), {i: leaves[i] for i in numbers}
 
 
-def change_in[T](function: Callable[[T], Any], tree: T, tangents: dict[int, Array]) -> Any:
+def change_in[T](function: Callable[[T], PyTree], tree: T, tangents: dict[int, Array]) -> PyTree:
     """The change in `function(tree)` along `moving` tangents."""
     partial, own = partial_in(function, tree, list(tangents))
     return jax.jvp(partial, (own,), (tangents,))[1]
@@ -38,7 +39,7 @@ def change_in[T](function: Callable[[T], Any], tree: T, tangents: dict[int, Arra
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=[0])
 def with_absent_rows[T](
-    function: Callable[[Any, Array], T], value: T, others: Any, weight: Array
+    function: Callable[[PyTree, Array], T], value: T, others: PyTree, weight: Array
 ) -> T:
     """`value`, plus the derivative of `function(others, weight)` in the weights that are 0.
 
@@ -48,7 +49,7 @@ def with_absent_rows[T](
 
 
 @functools.partial(with_absent_rows.defjvp, symbolic_zeros=True)
-def _with_absent_rows_jvp(function: Any, primals: Any, changes: Any) -> tuple[Any, Any]:
+def _with_absent_rows_jvp(function: Any, primals: PyTree, changes: PyTree) -> tuple[PyTree, PyTree]:
     value, others, weight = primals
     change = with_leaves(jax.tree.map(zero_tangent, value), moving(changes[0]))
     if moving(changes[2]):
@@ -58,7 +59,7 @@ def _with_absent_rows_jvp(function: Any, primals: Any, changes: Any) -> tuple[An
     return value, change
 
 
-def zero_tangent(leaf: Array) -> Any:
+def zero_tangent(leaf: Array) -> PyTree:
     if jnp.issubdtype(leaf.dtype, jnp.floating):
         return jnp.zeros_like(leaf)
     return np.zeros(leaf.shape, jax.dtypes.float0)

@@ -6,6 +6,7 @@ each later one a tenth. The bits are the same.
 
 import functools
 import math
+from typing import cast
 
 import jax
 import numpy as np
@@ -28,7 +29,9 @@ def _unrolled(equation: JaxprEqn) -> JaxprEqn:
         return equation.replace(params=equation.params | {"jaxpr": inner})
     if equation.primitive.name != "random_bits":
         return equation
-    key, bits = equation.invars[0].aval, equation.outvars[0].aval
+    key, bits = cast(
+        "list[jax.core.ShapedArray]", [equation.invars[0].aval, equation.outvars[0].aval]
+    )
     if str(key.dtype) != "key<fry>" or key.shape or bits.dtype.itemsize < 4:
         return equation
     (call,) = jax.make_jaxpr(jax.jit(functools.partial(_bits, bits.shape, bits.dtype)))(key).eqns

@@ -1,11 +1,12 @@
 """Bagging, and so random forests."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import PyTree
 
 from bvjax._base.arrays import as_count
 from bvjax._base.pytree import static
@@ -73,7 +74,7 @@ class Bagging(Ensemble):
     def check(self, data: Data) -> None:
         self.learner.check(data)
 
-    def solve(self, data: Data, key: Array | None, warm_start: Any = None) -> BaggingModel:
+    def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> BaggingModel:
         first, key = jax.random.split(self.require_key(key))
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(self.size))
         resampler, warm_start = Resampler.of(data), self.inner_warm_start(data, first)

@@ -1,11 +1,12 @@
 """Boosting, by Newton steps on the link scale."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import PyTree
 
 from bvjax._base.arrays import POSITIVE, SAFE, Numbers, as_count, as_scalar, finite_or_zero
 from bvjax._base.pytree import evolve, static
@@ -111,7 +112,7 @@ class Boosting(Ensemble):
             else super().search_space(name, data)
         )
 
-    def solve(self, data: Data, key: Array | None, warm_start: Any = None) -> BoostingModel:
+    def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> BoostingModel:
         if min(self.rows, self.features) < 1:
             self.require_key(key)
         return _boost(self, data, key)

@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
 
 from bvjax._base.arrays import (
     NON_NEGATIVE,
@@ -168,7 +169,7 @@ class Credibility(Learner):
                     "Pass a row for each period, or give `k`."
                 )
 
-    def solve(self, data: Data, key: Array | None, warm_start: Any = None) -> CredibilityModel:
+    def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> CredibilityModel:
         is_code = _codes(data.x, self.levels)[1]
         valid = data.is_valid(Gaussian()) & (is_code | (data.prior_weight == 0)).all()
         valid &= (data.weight > 0).any()

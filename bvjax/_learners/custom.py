@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
 
 from bvjax._base.arrays import as_floats, finite_or_zero, float_type, is_traced
 from bvjax._base.pytree import Pytree, brief, evolve, static, with_leaves
@@ -27,17 +28,17 @@ from bvjax._learners.search_space import SearchSpace
 class _Fixed:
     """Anything at all, as a static field."""
 
-    value: Any = dataclasses.field(hash=False)
+    value: PyTree = dataclasses.field(hash=False)
 
 
 class _Parted(Pytree):
     """A user's tree, whose leaves that are not arrays, such as activations, are static."""
 
-    arrays: list[Any]
+    arrays: list[PyTree]
     rest: _Fixed = static()
 
     @classmethod
-    def of(cls, tree: Any) -> _Parted:
+    def of(cls, tree: PyTree) -> _Parted:
         leaves, structure = jax.tree.flatten(tree)
         arrays = [
             leaf if isinstance(leaf, Array | np.ndarray | np.generic) else None for leaf in leaves
@@ -47,7 +48,7 @@ class _Parted(Pytree):
         ]
         return cls(arrays, _Fixed((structure, others)))
 
-    def joined(self) -> Any:
+    def joined(self) -> PyTree:
         structure, others = self.rest.value
         pairs = zip(self.arrays, others, strict=True)
         return structure.unflatten([other if array is None else array for array, other in pairs])
@@ -55,10 +56,10 @@ class _Parted(Pytree):
 
 class CustomModel(Model):
     _trained: _Parted
-    _apply: Callable[[Any, Array], Array]
+    _apply: Callable[[PyTree, Array], Array]
 
     @property
-    def trained(self) -> Any:
+    def trained(self) -> PyTree:
         """What `train` gave."""
         return self._trained.joined()
 
@@ -91,11 +92,11 @@ class Custom(Learner):
     """
 
     train: Callable[..., Any]
-    apply: Callable[[Any, Array], Array]
+    apply: Callable[[PyTree, Array], Array]
     _settings: dict[str, _Parted]
 
     def __init__(
-        self, train: Callable[..., Any], apply: Callable[[Any, Array], Array], **settings: Any
+        self, train: Callable[..., PyTree], apply: Callable[[PyTree, Array], Array], **settings: Any
     ) -> None:
         self._set(
             train=watched(train, "train"),
@@ -104,7 +105,7 @@ class Custom(Learner):
         )
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, PyTree]:
         return {name: value.joined() for name, value in self._settings.items()}
 
     @property
@@ -114,10 +115,10 @@ class Custom(Learner):
     def setting_names(self) -> list[str]:
         return ["train", "apply", *self._settings]
 
-    def setting(self, name: str) -> Any:
+    def setting(self, name: str) -> PyTree:
         return self.settings[name] if name in self._settings else super().setting(name)
 
-    def with_setting(self, name: str, value: Any) -> Learner:
+    def with_setting(self, name: str, value: PyTree) -> Learner:
         if name not in self._settings:
             return super().with_setting(name, value)
         own = evolve(self._settings[name], arrays=jax.tree.leaves(value))
@@ -142,7 +143,7 @@ class Custom(Learner):
             data = data.take(np.flatnonzero(weight))
         return super().fit(data, key)
 
-    def solve(self, data: Data, key: Array | None, warm_start: Any = None) -> CustomModel:
+    def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> CustomModel:
         refuse_factors(data.x, "Custom")
         refuse_offset(data.offset, "Custom")
         rows = _drawn_rows(data)
@@ -166,8 +167,8 @@ class Custom(Learner):
         return f"Custom({brief(self.train)}, {brief(self.apply)}{settings})"
 
 
-def _as_setting(value: Any, name: str) -> _Parted:
-    def convert(leaf: Any) -> Any:
+def _as_setting(value: PyTree, name: str) -> _Parted:
+    def convert(leaf: Any) -> PyTree:
         is_float = (
             isinstance(leaf, float | np.ndarray | np.floating)
             and np.asarray(leaf).dtype.kind == "f"

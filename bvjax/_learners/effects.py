@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jax import Array, lax
 
 from bvjax._base.arrays import aligned, to_device
 from bvjax._base.pytree import evolve
+from bvjax._core.data import Data
 from bvjax._core.design import Design
 from bvjax._families.links import Likelihood
 from bvjax._host.schema import CredTerm
@@ -90,7 +90,7 @@ def rate_levels(
     effects: Mapping[CredTerm, Array],
     summary: Summary,
     likelihood: Likelihood,
-    data: Any,
+    data: Data,
     mu: Array,
 ) -> dict[str, Rating]:
     """A table for each factor, from the training rows that have weight and their fitted means."""

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import PyTree
 
 from bvjax._base.arrays import is_traced
 from bvjax._base.pytree import Pytree, evolve, identity, static
@@ -98,12 +99,12 @@ class Ensemble(Learner):
         learner = own.get("learner", self.learner)
         return super().replace(**own | {"learner": learner.replace(**inner) if inner else learner})
 
-    def setting(self, name: str) -> Any:
+    def setting(self, name: str) -> PyTree:
         return (
             self.learner.setting(inner) if (inner := self._inner(name)) else super().setting(name)
         )
 
-    def with_setting(self, name: str, value: Any) -> Learner:
+    def with_setting(self, name: str, value: PyTree) -> Learner:
         if inner := self._inner(name):
             return evolve(self, learner=self.learner.with_setting(inner, value))
         return super().with_setting(name, value)
@@ -125,17 +126,17 @@ class Ensemble(Learner):
     def path_key(self) -> Hashable:
         return identity(evolve(self, **{self.counted_by: 0}))
 
-    def as_path(self, learners: Sequence[Any]) -> Path:
+    def as_path(self, learners: Sequence[Self]) -> Path:
         sizes = tuple(getattr(learner, self.counted_by) for learner in learners)
         return _Sizes(learners[int(np.argmax(sizes))], len(sizes), sizes)
 
-    def inner_warm_start(self, data: Data, key: Array | None) -> Any:
+    def inner_warm_start(self, data: Data, key: Array | None) -> PyTree:
         """What members on all the columns can share."""
         if self.features < 1 and self.learner.drawing_columns(self.features) is None:
             return None
         return self.learner.init_warm_start(*lax.stop_gradient((data, key)))[1]
 
-    def fit_member(self, data: Data, key: Array | None, warm_start: Any) -> Member:
+    def fit_member(self, data: Data, key: Array | None, warm_start: PyTree) -> Member:
         learner = self.learner.drawing_columns(self.features) if self.features < 1 else self.learner
         if learner is not None:
             return Member(learner.solve_from(warm_start, data, key), None)
@@ -162,14 +163,14 @@ class _Sizes(Path):
 
     sizes: tuple[int, ...] = static()
 
-    def fit(self, data: Data, key: Array, warm_start: Any) -> Fits:
+    def fit(self, data: Data, key: Array, warm_start: PyTree) -> Fits:
         model = self.learner.solve(data, key)
         return Fits(
             model.statuses(self.sizes), lambda x, offset: model.means(x, offset, self.sizes)
         )
 
 
-def as_share(value: Any, name: str) -> float:
+def as_share(value: float, name: str) -> float:
     if is_traced(value) or np.ndim(value) or not 0 < value <= 1:
         raise ValueError(f"`{name}` must be a plain number above 0 and at most 1, not {value!r}.")
     return float(value)

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Bool
+from jaxtyping import Bool, PyTree
 
-from bvjax._base import xp
 from bvjax._base.arrays import (
     NON_NEGATIVE,
     POSITIVE,
@@ -18,8 +17,10 @@ from bvjax._base.arrays import (
     as_scalar,
     as_setting,
     is_traced,
+    to_device,
     to_host,
 )
+from bvjax._base.namespace import xp
 from bvjax._base.pytree import evolve, stack, static
 from bvjax._core.data import Data
 from bvjax._core.design import Points, schema_of
@@ -130,12 +131,12 @@ class GLM(Learner):
                 "A cred() term is shrunk by `k`."
             )
 
-    def solve(self, data: Data, key: Array | None, warm_start: Any = None) -> LinearModel:
+    def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> LinearModel:
         features, problem = self.pose(data)
         return LinearModel.of(data.x, features, problem, glm.solve(problem, warm_start))
 
     def init_warm_start(
-        self, data: Data, key: Array | None, earlier: Any = None
+        self, data: Data, key: Array | None, earlier: PyTree = None
     ) -> tuple[LinearModel, glm.WarmStart]:
         features, problem = self.pose(data)
         design, guess = earlier or (problem.standardize(), None)
@@ -203,31 +204,31 @@ class GLM(Learner):
             every = tuple(dict.fromkeys(term for own in learners for term in own.terms or ()))
             whole = evolve(whole, terms=every)
             terms = np.array([[term in (own.terms or ()) for term in every] for own in learners])
-        return _Penalties(whole, len(learners), settings, terms)
+        return _Penalties(whole, len(learners), settings, to_device(terms))
 
 
-class _Penalties(Path):
+class _Penalties(Path[GLM]):
     """They share the draws and the standardized design, and then take turns."""
 
     settings: tuple[Setting, Setting, Setting | None]
-    has_term: Bool[np.ndarray, "learners terms"] | None
+    has_term: Bool[Array, "learners terms"] | None
 
-    def fit(self, data: Data, key: Array, warm_start: Any) -> Fits:
+    def fit(self, data: Data, key: Array, warm_start: PyTree) -> Fits:
         features, problem = self.learner.pose(data)
         design, pooled_fits = warm_start or (None, None)
 
-        def solve(each: tuple[Penalty, Any]) -> Solution:
+        def solve(each: tuple[Penalty, PyTree]) -> Solution:
             penalty, pooled_fit = each
             return glm.solve(evolve(problem, penalty=penalty), pooled_fit and (design, pooled_fit))
 
         solutions = map_items(solve, (self._penalties(features), pooled_fits))
         return _fits(data.x, features, problem, solutions)
 
-    def init_warm_start(self, data: Data, key: Array) -> tuple[Fits, Any]:
+    def init_warm_start(self, data: Data, key: Array) -> tuple[Fits, PyTree]:
         features, problem = self.learner.pose(data)
         design = problem.standardize()
 
-        def fit_pooled(penalty: Penalty) -> tuple[Solution, Any]:
+        def fit_pooled(penalty: Penalty) -> tuple[Solution, PyTree]:
             return glm.init_warm_start(evolve(problem, penalty=penalty), design, None)
 
         solutions, pooled_fits = map_items(fit_pooled, self._penalties(features))
@@ -237,7 +238,7 @@ class _Penalties(Path):
         penalties = jax.vmap(lambda settings: penalty_of(features, *settings))(self.settings)
         if self.has_term is None:
             return penalties
-        places = np.array(list(map(self.learner.terms.index, features.terms)), int)
+        places = np.array([(self.learner.terms or ()).index(own) for own in features.terms], int)
         left_out = jnp.pad(~self.has_term[:, places], [(0, 0), (0, features.size - len(places))])
         return Penalty(penalties.l2, jnp.where(left_out, 0, penalties.l1), left_out)
 

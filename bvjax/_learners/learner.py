@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
 
 from bvjax._base.arrays import POSITIVE, REAL, as_key, is_traced
 from bvjax._base.pytree import Configurable, Pytree, evolve, static
@@ -53,19 +54,19 @@ class Learner(Configurable):
             raise FitError(f"The fit is {cause}.{model.explanation()} {remedy}", status)
         return model
 
-    def solve(self, data: Data, key: Array | None, warm_start: Any = None) -> Model:
+    def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> Model:
         """Fit without raising on traced values.
 
         `warm_start` is passed only to a learner whose `init_warm_start` gives one.
         """
         raise NotImplementedError
 
-    def solve_from(self, warm_start: Any, data: Data, key: Array | None) -> Model:
+    def solve_from(self, warm_start: PyTree, data: Data, key: Array | None) -> Model:
         return self.solve(data, key) if warm_start is None else self.solve(data, key, warm_start)
 
     def init_warm_start(
-        self, data: Data, key: Array | None, earlier: Any = None
-    ) -> tuple[Model, Any]:
+        self, data: Data, key: Array | None, earlier: PyTree = None
+    ) -> tuple[Model, PyTree]:
         """Fit typical data, and keep whatever speeds up later fits to the same `x`.
 
         `earlier` is what this gave for the same data under other continuous settings.
@@ -76,7 +77,7 @@ class Learner(Configurable):
     def has_warm_start(self) -> bool:
         return type(self).init_warm_start is not Learner.init_warm_start
 
-    def blank_start(self, data: Data) -> Any:
+    def blank_start(self, data: Data) -> PyTree:
         """An `earlier` for the first warm start, so that all of them compile as one."""
         return None
 
@@ -88,11 +89,11 @@ class Learner(Configurable):
         """A copy without safeguards, whose fits fail where they would need one."""
         return self
 
-    def setting(self, name: str) -> Any:
+    def setting(self, name: str) -> PyTree:
         self.require_settings([name])
         return getattr(self, name)
 
-    def with_setting(self, name: str, value: Any) -> Learner:
+    def with_setting(self, name: str, value: PyTree) -> Learner:
         """`replace`, unchecked."""
         return evolve(self, **{name: value})
 
@@ -155,7 +156,7 @@ class Learner(Configurable):
         """Learners with equal keys are fitted together, by the first one's `as_path`."""
         return id(self)
 
-    def as_path(self, learners: Sequence[Any]) -> Path:
+    def as_path(self, learners: Sequence[Self]) -> Path:
         return _Copies(self.specialized(), len(learners))
 
 
@@ -167,26 +168,26 @@ class Fits(NamedTuple):
     squared_error: Array | None = None  # the mean on the training set, if fitting found it anyway
 
 
-class Path(Pytree):
+class Path[L: Learner](Pytree):
     """Learners that differ in a setting, as on a regularization path, and so can share work."""
 
-    learner: Any
+    learner: L
     size: int = static()
 
-    def fit(self, data: Data, key: Array, warm_start: Any) -> Fits:
+    def fit(self, data: Data, key: Array, warm_start: PyTree) -> Fits:
         raise NotImplementedError
 
-    def init_warm_start(self, data: Data, key: Array) -> tuple[Fits, Any]:
+    def init_warm_start(self, data: Data, key: Array) -> tuple[Fits, PyTree]:
         return self.fit(data, key, None), None
 
 
 class _Copies(Path):
     """Learners that are all one."""
 
-    def fit(self, data: Data, key: Array, warm_start: Any) -> Fits:
+    def fit(self, data: Data, key: Array, warm_start: PyTree) -> Fits:
         return self._fits(self.learner.solve_from(warm_start, data, key))
 
-    def init_warm_start(self, data: Data, key: Array) -> tuple[Fits, Any]:
+    def init_warm_start(self, data: Data, key: Array) -> tuple[Fits, PyTree]:
         model, warm_start = self.learner.init_warm_start(data, key)
         return self._fits(model), warm_start
 
@@ -202,7 +203,7 @@ def columns_drawn(share: float, width: int) -> int:
     return math.ceil(share * width - 1e-9)
 
 
-def as_learner(value: Any, name: str) -> Learner:
+def as_learner(value: object, name: str) -> Learner:
     if not isinstance(value, Learner):
         raise ValueError(f"`{name}` must be a learner, such as bv.Ridge(), not {value!r}.")
     return value

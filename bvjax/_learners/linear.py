@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bvjax._base.arrays import aligned
+from bvjax._base.arrays import Numbers, aligned
 from bvjax._base.pytree import evolve, identity, signature, static
 from bvjax._base.status import Status
 from bvjax._core.data import Data
@@ -41,7 +41,7 @@ def penalty_of(features: Features, l2: Setting, l1: Setting, k: Setting | None) 
 def pose(
     data: Data, features: Features, penalty: Penalty, likelihood: Likelihood, intercept: bool
 ) -> Problem:
-    rows = evolve(data, x=features.inputs(data.x), groups=None)
+    rows = evolve(data.with_x(features.inputs(data.x)), groups=None)
     return Problem(rows, penalty, likelihood, intercept)
 
 
@@ -82,7 +82,7 @@ class LinearModel(Model):
         return self._features.by_factor(self.unless_failed(every))
 
     @property
-    def levels(self) -> dict[str, tuple[Any, ...]]:
+    def levels(self) -> dict[str, tuple[Hashable, ...]]:
         """For each `cred` factor, its levels in the order of `effects`."""
         return {factor.name: factor.levels for factor in self._features.factors}
 
@@ -196,7 +196,7 @@ class LinearModel(Model):
         )
 
     @entry_point
-    def ratings(self, data: Any) -> dict[str, Rating]:
+    def ratings(self, data: Data) -> dict[str, Rating]:
         if not self._features.factors:
             return {}
         summary, data = self.summary(data), data.take(np.flatnonzero(np.asarray(data.weight)))
@@ -206,7 +206,7 @@ class LinearModel(Model):
         )
 
     def _credibilities(
-        self, x: Any, hessian: Hessian, inverse: Inverse, dispersion: Array
+        self, x: Numbers, hessian: Hessian, inverse: Inverse, dispersion: Array
     ) -> tuple[dict[str, Array], ...]:
         """Each factor's Z, its effects' errors against their mean, and its levels' weights."""
         if not (features := self._features).factors:

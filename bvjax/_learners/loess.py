@@ -22,7 +22,7 @@ _REWEIGHTINGS = 3
 _MOST_ROWS = 200_000  # each prediction reads every row
 
 
-def _parameters(degree: int, span: Any) -> Any:
+def _parameters(degree: int, span: Numbers) -> Any:
     """About the trace of the smoother: a local polynomial for each span, and the ends."""
     return 1.2 * (degree + 1) / span
 

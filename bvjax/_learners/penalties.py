@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
 
 from bvjax._base.arrays import NON_NEGATIVE
 from bvjax._core.data import Data
@@ -17,7 +18,7 @@ from bvjax._solvers.objective import Objective
 
 
 def penalty_space(
-    name: str, value: Any, features: Features, sizes: tuple[Array, Array]
+    name: str, value: PyTree, features: Features, sizes: tuple[Array, Array]
 ) -> SearchSpace:
     """The search space of `penalty`, `l1` or `k`, given what `null_sizes` found."""
     curvature, steepness = map(np.asarray, sizes)

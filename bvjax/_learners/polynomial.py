@@ -1,12 +1,12 @@
 """Polynomial least squares in one variable."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
 
 from bvjax._base.arrays import as_count, finite_or_zero
 from bvjax._base.pytree import evolve, static
@@ -91,7 +91,7 @@ class Polynomial(Learner):
     def is_linear(self) -> bool:
         return True
 
-    def solve(self, data: Data, key: Array | None, warm_start: Any = None) -> PolynomialModel:
+    def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> PolynomialModel:
         layout, valid = Layout.of(data.x), data.is_valid(Gaussian())
         # Each array is made safe on its own, so that those which replicates share stay shared.
         y = data.y_less_offset
@@ -118,12 +118,12 @@ class Polynomial(Learner):
         return _Degrees(Polynomial(max(degrees)), len(degrees), degrees)
 
 
-class _Degrees(Path):
+class _Degrees(Path[Polynomial]):
     """The fit of the highest degree holds all the others."""
 
     degrees: tuple[int, ...] = static()
 
-    def fit(self, data: Data, key: Array, warm_start: Any) -> Fits:
+    def fit(self, data: Data, key: Array, warm_start: PyTree) -> Fits:
         model, degrees = self.learner.solve(data, key), np.array(self.degrees)
         resolved = jnp.argmin(jnp.append(model._fit.resolved, False)) > degrees
 

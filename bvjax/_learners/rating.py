@@ -1,7 +1,7 @@
 """A factor's levels under credibility, as an actuary tables them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ class Rating(Tabular):
     """
 
     name: str
-    levels: Sequence[Any]
+    levels: Sequence[Hashable]
     weight: np.ndarray
     z: np.ndarray
     own: np.ndarray
@@ -37,7 +37,7 @@ class Rating(Tabular):
 
     @classmethod
     def of(
-        cls, name: str, levels: Sequence[Any], unit: str, *, complement: Any, **figures: Any
+        cls, name: str, levels: Sequence[Hashable], unit: str, *, complement: Any, **figures: Any
     ) -> Rating:
         """From `weight`, `z`, `own`, `estimate` and `error`, with logarithms for relativities."""
         weight, z, own, estimate, error = (

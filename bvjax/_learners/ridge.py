@@ -1,10 +1,10 @@
 """Ridge regression."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import PyTree
 
 from bvjax._base.arrays import NON_NEGATIVE, Numbers, as_scalar
 from bvjax._base.pytree import stack, static
@@ -51,7 +51,7 @@ class Ridge(Learner):
     def is_linear(self) -> bool:
         return True
 
-    def solve(self, data: Data, key: Array | None, warm_start: Any = None) -> LinearModel:
+    def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> LinearModel:
         features, problem = self.pose(data)
         return LinearModel.of(data.x, features, problem, ridge.solve(problem))
 
@@ -85,10 +85,10 @@ class Ridge(Learner):
         return _Penalties(self, len(learners), stack([learner.penalty for learner in learners]))
 
 
-class _Penalties(Path):
+class _Penalties(Path[Ridge]):
     penalties: Array
 
-    def fit(self, data: Data, key: Array, warm_start: Any) -> Fits:
+    def fit(self, data: Data, key: Array, warm_start: PyTree) -> Fits:
         features, problem = self.learner.pose(data)
         solutions, squared_error = ridge_path.solve(problem, self.penalties)
         models = LinearModel.of(data.x, features, problem, solutions)

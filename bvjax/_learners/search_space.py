@@ -1,11 +1,11 @@
 """What `tune` needs to know of a setting."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
+from jaxtyping import PyTree
 
-from bvjax._base.arrays import Interval
+from bvjax._base.arrays import Interval, Numbers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,9 +17,9 @@ class SearchSpace:
         breadth: how many powers of ten to either side of `scale`, or else of `value`, to search.
     """
 
-    value: Any
+    value: PyTree
     allowed: Interval
-    scale: Any = None
+    scale: PyTree = None
     breadth: int = 0
 
 
@@ -30,17 +30,17 @@ def no_gradient(name: str) -> ValueError:
     )
 
 
-def typical(sizes: Any) -> float:
+def typical(sizes: Numbers) -> float:
     """The geometric mean of the positive `sizes`, or 1."""
     logs = _logs(sizes)
     return 10 ** logs.mean() if logs.size else 1.0
 
 
-def breadth(sizes: Any) -> int:
+def breadth(sizes: Numbers) -> int:
     logs = _logs(sizes)
     return min(int(np.abs(logs - logs.mean()).max()), 15) if logs.size else 0
 
 
-def _logs(sizes: Any) -> np.ndarray:
+def _logs(sizes: Numbers) -> np.ndarray:
     sizes = np.asarray(sizes, float)
     return np.log10(sizes[(sizes > 0) & (sizes < np.inf)])

@@ -1,12 +1,13 @@
 """Any scikit-learn regressor as a learner."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import PyTree
 
 from bvjax._base.arrays import finite_or_zero
 from bvjax._base.pytree import static
@@ -21,6 +22,11 @@ from bvjax._host.messages import warn
 from bvjax._learners.learner import Learner
 from bvjax._learners.search_space import SearchSpace, no_gradient
 
+if TYPE_CHECKING:
+    from sklearn.base import BaseEstimator
+
+    from bvjax._host.estimators import Workshop
+
 _DIGEST_WORDS = 12
 
 
@@ -29,10 +35,10 @@ class SklearnModel(Model):
 
     _rows: tuple[Array, ...]
     _digest: Array
-    _workshop: Any = static()
+    _workshop: Workshop = static()
 
     @property
-    def estimator(self) -> Any:
+    def estimator(self) -> BaseEstimator:
         """The fitted clone."""
         rows = _host().Rows(*map(np.asarray, self._rows))
         (fit,) = self._workshop.fits([np.asarray(self._digest).tobytes()], [rows])
@@ -69,13 +75,13 @@ class Sklearn(Learner):
     `n_jobs` is joblib's number of processes. There are no gradients.
     """
 
-    _workshop: Any = static()
+    _workshop: Workshop = static()
 
-    def __init__(self, estimator: Any, *, n_jobs: int | None = None) -> None:
+    def __init__(self, estimator: "BaseEstimator", *, n_jobs: int | None = None) -> None:
         self._set(_workshop=_host().Workshop(estimator, n_jobs))
 
     @property
-    def estimator(self) -> Any:
+    def estimator(self) -> BaseEstimator:
         return self._workshop.estimator
 
     @property
@@ -102,7 +108,7 @@ class Sklearn(Learner):
     def search_space(self, name: str, data: Data) -> SearchSpace:
         raise no_gradient(name)
 
-    def solve(self, data: Data, key: Array | None, warm_start: Any = None) -> SklearnModel:
+    def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> SklearnModel:
         refuse_factors(data.x, "Sklearn")
         refuse_offset(data.offset, "Sklearn")
         valid = data.is_valid(Gaussian())
@@ -168,7 +174,7 @@ def _on_host(
     return call(*arrays)
 
 
-def _refuse_gradient(*_: Any) -> NoReturn:
+def _refuse_gradient(*_: object) -> NoReturn:
     raise ValueError("Sklearn fits on the host, so it has no gradient. Use bv.sweep, or bv.Custom.")
 
 

@@ -1,15 +1,14 @@
 """Regression trees."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Int
+from jaxtyping import Int, PyTree
 
-from bvjax._base.arrays import SAFE, as_count, finite_or_zero
+from bvjax._base.arrays import SAFE, as_count, finite_or_zero, to_device
 from bvjax._base.pytree import evolve, signature, static
 from bvjax._base.status import Status
 from bvjax._core.data import Data
@@ -82,12 +81,12 @@ class Tree(Learner):
         self.family.require_outcomes(data.y, "y", data.prior_weight)
 
     def init_warm_start(
-        self, data: Data, key: Array | None, earlier: Any = None
+        self, data: Data, key: Array | None, earlier: PyTree = None
     ) -> tuple[Model, Array]:
         order = _order(data)
         return self.solve(data, key, order), order
 
-    def solve(self, data: Data, key: Array | None, warm_start: Any = None) -> TreeModel:
+    def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> TreeModel:
         return self._grow(data, key, warm_start)
 
     def path_key(self) -> Hashable:
@@ -96,7 +95,7 @@ class Tree(Learner):
     def as_path(self, learners: Sequence[Tree]) -> Path:
         if len(depths := [own.depth for own in learners]) == 1:
             return super().as_path(learners)
-        return _Depths(evolve(self, depth=max(depths)), len(depths), np.array(depths))
+        return _Depths(evolve(self, depth=max(depths)), len(depths), to_device(np.array(depths)))
 
     def _grow(
         self, data: Data, key: Array | None, order: Array | None, depths: Array | None = None
@@ -145,12 +144,12 @@ class Tree(Learner):
         return y - offset, weight
 
 
-class _Depths(Path):
+class _Depths(Path[Tree]):
     """The deepest tree holds all the others."""
 
-    depths: Int[np.ndarray, " learners"]
+    depths: Int[Array, " learners"]
 
-    def fit(self, data: Data, key: Array, warm_start: Any) -> Fits:
+    def fit(self, data: Data, key: Array, warm_start: PyTree) -> Fits:
         models = self.learner._grow(data, key, warm_start, self.depths)
         return Fits(models.status, lambda *rows: map_each(lambda one: one.mean(*rows), models))
 

@@ -1,10 +1,13 @@
 """What the plots share: axes, colours and text."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bvjax._host import extras
 from bvjax._host.tables import printable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#56B4E9"
@@ -13,7 +16,7 @@ SIZE = 7.5, 4.2  # inches
 _MOST_TICKS, _LONGEST_TICK = 40, 24
 
 
-def axes(ax: Any) -> Any:
+def axes(ax: Axes | None) -> Axes:
     if ax is None:
         ax = extras.load("matplotlib.pyplot", "plot").subplots(figsize=SIZE, layout="constrained")[
             1
@@ -22,31 +25,31 @@ def axes(ax: Any) -> Any:
     return ax
 
 
-def text(value: Any) -> str:
+def text(value: object) -> str:
     """A user's words, which matplotlib must not read as mathematics."""
     return printable(str(value)).replace("$", r"\$")
 
 
-def name_ticks(ax: Any, labels: Sequence[Any]) -> None:
+def name_ticks(ax: Axes, labels: Sequence[object]) -> None:
     """Label the positions 0, 1, 2, …, or as many of them as can be read."""
     places = range(0, len(labels), -(-len(labels) // _MOST_TICKS))
     names = [str(labels[place]) for place in places]
     names = [own if len(own) <= _LONGEST_TICK else own[: _LONGEST_TICK - 1] + "…" for own in names]
-    slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
     is_crowded = len(names) * max(map(len, names)) > 50
     ax.set_xticks(places, list(map(text, names)), **(slant if is_crowded else {}))
 
 
-def whole_ticks(ax: Any) -> None:
-    ax.xaxis.get_major_locator().set_params(integer=True)
+def whole_ticks(ax: Axes) -> None:
+    ax.locator_params("x", integer=True)
 
 
-def legend(ax: Any, title: str | None = None) -> None:
+def legend(ax: Axes, title: str | None = None) -> None:
     """Beside the plot, where it hides nothing."""
-    place = {"loc": "upper left", "bbox_to_anchor": (1, 1), "alignment": "left"}
+    place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "alignment": "left"}
     ax.legend(title=title, frameon=False, fontsize="small", title_fontsize="small", **place)
 
 
-def require(value: Any, kind: type, name: str, origin: str) -> None:
+def require(value: object, kind: type, name: str, origin: str) -> None:
     if not isinstance(value, kind):
         raise ValueError(f"`{name}` must be what {origin} gives, not {type(value).__name__}.")

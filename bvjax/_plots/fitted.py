@@ -1,19 +1,25 @@
 """What one fit, or one search, found."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bvjax._core.data import Data
 from bvjax._core.model import Model
 from bvjax._host.messages import suggestion
+from bvjax._learners.rating import Rating
 from bvjax._plots import canvas
 from bvjax._results.tuning import Tuning
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _MOST_LEVELS_NAMED = 40
 
 
-def credibility(model: Model, data: Data, factor: str | None = None, *, ax: Any = None) -> Any:
+def credibility(
+    model: Model, data: Data, factor: str | None = None, *, ax: "Axes | None" = None
+) -> "Axes":
     """Each level's own experience in `data`, and the estimate that credibility makes of it.
 
     `model` is a fit to `data` of `Credibility`, or of a `GLM` with `cred` terms. `factor` names
@@ -27,16 +33,20 @@ def credibility(model: Model, data: Data, factor: str | None = None, *, ax: Any 
     return draw_rating(ratings[factor], ax)
 
 
-def draw_rating(rating: Any, ax: Any) -> Any:
+def draw_rating(rating: Rating, ax: Axes | None) -> Axes:
     ax, order = canvas.axes(ax), np.argsort(rating.z, kind="stable")
     z, own, estimate = rating.z[order], rating.own[order], rating.estimate[order]
     is_named = len(z) <= _MOST_LEVELS_NAMED
     places = np.arange(len(z)) if is_named else z
-    dots = {"markersize": 5 if is_named else 2, "rasterized": not is_named}
+    dots: dict[str, Any] = {"markersize": 5 if is_named else 2, "rasterized": not is_named}
     ax.axhline(rating.complement, color=canvas.GREY, linestyle="--", label="the complement")
     ax.plot(places, own, "o", color=canvas.RED, fillstyle="none", label="own experience", **dots)
     ax.plot(places, estimate, "o", color=canvas.BLUE, label="with credibility", **dots)
-    bars = {"color": canvas.BLUE, "alpha": 0.5 if is_named else 0.05, "rasterized": not is_named}
+    bars: dict[str, Any] = {
+        "color": canvas.BLUE,
+        "alpha": 0.5 if is_named else 0.05,
+        "rasterized": not is_named,
+    }
     ax.vlines(places, rating.low[order], rating.high[order], label="95% interval", zorder=1, **bars)
     name = canvas.text(rating.name)
     if is_named:
@@ -48,7 +58,7 @@ def draw_rating(rating: Any, ax: Any) -> Any:
     return ax
 
 
-def tuning(result: Tuning, *, ax: Any = None) -> Any:
+def tuning(result: Tuning, *, ax: "Axes | None" = None) -> "Axes":
     """The risk after each step of `tune`, on the search's own replicates."""
     canvas.require(result, Tuning, "result", "bv.tune")
     ax, history = canvas.axes(ax), np.asarray(result.history, float)

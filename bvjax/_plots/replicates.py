@@ -1,11 +1,12 @@
 """The replicates themselves."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
+from bvjax._base.arrays import Numbers
 from bvjax._core.data import Data
 from bvjax._core.model import Model
 from bvjax._learners.learner import Learner, as_learner
@@ -13,6 +14,9 @@ from bvjax._plots import canvas
 from bvjax._sources.source import Sampler, Source, as_source
 from bvjax._verbs.plan import Streams, loss_of
 from bvjax._verbs.replicate import replicate
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _MOST_POINTS = 400
 
@@ -30,9 +34,9 @@ def fits(
     key: Array,
     replicates: int = 200,
     curves: int = 30,
-    x: Any = None,
-    ax: Any = None,
-) -> Any:
+    x: Numbers = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
     """Some fits to one variable, the range of nine in ten, their centroid and any truth.
 
     They are drawn through the source's scored points, so a fine grid as `test` makes them smooth.
@@ -79,8 +83,8 @@ def bullseye(
     replicates: int = 200,
     points: tuple[int, int] | None = None,
     radius: float | None = None,
-    ax: Any = None,
-) -> Any:
+    ax: "Axes | None" = None,
+) -> "Axes":
     """Each fit as a dart, placed by its errors at two scored points of a simulation.
 
     Args:

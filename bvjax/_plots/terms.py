@@ -1,16 +1,20 @@
 """The terms of a decomposition, against a setting or a predictor."""
 
 import numbers
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
+from bvjax._base.arrays import Numbers
 from bvjax._plots import canvas
 from bvjax._results import describe
 from bvjax._results.decomposition import Decomposition
 from bvjax._results.sweep import Sweep
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 # Each term's colour, marker and line, so that colour is never the only cue.
 _STYLES = {
@@ -29,8 +33,12 @@ _MOST_MARKERS, _MOST_POINTS, _BANDS = 30, 250, 20
 
 
 def tradeoff(
-    sweep: Sweep, *, terms: Sequence[str] | None = None, relative: bool = False, ax: Any = None
-) -> Any:
+    sweep: Sweep,
+    *,
+    terms: Sequence[str] | None = None,
+    relative: bool = False,
+    ax: "Axes | None" = None,
+) -> "Axes":
     """The `terms` of a sweep or a comparison at each setting, with the best one marked.
 
     With `relative`, each is less its value at the best. That shows a trade-off which noise dwarfs,
@@ -49,7 +57,9 @@ def tradeoff(
     if not is_numeric:
         canvas.name_ticks(ax, sweep.labels())
     elif (positive := places[places > 0]).size and places.max() > 5 * np.median(positive):
-        linear = {"linthresh": positive.min(), "linscale": 0.5} if places.min() <= 0 else {}
+        linear: dict[str, Any] = (
+            {"linthresh": positive.min(), "linscale": 0.5} if places.min() <= 0 else {}
+        )
         ax.set_xscale("symlog" if linear else "log", **linear)
         if linear:
             ax.set_xlim(2 * places.min() - positive.min() / 5, 1.5 * places.max())
@@ -64,7 +74,7 @@ def tradeoff(
     }
     for label, (applies, marker) in flags.items():
         if (at := places[np.asarray(applies) > 0]).size:
-            style = {
+            style: dict[str, Any] = {
                 "color": canvas.ORANGE,
                 "clip_on": False,
                 "transform": ax.get_xaxis_transform(),
@@ -76,8 +86,12 @@ def tradeoff(
 
 
 def pointwise(
-    result: Decomposition, x: Any = None, *, terms: Sequence[str] | None = None, ax: Any = None
-) -> Any:
+    result: Decomposition,
+    x: Numbers = None,
+    *,
+    terms: Sequence[str] | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
     """The `terms` against `x`, a number or a label for each scored point; by default its position.
 
     Points that share a value are averaged, and so are bands of a number with many values.
@@ -103,8 +117,12 @@ def pointwise(
 
 
 def draw_segments(
-    segments: dict[Any, Decomposition], terms: Sequence[str] | None, ax: Any, *, is_numeric: bool
-) -> Any:
+    segments: Mapping[Any, Decomposition],
+    terms: Sequence[str] | None,
+    ax: Axes | None,
+    *,
+    is_numeric: bool,
+) -> Axes:
     places = np.array(list(segments)) if is_numeric else np.arange(len(segments))
     results, ax = list(segments.values()), canvas.axes(ax)
     _draw(ax, figures := _figures(results, terms), places, is_joined=is_numeric)
@@ -143,11 +161,11 @@ def _less_best(figures: dict[str, np.ndarray], sweep: Sweep) -> dict[str, np.nda
     }
 
 
-def _draw(ax: Any, figures: dict[str, np.ndarray], places: np.ndarray, *, is_joined: bool) -> None:
+def _draw(ax: Axes, figures: dict[str, np.ndarray], places: np.ndarray, *, is_joined: bool) -> None:
     places = places[order := np.argsort(places, kind="stable")]
     for number, (name, own) in enumerate(figures.items()):
         (value, error), (colour, marker, line) = own[:, order], _STYLES[name]
-        style = {"color": colour, "label": describe.TERMS[name], "markersize": 4}
+        style: dict[str, Any] = {"color": colour, "label": describe.TERMS[name], "markersize": 4}
         if is_joined:
             marker = marker if len(places) <= _MOST_MARKERS else ""
             ax.plot(places, value, marker=marker, linestyle=line, **style)
@@ -159,7 +177,7 @@ def _draw(ax: Any, figures: dict[str, np.ndarray], places: np.ndarray, *, is_joi
     ax.grid(axis="y", alpha=0.25)
 
 
-def _choose_scale(ax: Any, figures: dict[str, np.ndarray]) -> None:
+def _choose_scale(ax: Axes, figures: dict[str, np.ndarray]) -> None:
     """Logarithmic where the terms differ widely. One that may be 0 then runs off the bottom."""
     parts = [value[(value > 0) & ~(value < 2 * error)] for value, error in figures.values()]
     sure = np.concatenate(parts)
@@ -177,6 +195,6 @@ def _chosen(result: Decomposition, terms: Sequence[str] | None) -> list[str]:
     return terms
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     is_array = isinstance(value, jax.Array | np.ndarray) and value.ndim == 0
     return (is_array or isinstance(value, numbers.Real)) and not isinstance(value, bool)

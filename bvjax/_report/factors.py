@@ -1,6 +1,6 @@
 """The terms of the error in each segment of a column."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,10 +12,14 @@ from bvjax._report.page import Page
 from bvjax._results import describe
 from bvjax._results.decomposition import Decomposition
 
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+
 _MOST_SEGMENTS, _BANDS = 30, 8
 
 
-def by_factor(page: Page, result: Decomposition, name: str, column: Any) -> None:
+def by_factor(page: Page, result: Decomposition, name: str, column: pd.Series) -> None:
     weight = np.asarray(result.scoring.weight)
     labels, codes = _segments(column, weight)
     found, weights = result.by(codes), np.bincount(codes, weight)
@@ -32,7 +36,7 @@ def by_factor(page: Page, result: Decomposition, name: str, column: Any) -> None
     page.add("h3", name)
     drawn = [term for term in ("bias2", "variance") if term in terms]
 
-    def draw(ax: Any) -> None:
+    def draw(ax: Axes) -> None:
         named = {labels[code]: own for code, own in segments.items()}
         draw_segments(named, drawn, ax, is_numeric=False).set_xlabel(canvas.text(name))
 
@@ -42,7 +46,7 @@ def by_factor(page: Page, result: Decomposition, name: str, column: Any) -> None
     page.table(Table("", header, rows, notes * any("?" in row[-1] for row in rows)))
 
 
-def _segments(column: Any, weight: np.ndarray) -> tuple[list[str], np.ndarray]:
+def _segments(column: pd.Series, weight: np.ndarray) -> tuple[list[str], np.ndarray]:
     """Bands of a number, or the levels of a factor with the lightest merged. And each row's."""
     live, codes = weight > 0, np.zeros(len(weight), int)
     values = np.asarray(column)[live]

@@ -3,10 +3,10 @@
 import functools
 import importlib.metadata
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from bvjax._core.data import Data
 from bvjax._learners.glm import GLM
@@ -53,7 +53,13 @@ def _glossary(page: Page, result: Decomposition) -> None:
         page.add("p", f"Variance makes up {share}. {caveat if result.failed else ''}")
 
 
-def study(page: Page, result: Any, learner: GLM, train: Data, columns: Mapping[str, Any]) -> None:
+def study(
+    page: Page,
+    result: Decomposition | Sweep,
+    learner: GLM,
+    train: Data,
+    columns: Mapping[str, ArrayLike],
+) -> None:
     """A GLM's error, in all and by each of the scored rows' `columns`; and its fit to `train`."""
     page.add("h2", "Where the error comes from")
     decomposition(page, result)

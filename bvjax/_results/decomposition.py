@@ -1,22 +1,26 @@
 """The result of a decomposition."""
 
-from typing import Any, Self
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import numpy as np
 from jax import Array
 
-from bvjax._base import xp
 from bvjax._base.arrays import is_traced, to_device, without_gradient
+from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._host import extras
-from bvjax._host.labels import encode_labels, in_declared_order
+from bvjax._host.labels import Labels, encode_labels, in_declared_order
 from bvjax._host.tables import Table, Tabular
 from bvjax._kernels.compiling import numpy_if_small
 from bvjax._kernels.entry import entry_point
 from bvjax._results import describe
 from bvjax._results.errors import VARIANCES, overstates_variance, standard_errors
 from bvjax._results.terms import Scoring, Statistics
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _OF_RESAMPLES = (*VARIANCES, "bias2_plus_noise")
 _MOST_SEGMENT_CELLS = 500_000_000
@@ -90,7 +94,7 @@ class Result(Tabular, Terms):
         return evolve(self, **vars(summarize(self._statistics, conditional=True)))
 
     @entry_point
-    def by(self, labels: Any) -> dict[Any, Self]:
+    def by(self, labels: Labels) -> dict[Hashable, Self]:
         """The terms of each segment of the scored points, given a label for each point.
 
         A segment's `pointwise` is NaN outside it.
@@ -111,6 +115,9 @@ class Result(Tabular, Terms):
         codes_of = {label: code for code, label in enumerate(distinct)}
         return {label: segment(codes_of[label]) for label in in_declared_order(distinct, labels)}
 
+    def _name_settings(self, chosen: np.ndarray) -> str:
+        return ""
+
     @property
     def _is_printable(self) -> bool:
         return not is_traced(self) and self.failed.dtype.kind == "i"
@@ -120,7 +127,7 @@ class Decomposition(Result):
     """Expected error, split into its terms."""
 
     @entry_point
-    def to_frame(self) -> Any:
+    def to_frame(self) -> "pd.DataFrame":
         """A pandas table with a row for each known term."""
         known = describe.known_terms(self)
         columns = {"value": self, "se": self.se}

@@ -1,16 +1,21 @@
 """Results in words and tables."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from bvjax._base.arrays import is_traced
 from bvjax._base.status import CAUSES
 from bvjax._families.families import Gaussian
-from bvjax._host.messages import listing, warn
+from bvjax._families.family import Family
+from bvjax._host.messages import warn
 from bvjax._host.tables import Table, plus_minus, with_error
 from bvjax._results.terms import Validation
+
+if TYPE_CHECKING:
+    from bvjax._results.decomposition import Result
+    from bvjax._results.sweep import Sweep
 
 # Each term's field and label, in the order of a table.
 TERMS = {
@@ -31,20 +36,20 @@ _OVERSTATED = (
 _HEAVY_TAILS = "a few replicates carry the variance, so neither it nor its error can be trusted."
 
 
-def known_terms(result: Any) -> list[str]:
+def known_terms(result: Result) -> list[str]:
     return [name for name in TERMS if getattr(result, name) is not None]
 
 
-def main_terms(result: Any) -> list[str]:
+def main_terms(result: Result) -> list[str]:
     """Those that are known, without the sums that `total` makes needless."""
     return [name for name in _shown_terms(result) if name != "explainable" or result.total is None]
 
 
-def loss_name(loss: Any) -> str:
+def loss_name(loss: Family) -> str:
     return "Squared error" if loss == Gaussian() else f"{loss} deviance".replace("()", "")
 
 
-def decomposition(result: Any) -> Table:
+def decomposition(result: Result) -> Table:
     rows = [
         [TERMS[name], *with_error(float(getattr(result, name)), float(getattr(result.se, name)))]
         for name in _shown_terms(result)
@@ -55,7 +60,7 @@ def decomposition(result: Any) -> Table:
     return Table(_title(result), ["", "value", "std error"], rows, notes)
 
 
-def sweep(result: Any, shown: Any) -> Table:
+def sweep(result: Sweep, shown: Result) -> Table:
     """`shown` is the `result` without any replicates that failed."""
     terms, best = main_terms(shown), np.asarray(result.best_within)
     pairs = [np.array([getattr(shown, name), getattr(shown.se, name)]).T for name in terms]
@@ -88,17 +93,14 @@ def sweep(result: Any, shown: Any) -> Table:
     return Table(_title(shown), header, rows, notes)
 
 
-def warn_of_failures(result: Any, labels: Callable[[], list[str]] | None = None) -> None:
+def warn_of_failures(result: Result) -> None:
     """One warning for a whole run, addressed to the caller of the verb."""
     if is_traced(result.failed):
         return
     if np.any(np.asarray(result._is_overstated)):
         warn(_OVERSTATED)
     if np.any(failed := np.asarray(result.failed)):
-        where = ""
-        if labels is not None:
-            names = ", ".join(result.settings[0])
-            where = f" (for {names} = {listing(np.array(labels())[failed > 0], 5)})"
+        where = result._name_settings(failed > 0)
         message = (
             f"{failed.sum():,} of {np.sum(result.replicates):,} replicates failed{where}, so the "
             f"terms are NaN. {_causes(result)} drop_failed() gives the figures over the others."
@@ -106,18 +108,18 @@ def warn_of_failures(result: Any, labels: Callable[[], list[str]] | None = None)
         warn(message)
 
 
-def warn_of_void_risk(outcomes: Any) -> None:
+def warn_of_void_risk(outcomes: ArrayLike) -> None:
     if not is_traced(outcomes) and (failed := np.asarray(outcomes)[1:].sum()):
         message = f"{failed:,} of the replicates failed, so the risk is NaN. {causes(outcomes)}"
         warn(message)
 
 
-def _shown_terms(result: Any) -> list[str]:
+def _shown_terms(result: Result) -> list[str]:
     known = known_terms(result)
     return [name for name in known if name != "bias2_plus_noise" or "noise" not in known]
 
 
-def _title(result: Any) -> str:
+def _title(result: Result) -> str:
     scoring, replicates = result.scoring, int(np.asarray(result.replicates).max())
     points = int(np.count_nonzero(np.atleast_2d(scoring.weight), axis=1).max())
     noun = "folds" if isinstance(result._statistics, Validation) else "replicates"
@@ -125,7 +127,7 @@ def _title(result: Any) -> str:
     return f"{loss_name(scoring.loss)} at {points:,} point{'s' * (points != 1)}, {method}"
 
 
-def _failure_note(result: Any) -> str:
+def _failure_note(result: Result) -> str:
     if np.all(result.failed == result.replicates):
         return f"Every replicate failed. {_causes(result)}"
     return (
@@ -134,11 +136,11 @@ def _failure_note(result: Any) -> str:
     )
 
 
-def _causes(result: Any) -> str:
+def _causes(result: Result) -> str:
     return causes(result._statistics.estimates.outcomes)
 
 
-def causes(outcomes: Any) -> str:
+def causes(outcomes: ArrayLike) -> str:
     counts = np.atleast_2d(outcomes).sum(axis=0)
     found = [(counts[code], *CAUSES[code]) for code in CAUSES if counts[code]]
     return " ".join(f"In {count:,}, {cause}. {remedy}" for count, cause, remedy in found)

@@ -3,8 +3,8 @@
 import numpy as np
 from jax import Array
 
-from bvjax._base import xp
 from bvjax._base.arrays import SAFE
+from bvjax._base.namespace import xp
 from bvjax._base.pytree import evolve
 from bvjax._base.status import Status
 from bvjax._core.data import Data

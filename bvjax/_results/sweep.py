@@ -2,24 +2,29 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from bvjax._base import xp
 from bvjax._base.arrays import is_traced, to_device
+from bvjax._base.namespace import xp
 from bvjax._base.pytree import brief, static
 from bvjax._base.status import FitError
 from bvjax._host import extras
+from bvjax._host.messages import listing
 from bvjax._host.tables import Table
 from bvjax._kernels.compiling import numpy_if_small
 from bvjax._kernels.entry import entry_point
+from bvjax._learners.learner import Learner
 from bvjax._results import describe
 from bvjax._results.decomposition import Decomposition, Result, pick
 from bvjax._results.errors import paired_error
 from bvjax._results.terms import Statistics
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,14 +38,14 @@ class _Grid:
 class Sweep(Result):
     """A `Decomposition` for each setting, along a leading axis."""
 
-    _learners: tuple[Any, ...]
+    _learners: tuple[Learner, ...]
     _grid: _Grid = static()
 
     @classmethod
     def of(
         cls,
         stacked: Decomposition,
-        pairs: Sequence[tuple[Any, Any]],
+        pairs: Sequence[tuple[Learner, object]],
         settings: Sequence[dict[str, Any]],
     ) -> Sweep:
         """From the (learner, source) `pairs` that the `settings` made."""
@@ -59,7 +64,7 @@ class Sweep(Result):
         return best if is_traced(best) else None if int(best) < 0 else int(best)
 
     @property
-    def best_learner(self) -> Any:
+    def best_learner(self) -> Learner:
         if self.best is None:
             raise FitError("Every setting has failed replicates. Print the sweep for the remedy.")
         return self._learners[self.best]
@@ -104,7 +109,7 @@ class Sweep(Result):
             for row in self._grid.settings
         ]
 
-    def to_frame(self) -> Any:
+    def to_frame(self) -> "pd.DataFrame":
         """A pandas table with a row for each setting."""
         table = {name: [row[name] for row in self.settings] for name in self.settings[0]}
         for name in describe.known_terms(self):
@@ -119,6 +124,10 @@ class Sweep(Result):
         if not self._is_printable or self.failed.ndim != 1:
             return None
         return describe.sweep(self, self.drop_failed() if np.asarray(self.failed).any() else self)
+
+    def _name_settings(self, chosen: np.ndarray) -> str:
+        names, labels = ", ".join(self.settings[0]), np.array(self.labels())
+        return f" (for {names} = {listing(labels[chosen], 5)})"
 
     @property
     def _error(self) -> Array:

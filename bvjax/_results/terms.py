@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, PyTree
 
-from bvjax._base import xp
 from bvjax._base.arrays import SAFE, to_host
+from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._base.status import Status
 from bvjax._core.data import by_unit
@@ -147,10 +147,10 @@ class Statistics(Pytree):
     def at_first(self, points: int) -> Statistics:
         """Concrete statistics without the later points, which must have no weight."""
 
-        def cut(part: Any) -> Any:
+        def cut[T](part: T) -> T:
             return jax.tree.map(lambda leaf: leaf[..., :points], to_host(part))
 
-        def with_cut(tree: Any, *names: str) -> Any:
+        def with_cut(tree: PyTree, *names: str) -> Any:
             return evolve(tree, **{name: cut(getattr(tree, name)) for name in names})
 
         estimates = with_cut(self.estimates, "centroid", "variance", "seed_variance")

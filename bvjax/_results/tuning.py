@@ -1,7 +1,5 @@
 """The result of tuning."""
 
-from typing import Any
-
 import jax
 import numpy as np
 from jax import Array
@@ -9,9 +7,10 @@ from jax import Array
 from bvjax._base.arrays import is_traced
 from bvjax._base.pytree import Pytree, static
 from bvjax._host.tables import Table, Tabular, number
+from bvjax._learners.learner import Learner
 
 
-class Tuning(Tabular, Pytree):
+class Tuning[L: Learner](Tabular, Pytree):
     """What `tune` found.
 
     Attributes:
@@ -21,7 +20,7 @@ class Tuning(Tabular, Pytree):
         history: the risk on the search's own replicates, at its start and after each step.
     """
 
-    learner: Any
+    learner: L
     risk: Array
     converged: bool = static()
     history: Array

@@ -1,34 +1,33 @@
 """One pass over a shared design, for a batch of coefficients along the last axis."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
 from bvjax._base.pytree import evolve
 from bvjax._kernels.backend import block_size
 from bvjax._kernels.blocks import Block, dot, fold_blocks, inner
+from bvjax._solvers.columns import Columns
 from bvjax._solvers.problem import Problem
 
 _CELLS_PER_BLOCK = 2**17
 
 
-def in_float32(problem: Problem) -> Problem:
+def in_float32(problem: Problem[Columns]) -> Problem[Columns]:
     """With its outcomes narrowed, and so its passes. A copy of the design would cost memory."""
     data = problem.data
     return evolve(problem, data=evolve(data, y=data.y.astype(jnp.float32)))
 
 
-def batch_gradient(problem: Problem, coef: Array) -> tuple[Array, Array]:
+def batch_gradient(problem: Problem[Columns], coef: Array) -> tuple[Array, Array]:
     """The gradient of all but `l1`, and the curvature in each coded level."""
-    columns: Any = problem.data.x
+    columns = problem.data.x
     dtype = problem.data.y.dtype
     size, likelihood, l2 = columns.width, problem.likelihood, problem.penalty.l2[:, None]
     slopes, effects = coef[:size].astype(dtype), coef[size:].astype(dtype)
     with_unseen = jnp.pad(effects, ((0, 1), (0, 0)))
 
     def add_block(sums: list[Array], block: Block) -> list[Array]:
-        rows: Any = block.of(problem.data)
+        rows = block.of(problem.data)
         weight = jnp.where(block.fresh, rows.weight.astype(dtype), 0)
         z, y = rows.x.z.astype(dtype), rows.y
         offset = jnp.zeros((), dtype) if rows.offset is None else rows.offset.astype(dtype)

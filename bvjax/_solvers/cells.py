@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, PyTree
 
 from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._kernels.blocks import dot, inner, sum_short_blocks
@@ -69,8 +69,8 @@ class CellColumns(Columns):
         matrix = gram(self.table, by_cell[:, 0]) + cross + cross.T
         return matrix.at[np.ix_(rows, rows)].set(within[2:]), across[:, 0].at[rows].set(within[1])
 
-    def sum_blocks(self, summand: Callable[..., Any], *values: Array) -> Any:
-        def on_block(block: tuple[Array, ...], fresh: Array) -> Any:
+    def sum_blocks(self, summand: Callable[..., PyTree], *values: Array) -> PyTree:
+        def on_block(block: tuple[Array, ...], fresh: Array) -> PyTree:
             z, cell, *own = block
             return summand(evolve(self, z=z, cell=cell), *(each * fresh for each in own))
 

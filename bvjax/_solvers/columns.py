@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, PyTree
 
 from bvjax._base.arrays import NON_NEGATIVE, finite_or_zero
 from bvjax._base.pytree import Pytree, evolve, static
@@ -87,10 +87,10 @@ class Columns(Pytree):
         """Z·diag(weight)·Zᵀ and Z·score, over the dense columns."""
         return self.sum_blocks(lambda block, *rows: moments_of(block.z, *rows), weight, score)
 
-    def sum_blocks(self, summand: Callable[..., Any], *values: Array) -> Any:
+    def sum_blocks(self, summand: Callable[..., PyTree], *values: Array) -> PyTree:
         """Sum `summand(columns, *values)` over blocks of rows. It must be linear in `values`."""
 
-        def on_block(block: tuple[Any, ...], fresh: Array) -> Any:
+        def on_block(block: tuple[Any, ...], fresh: Array) -> PyTree:
             return summand(block[0], *(each * fresh for each in block[1:]))
 
         return sum_short_blocks(on_block, (self, *values), self.rows_per_block, axis=-1)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
+from jaxtyping import PyTree
 
 from bvjax._base.pytree import evolve
 from bvjax._base.status import Status
@@ -40,7 +41,7 @@ _solve = custom_vmap(_solve_alone)
 
 @_solve.def_vmap
 def _solve_batch(
-    size: int, batched: list[Any], problem: Problem, warm_start: WarmStart | None
+    size: int, batched: list[PyTree], problem: Problem, warm_start: WarmStart | None
 ) -> tuple[Solution, Solution]:
     varies = batched[0]
     if any(jax.tree.leaves((varies.x, varies.penalty, batched[1]))):
@@ -65,7 +66,7 @@ def _solve_batch(
     return evolve(solution, scaling=scaling), each
 
 
-def _solve_each(axes: list[Any], block: list[Any]) -> Solution:
+def _solve_each(axes: list[PyTree], block: list[PyTree]) -> Solution:
     """Fits that share no design. If any is not plainly sound, all get the careful method."""
     (problem, warm_start), carefully = (
         block,

@@ -8,12 +8,11 @@ coded factors are left to conjugate gradients.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, PyTree
 
 from bvjax._base.pytree import Pytree, evolve
 from bvjax._kernels.blocks import dot
@@ -178,7 +177,7 @@ def conjugate_gradients(
 ) -> Array:
     """Solve times(x) = vector, or give NaN. The stopping rule ignores the scale of columns."""
 
-    def advance(state: Any) -> Any:
+    def advance(state: PyTree) -> PyTree:
         steps, size, solution, residual, direction = state
         image = times(direction)
         length = size / dot(direction, image)

@@ -7,13 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import PyTree
 
 from bvjax._base.pytree import evolve, select
 from bvjax._base.status import Status
 from bvjax._kernels import tangents
 from bvjax._solvers.problem import Problem, Solution
 
-Solver = Callable[[Problem, Any], Solution]
+Solver = Callable[[Problem, PyTree], Solution]
 # (problem, solution, aid, change) to the change in the coefficients. `change(f)` is the change
 # in f(problem), and the result must be linear in it.
 Response = Callable[[Problem, Solution, Any, Callable[[Callable[[Problem], Array]], Array]], Array]
@@ -23,11 +24,11 @@ def with_implicit_gradient(solver: Solver, response: Response) -> Solver:
     """Give `solver(problem, aid)` derivatives of any order. Its `aid` must not move the optimum."""
 
     @jax.custom_jvp
-    def solve(problem: Problem, aid: Any) -> Solution:
+    def solve(problem: Problem, aid: PyTree) -> Solution:
         return solver(problem, aid)
 
     @functools.partial(solve.defjvp, symbolic_zeros=True)
-    def solve_jvp(primals: tuple[Problem, Any], changes: Any) -> tuple[Solution, Solution]:
+    def solve_jvp(primals: tuple[Problem, PyTree], changes: PyTree) -> tuple[Solution, Solution]:
         problem, aid = primals
         solution = solve(problem, aid)  # differentiable itself, which higher orders need
 

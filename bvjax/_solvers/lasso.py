@@ -1,9 +1,8 @@
 """The minimum of a quadratic plus Σ l1·|β|."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import PyTree
 
 from bvjax._kernels.blocks import dot
 from bvjax._kernels.linalg import diagonal
@@ -51,7 +50,7 @@ def minimize(matrix: Array, l1: Array, start: Array, gradient: Array) -> Array:
     def gradient_at(point: Array) -> Array:
         return gradient + dot(point - start, matrix)
 
-    def improve(state: Any) -> Any:
+    def improve(state: PyTree) -> PyTree:
         rounds, point, is_stationary, _ = state
         point = sweep(matrix, l1, point, gradient_at(point), is_stationary * _SWEEPS_PER_ROUND)
         active, signs = (l1 == 0) | (point != 0), jnp.sign(point)

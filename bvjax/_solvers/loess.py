@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
+from bvjax._base.arrays import Numbers
 from bvjax._base.pytree import Pytree
 from bvjax._kernels.backend import batch_size, block_size
 from bvjax._kernels.blocks import dot, in_any_replicate, map_blocks, once, vmap_axes
@@ -50,7 +51,7 @@ class Windows(Pytree):
         return jnp.minimum(*jnp.maximum(points[None] - low, high - points[None])) * self.stretch
 
 
-def neighbours(rows: Any, span: Any) -> Any:
+def neighbours(rows: Numbers, span: Numbers) -> Any:
     """R's rule, with room for the rounding of `span` in float32."""
     slack = 1e-5 + jnp.finfo(span.dtype).eps * rows
     return jnp.minimum(jnp.floor(rows * span + slack), rows).astype(int)
@@ -73,7 +74,7 @@ def smooth(degree: int, rows: _Rows, queries: _Queries) -> Array:
     solver = custom_vmap(functools.partial(_smooth, degree))
 
     @solver.def_vmap
-    def smooth_batch(size: int, batched: list[Any], *arguments: Any) -> tuple[Array, bool]:
+    def smooth_batch(size: int, batched: list[Any], *arguments: PyTree) -> tuple[Array, bool]:
         if jax.tree.leaves(batched) == [False, True, False, False, False]:
             on_one_design = functools.partial(_smooth, degree, is_shared=True)
             return jax.vmap(on_one_design, vmap_axes(batched))(*arguments), True
@@ -92,7 +93,7 @@ def smooth(degree: int, rows: _Rows, queries: _Queries) -> Array:
 
 
 @functools.partial(smooth.defjvp, symbolic_zeros=True)
-def _smooth_jvp(degree: int, primals: Any, changes: Any) -> tuple[Array, Array]:
+def _smooth_jvp(degree: int, primals: PyTree, changes: PyTree) -> tuple[Array, Array]:
     def change_by(method: Any) -> Array:
         return change_in(lambda arguments: method(*arguments), primals, moving(changes))
 

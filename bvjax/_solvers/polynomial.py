@@ -5,13 +5,12 @@ One run of their three-term recurrence gives the fit of every degree up to the l
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, PyTree
 
 from bvjax._base.arrays import REAL, aligned
 from bvjax._base.pytree import Pytree, evolve
@@ -113,7 +112,7 @@ def fit_along_rows(
 
     weights = once(jnp.stack([share, share * t], axis=1))
 
-    def advance(state: tuple[Any, ...], k: Array) -> tuple[Any, Any]:
+    def advance(state: PyTree, k: Array) -> tuple[PyTree, PyTree]:
         basis, before, q, alpha, beta, residual = state
         after = _next((before, q), t * q, alpha, beta, jnp.ones(()))[1]
         if careful:
@@ -161,7 +160,7 @@ def fit_along_rows(
 
 def _fit_batch(
     degree: int, is_careful: bool, size: int, batched: list[bool], *arrays: Array
-) -> tuple[Any, Any]:
+) -> tuple[PyTree, PyTree]:
     shares_points = batched == [False, True, False]
 
     def fit_block(block: list[Array]) -> PolynomialFit:
@@ -199,7 +198,9 @@ def solve(degree: int, is_careful: bool, x: Array, y: Array, weight: Array) -> P
 
 
 @functools.partial(solve.defjvp, symbolic_zeros=True)
-def _solve_jvp(degree: int, is_careful: bool, primals: Any, changes: Any) -> Any:
+def _solve_jvp(
+    degree: int, is_careful: bool, primals: PyTree, changes: PyTree
+) -> tuple[PyTree, PyTree]:
     fit = functools.partial(fit_along_rows, degree, absent=bool(moving(changes[2])))
     change = change_in(lambda arrays: fit(*arrays), primals, moving(changes))
     # The value must come from `solve`, so that `vmap` batches both in the same way.

@@ -11,7 +11,7 @@ from bvjax._base.status import Status
 from bvjax._core.data import Data
 from bvjax._kernels.backend import block_size
 from bvjax._kernels.blocks import Block, dot, fold_blocks, map_blocks, total, vmap_axes
-from bvjax._solvers.columns import ROWS_PER_BLOCK, Standardized, gram
+from bvjax._solvers.columns import ROWS_PER_BLOCK, Inputs, Standardized, gram
 from bvjax._solvers.factor import Factor, factorize
 from bvjax._solvers.newton import newton
 from bvjax._solvers.problem import Problem, Solution
@@ -70,7 +70,7 @@ class Preconditioner(Pytree):
         is_clear = (fit.status == Status.OK) & (is_clear & factor.clear | fit.aliased).all()
         return cls(matrix, factor, is_clear, rows, finite_or_zero(leverage_sample), directions)
 
-    def holds_for(self, data: Data, l2: Array) -> Bool[Array, " r"]:
+    def holds_for(self, data: Data[Inputs], l2: Array) -> Bool[Array, " r"]:
         """Whether each of a batch of weights leaves every direction determined.
 
         A level missing from a resample has no gradient, and would keep its pooled coefficient.
@@ -105,13 +105,13 @@ class PooledFit(Pytree):
         )
 
 
-def pool(problem: Problem, varies: Data, size: int) -> Problem:
+def pool(problem: Problem, varies: Data[Inputs], size: int) -> Problem:
     """One problem with the mean data of a batch. `varies` says which leaves are batched."""
     # A sample of the outcomes will do, but every row that any replicate weights must count.
     every = 1 if varies.prior_weight or varies.count else -(-size // _POOLED_REPLICATES)
     data = jax.tree.map(lambda leaf, each: leaf[::every] if each else leaf, problem.data, varies)
 
-    def parts(rows: Data) -> tuple[Array, ...]:
+    def parts(rows: Data[Inputs]) -> tuple[Array, ...]:
         weight = jnp.where(rows.is_valid(problem.likelihood.family, with_x=False), rows.weight, 0)
         offset = jnp.zeros_like(weight) if rows.offset is None else rows.offset
         return weight, finite_or_zero(weight * rows.y), finite_or_zero(weight * offset)

@@ -1,6 +1,6 @@
 """The penalized deviance that linear learners minimize, and its gradient."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -66,30 +66,29 @@ class Method(NamedTuple):
     is_careful: bool = True  # if not, a fit that needs a safeguard ends as NOT_CONVERGED
 
 
-class Problem(Pytree):
-    """Minimize ½ Σ w·d(y, μ) plus the penalty, where `data.x` is an `Inputs`."""
+class Problem[X = Inputs](Pytree):
+    """Minimize ½ Σ w·d(y, μ) plus the penalty."""
 
-    data: Data
+    data: Data[X]
     penalty: Penalty
     likelihood: Likelihood = static()
     intercept: bool = static()
     method: Method = static(default=Method())
 
     @property
-    def x(self) -> Inputs:
-        inputs: Any = self.data.x
-        return inputs
+    def x(self) -> X:
+        return self.data.x
 
-    def is_valid(self) -> Array:
+    def is_valid(self: Problem) -> Array:
         allowed = NON_NEGATIVE.holds(self.penalty.l2) & NON_NEGATIVE.holds(self.penalty.l1)
         data = evolve(self.data, x=self.x.cells.loose) if self.x.cells else self.data
         return data.is_valid(self.likelihood.family) & allowed.all()
 
-    def standardize(self) -> Standardized:
+    def standardize(self: Problem) -> Standardized:
         return Standardized.of(self.x, Scaling.of(self.x, self.data.weight, self.intercept))
 
-    def gradient(self, scaling: Scaling, coef: Array) -> Array:
-        def summand(rows: Any) -> Array:
+    def gradient(self: Problem, scaling: Scaling, coef: Array) -> Array:
+        def summand(rows: Data[Inputs]) -> Array:
             columns = scaling.columns(rows.x)
             y, weight, eta = self.at(rows, columns.times(coef), absent=True)
             return columns.sums(weight * self.likelihood.score(y, eta))
@@ -108,7 +107,7 @@ class Problem(Pytree):
             curvature = self.likelihood.observed_curvature(y, eta)
         return Hessian(columns, weight * curvature, self.penalty.scaled(scaling).l2)
 
-    def at(self, rows: Data, product: Array, absent: bool = False) -> tuple[Array, Array, Array]:
+    def at(self, rows: Data[X], product: Array, absent: bool = False) -> tuple[Array, Array, Array]:
         """The outcomes, weights and η of some rows, made harmless where the weight is 0.
 
         With `absent`, those that are harmless anyway stay, for the derivative in their weights.

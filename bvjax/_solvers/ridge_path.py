@@ -4,12 +4,11 @@ The data is then read once, however many penalties there are. Other designs go t
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from bvjax._base.arrays import NON_NEGATIVE, finite_or_zero
 from bvjax._base.pytree import evolve
@@ -35,7 +34,7 @@ def solve(problem: Problem, penalties: Float[Array, " penalties"]) -> Solutions:
 
 
 @functools.partial(solve.defjvp, symbolic_zeros=True)
-def _solve_jvp(primals: Any, changes: Any) -> tuple[Solutions, Solutions]:
+def _solve_jvp(primals: PyTree, changes: PyTree) -> tuple[Solutions, Solutions]:
     """An eigendecomposition has no derivative at repeated values, so the careful method serves."""
     moving = tangents.moving(changes)
     partial, own = tangents.partial_in(_carefully, primals, list(moving))

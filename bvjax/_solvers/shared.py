@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
@@ -23,7 +24,7 @@ from bvjax._kernels.blocks import dot, total, vmap_axes
 from bvjax._kernels.linalg import diagonal
 from bvjax._solvers import lasso
 from bvjax._solvers.batch_gradient import batch_gradient, in_float32
-from bvjax._solvers.columns import Standardized
+from bvjax._solvers.columns import Columns, Inputs, Standardized
 from bvjax._solvers.newton import newton
 from bvjax._solvers.pooled import LEAST_CURVATURE, PooledFit, Preconditioner
 from bvjax._solvers.problem import Penalty, Problem, Solution
@@ -44,7 +45,7 @@ class _Search(NamedTuple):
 
 
 def solve_batch(
-    problem: Problem, varies: Data, design: Standardized, pooled_fit: PooledFit
+    problem: Problem, varies: Data[Inputs], design: Standardized, pooled_fit: PooledFit
 ) -> Solution:
     """Solve a batch whose leaves have a leading axis where `varies`. Its scaling is left out."""
     is_valid = functools.partial(Data.is_valid, family=problem.likelihood.family, with_x=False)
@@ -62,7 +63,13 @@ def solve_batch(
     if varies.prior_weight or varies.count:
         eligible &= preconditioner.holds_for(problem.data, penalty.l2[: design.dense.width])
 
-    standardized = evolve(problem, data=evolve(problem.data, x=design.dense), penalty=penalty)
+    standardized = Problem(
+        problem.data.with_x(design.dense),
+        penalty,
+        problem.likelihood,
+        problem.intercept,
+        problem.method,
+    )
     end = _search(standardized, pooled_fit.solution.coef, preconditioner, eligible)
     each = evolve(pooled_fit.solution, coef=None, scaling=None, iterations=end.passes)
     each = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(eligible), *leaf.shape)), each)
@@ -73,7 +80,7 @@ def solve_batch(
 
 
 def _search(
-    problem: Problem, start: Array, preconditioner: Preconditioner, eligible: Array
+    problem: Problem[Columns], start: Array, preconditioner: Preconditioner, eligible: Array
 ) -> _Search:
     whitening, root, size = (
         preconditioner.factor.whitening,
@@ -84,7 +91,7 @@ def _search(
     # How much rounding in the gradient grows in a step.
     gain = jnp.sqrt(dot(curvature, whitening**2).max())
 
-    narrowed = in_float32(problem)
+    narrowed, zeros = in_float32(problem), jnp.zeros((size, len(eligible)))
 
     def advance(search: _Search, is_single: Array | bool) -> _Search:
         single, double = (
@@ -94,7 +101,7 @@ def _search(
             single() if is_single is True else lax.cond(is_single, single, double)
         )
         accuracy = jnp.where(is_single, 2e-6, 1e-8)
-        eps = jnp.where(is_single, *(float(jnp.finfo(own).eps) for own in ("float32", "float64")))
+        eps = jnp.where(is_single, float(np.finfo("f4").eps), float(np.finfo("f8").eps))
         smoothly = functools.partial(
             _quasi_newton_step, search, gradient, preconditioner.directions
         )
@@ -132,7 +139,6 @@ def _search(
             search._replace(step=zeros, error=jnp.where(eligible, jnp.inf, jnp.nan)),
         )
 
-    zeros = jnp.zeros((size, len(eligible)))
     identity = jnp.eye(size)[:, :, None] + zeros[None]
     search = _Search(start[:, None] + zeros[:1], zeros, zeros, identity, zeros[0], jnp.int32(0))
     if start.dtype == jnp.float32:
@@ -143,7 +149,7 @@ def _search(
 
 
 def _with_level_steps(
-    search: _Search, distance: Array, gradient: Array, curvature: Array, problem: Problem
+    search: _Search, distance: Array, gradient: Array, curvature: Array, problem: Problem[Columns]
 ) -> tuple[_Search, Array]:
     longest = 1 if problem.likelihood.is_unitless else jnp.inf
     step = jnp.clip(-gradient / curvature, -longest, longest)

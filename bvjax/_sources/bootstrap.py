@@ -1,12 +1,12 @@
 """Resampling real data."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._base.arrays import is_traced, to_device
+from bvjax._base.arrays import Numbers, is_traced, to_device
 from bvjax._base.pytree import evolve, static
 from bvjax._core.data import Data, as_data
 from bvjax._core.layout import Layout
@@ -43,7 +43,7 @@ def _most_rows(data: Data) -> int:
 
 class _BootstrapSampler(Resampling):
     units: Array | None  # what each row is drawn with, or −1; by default each row on its own
-    draws: Any  # how many units there are
+    draws: Numbers  # how many units there are
     most_rows: int | None = static()
 
     def draw(self, key: Array, index: Array) -> Data:

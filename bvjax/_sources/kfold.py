@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from bvjax._base import xp
 from bvjax._base.arrays import SAFE, as_count, is_traced, to_device
+from bvjax._base.namespace import xp
 from bvjax._base.pytree import evolve, static
 from bvjax._core.data import Data, as_data
 from bvjax._core.ties import merge_ties, weight_and_mean, weighted

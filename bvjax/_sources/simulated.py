@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bvjax._base import xp
 from bvjax._base.arrays import SAFE, is_traced, without_gradient
+from bvjax._base.namespace import xp
 from bvjax._base.pytree import evolve, identity, static
 from bvjax._core.data import Data
 from bvjax._core.resolution import rounding_shows
@@ -81,7 +81,7 @@ class SimulatedSampler(Sampler):
         )
 
         def among_sizes(own: SimulatedSampler) -> Sampler:
-            fields = vars(own) | {"redraw": each[-1][0], "blank": each[-1][1]}
+            fields: dict[str, Any] = vars(own) | {"redraw": each[-1][0], "blank": each[-1][1]}
             return _AnySize(**fields, designs=each, which=np.int32(sizes.index(own.drawn_cells)))
 
         return [among_sizes(small[i]) if i in small else own for i, own in enumerate(samplers)]

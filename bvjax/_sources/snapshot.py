@@ -5,11 +5,11 @@ trace itself can stand in for the function.
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import jax
 from jax import Array
+from jax.extend.core import Jaxpr
 
 from bvjax._base.pytree import Pytree, static
 from bvjax._core.fingerprint import fingerprint
@@ -18,8 +18,8 @@ from bvjax._kernels.unroll import with_unrolled_hashes
 
 @dataclasses.dataclass(frozen=True)
 class _Program:
-    jaxpr: Any = dataclasses.field(compare=False)
-    fingerprint: tuple[Any, ...]
+    jaxpr: Jaxpr = dataclasses.field(compare=False)
+    fingerprint: Hashable
 
 
 class Snapshot(Pytree):
@@ -37,7 +37,7 @@ class Snapshot(Pytree):
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        return [output.aval.shape for output in self.program.jaxpr.outvars]
+        return [output.shape for output in self.program.jaxpr.out_avals]
 
     def __call__(self, argument: Array) -> list[Array]:
         return jax.core.eval_jaxpr(

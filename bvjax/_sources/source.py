@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -139,7 +139,7 @@ def may_pad(shape: tuple[int, ...]) -> bool:
     return shape[0] > 2 * (math.prod(shape[1:]) + 1)
 
 
-def as_source(value: Any, name: str) -> Source:
+def as_source(value: object, name: str) -> Source:
     if not isinstance(value, Source):
         raise ValueError(
             f"`{name}` must be a source, such as bv.Simulation or bv.Bootstrap, "

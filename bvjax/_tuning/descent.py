@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from bvjax._base.arrays import float_type
 from bvjax._host.progress import progress_bar
@@ -29,7 +31,11 @@ class _Kink:
 
 
 def descend(
-    objective: Objective, start: Point, unit: float, optimizer: Any, steps: int
+    objective: Objective,
+    start: Point,
+    unit: float,
+    optimizer: optax.GradientTransformation | None,
+    steps: int,
 ) -> tuple[list[Point], bool]:
     """The points on the way, and whether the last is a minimum."""
 
@@ -104,10 +110,10 @@ def _search(objective: Objective, start: Point, direction: np.ndarray) -> Point 
     return lowest or (None if is_barred else _Kink())
 
 
-def require_usable(optimizer: Any) -> None:
+def require_usable(optimizer: optax.GradientTransformation) -> None:
     """Refuse before the search an optimizer that cannot take a step on a plain array."""
 
-    def step(angles: Any) -> Any:
+    def step(angles: Array) -> Array:
         known = {"value": angles.sum(), "grad": angles, "value_fn": jnp.sum}
         own = optax.with_extra_args_support(optimizer)
         return angles + own.update(angles, own.init(angles), angles, **known)[0]
@@ -122,14 +128,16 @@ def require_usable(optimizer: Any) -> None:
 
 
 def _with_optimizer(
-    objective: Objective, point: Point, unit: float, optimizer: Any
+    objective: Objective, point: Point, unit: float, optimizer: optax.GradientTransformation
 ) -> Iterator[Point]:
     """The optimizer's own steps, halved where a replicate fails. It sees the risk in `unit`s."""
     optimizer = optax.with_extra_args_support(optimizer)
 
     @jax.jit
-    def update(state: Any, angles: Any, value: Any, gradient: Any) -> Any:
-        def value_fn(angles: Any) -> Any:
+    def update(
+        state: optax.OptState, angles: np.ndarray, value: ArrayLike, gradient: ArrayLike
+    ) -> tuple[PyTree, PyTree]:
+        def value_fn(angles: Array) -> Array:
             return objective.traced_value(angles) / unit
 
         return optimizer.update(

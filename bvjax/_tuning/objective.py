@@ -6,14 +6,14 @@ plateau on which a gradient would vanish.
 """
 
 import dataclasses
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
 
-from bvjax._base.arrays import PROPORTION, REAL, float_type
+from bvjax._base.arrays import PROPORTION, REAL, Numbers, float_type
+from bvjax._base.namespace import xp
 from bvjax._base.pytree import evolve, with_leaves
 from bvjax._engine.reducer import Plan
 from bvjax._learners.learner import Learner
@@ -38,7 +38,7 @@ class Objective:
         self.reducer, self._plan = reducer, plan
         marked = reducer.learner
         for name, search_space in spaces.items():
-            structure: Any = jax.tree.structure(search_space.value)
+            structure: PyTree = jax.tree.structure(search_space.value)
             marked = marked.with_setting(name, structure.unflatten([name] * structure.num_leaves))
         # The learner's leaves come first among the reducer's.
         owners = {
@@ -68,7 +68,7 @@ class Objective:
         """The angles of every scale itself, and of the start for numbers that have no bound."""
         return np.where(self.is_free, self.angles(self.start), np.pi / 4)
 
-    def values(self, angles: Any, xp: Any = np) -> Any:
+    def values(self, angles: Numbers) -> Array:
         sine, cosine, least = xp.sin(angles) ** 2, xp.cos(angles) ** 2, _least_ratio()
         positive = xp.where(self.is_share, sine, self.scale * (sine + least) / (cosine + least))
         return xp.where(self.is_free, self.scale * angles, positive)
@@ -79,9 +79,9 @@ class Objective:
             self.is_free, values / self.scale, np.arctan2(np.abs(values) ** 0.5, odds**0.5)
         )
 
-    def learner(self, angles: Any, xp: Any = np) -> Learner:
+    def learner(self, angles: Numbers) -> Learner:
         ends = np.cumsum([np.prod(shape, dtype=int) for shape in self._shapes.values()])
-        parts = xp.split(self.values(angles, xp).astype(float_type()), ends[:-1])
+        parts = xp.split(self.values(angles).astype(float_type()), ends[:-1])
         own = {
             i: part.reshape(shape)
             for (i, shape), part in zip(self._shapes.items(), parts, strict=True)
@@ -102,7 +102,7 @@ class Objective:
 
     def traced_value(self, angles: Array) -> Array:
         """For an optimizer that searches along lines by itself."""
-        return mean_risk(evolve(self.reducer, learner=self.learner(angles, jnp)), self._plan)
+        return mean_risk(evolve(self.reducer, learner=self.learner(angles)), self._plan)
 
     def _rates(self, angles: np.ndarray) -> np.ndarray:
         """The derivative of `values`."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -27,21 +27,24 @@ from bvjax._tuning.objective import Objective, Point
 from bvjax._verbs.plan import RunOptions, blank_start, reference_plan
 from bvjax._verbs.risk import Risk, risk
 
+if TYPE_CHECKING:
+    import optax
+
 
 @entry_point
-def tune(
-    learner: Learner,
+def tune[L: Learner](
+    learner: L,
     source: Source,
     over: str | Sequence[str] = "penalty",
-    optimizer: Any = None,
+    optimizer: "optax.GradientTransformation | None" = None,
     steps: int = 200,
     *,
     key: Array,
     replicates: int = 1000,
     loss: Family | None = None,
     chunk: int | None = None,
-    devices: Sequence[Any] | None = None,
-) -> Tuning:
+    devices: Sequence[jax.Device] | None = None,
+) -> Tuning[L]:
     """Minimize `risk` over continuous settings, by its gradient.
 
     Args:

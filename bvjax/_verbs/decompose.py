@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from bvjax._base import xp
 from bvjax._base.arrays import as_count, is_traced
+from bvjax._base.namespace import xp
 from bvjax._core.functions import current
 from bvjax._families.family import Family
 from bvjax._host.messages import suggestion
@@ -40,7 +40,7 @@ def decompose(
     replicates: int = 1000,
     loss: Family | None = None,
     chunk: int | None = None,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[jax.Device] | None = None,
 ) -> Decomposition:
     """Split a learner's expected error into noise, bias² and variance.
 
@@ -72,7 +72,7 @@ def sweep(
     replicates: int = 1000,
     loss: Family | None = None,
     chunk: int | None = None,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[jax.Device] | None = None,
     seeds: int = 1,
 ) -> Sweep:
     """`decompose` at each setting of the learner or the source, on the same training sets.
@@ -94,7 +94,7 @@ def sweep(
         pairs.append((learner.replace(**{name: setting[name] for name in own}), sources[where]))
     stacked = summarize(_run(pairs, key, RunOptions(replicates, chunk, devices), loss, seeds))
     result = Sweep.of(stacked, pairs, settings)
-    describe.warn_of_failures(result, result.labels)
+    describe.warn_of_failures(result)
     return result
 
 
@@ -107,7 +107,7 @@ def compare(
     replicates: int = 1000,
     loss: Family | None = None,
     chunk: int | None = None,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[jax.Device] | None = None,
     seeds: int = 1,
 ) -> Sweep:
     """`decompose` for each of several named learners, on the same training sets."""
@@ -118,7 +118,7 @@ def compare(
     pairs = [(as_learner(one, f"learners[{name!r}]"), source) for name, one in learners.items()]
     stacked = summarize(_run(pairs, key, RunOptions(replicates, chunk, devices), loss, seeds))
     result = Sweep.of(stacked, pairs, [{"name": name} for name in learners])
-    describe.warn_of_failures(result, result.labels)
+    describe.warn_of_failures(result)
     return result
 
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._base import xp
 from bvjax._base.arrays import SAFE, aligned, finite_or_zero
+from bvjax._base.namespace import xp
 from bvjax._core.data import Data
 from bvjax._core.design import Points
 from bvjax._families.family import Family

@@ -4,14 +4,17 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Self
 
+import jax
 import numpy as np
 from jax import Array, lax
+from jaxtyping import PyTree
 
 from bvjax._base.arrays import as_count, as_key
-from bvjax._base.pytree import Pytree, static
+from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._core.data import Data
+from bvjax._core.model import Model
 from bvjax._core.moments import GROUPS
 from bvjax._engine import devices
 from bvjax._engine.chunks import Workload, plan_run
@@ -21,6 +24,7 @@ from bvjax._families.families import Gaussian
 from bvjax._families.family import Family, as_family
 from bvjax._host.messages import listing
 from bvjax._kernels.bits import fold_in, split
+from bvjax._kernels.blocks import map_items
 from bvjax._kernels.compiling import bare_jit, is_transformed, minor_jit
 from bvjax._learners.lean import lean_first
 from bvjax._learners.learner import Learner, Path
@@ -49,11 +53,40 @@ class Streams(Pytree):
         return fold_in(self.init_key, index)
 
 
+class Refits(Reducer):
+    """Fits one learner to a sampler's training sets."""
+
+    learner: Learner
+    warm_start: PyTree
+    sampler: Sampler
+    streams: Streams
+
+    def warm_started(self, learner: Learner) -> Self:
+        """For `learner`, with a warm start that is found from any earlier one."""
+        learner, warm_start = learner.specialized(), None
+        if self.sampler.pooled is not None and learner.has_warm_start:
+            work = learner, self.sampler.pooled, self.streams.init_key, self.warm_start
+            warm_start = lean_first(_init_warm_start, work, lambda found: found[0])[1]
+        return evolve(self, learner=learner, warm_start=warm_start)
+
+    def each[T](self, use: Callable[[Array, Model, Data], T], indices: Array) -> T:
+        """`use(index, model, training set)` for each of these replicates, stacked."""
+
+        def replicate(index: Array) -> T:
+            data, key = self.draw(index)
+            return use(index, self.learner.solve_from(self.warm_start, data, key), data)
+
+        return map_items(replicate, indices, self.learner.batch_size)
+
+    def draw(self, index: Array) -> tuple[Data, Array]:
+        return self.streams.draw(self.sampler, index)
+
+
 class PathReducer(Reducer):
     """Fits a path of learners to a sampler's training sets, and scores them."""
 
     path: Path
-    warm_start: Any
+    warm_start: PyTree
     sampler: Sampler
     streams: Streams
     loss: Family = static()
@@ -66,7 +99,7 @@ class RunOptions:
 
     replicates: int
     chunk: int | None
-    devices: Any
+    devices: Sequence[jax.Device] | None
 
     def count(self, sampler: Sampler, least: int = 1) -> int:
         if sampler.partitions is not None:
@@ -136,7 +169,7 @@ def check_run(learners: Sequence[Learner], sampler: Sampler, loss: Family | None
         learner.check_settings(sampler.test.x)
 
 
-def run_fits(reducer: Reducer, plan: Plan, outcomes: Callable[[Any], Array]) -> Any:
+def run_fits(reducer: Reducer, plan: Plan, outcomes: Callable[[PyTree], Array]) -> PyTree:
     """The final state of a reducer. `outcomes` picks from it the counts of how its fits ended."""
     if not plan.is_short:
         return run_chunks(reducer, plan)
@@ -144,23 +177,13 @@ def run_fits(reducer: Reducer, plan: Plan, outcomes: Callable[[Any], Array]) -> 
     return lean_first(run, reducer, lambda state: np.asarray(outcomes(state))[..., 1:])
 
 
-def init_warm_start(
-    learner: Learner, sampler: Sampler, streams: Streams, earlier: Any = None
-) -> Any:
-    """A warm start for fits to the sampler's design, if it has only one."""
-    if sampler.pooled is None or not learner.has_warm_start:
-        return None
-    work = learner, sampler.pooled, streams.init_key, earlier
-    return lean_first(_init_warm_start, work, lambda found: found[0])[1]
-
-
 @bare_jit
-def _init_warm_start(work: tuple[Learner, Data, Array, Any]) -> tuple[Array | None, Any]:
+def _init_warm_start(work: tuple[Learner, Data, Array, PyTree]) -> tuple[Array | None, PyTree]:
     learner, data, key, earlier = lax.stop_gradient(work)
     model, warm_start = learner.init_warm_start(data, key, earlier)
     return None if warm_start is None else model.status, warm_start
 
 
 @minor_jit
-def blank_start(learner: Learner, sampler: Sampler) -> Any:
+def blank_start(learner: Learner, sampler: Sampler) -> PyTree:
     return None if sampler.pooled is None else learner.blank_start(sampler.pooled)

@@ -8,19 +8,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import PyTree
 
 from bvjax._base.pytree import evolve
 from bvjax._core.data import Data
 from bvjax._core.functions import current, watched
 from bvjax._core.model import Model
 from bvjax._engine import memory
-from bvjax._engine.reducer import Reducer
 from bvjax._engine.run import run_chunks
-from bvjax._kernels.blocks import map_items
 from bvjax._kernels.entry import entry_point
 from bvjax._learners.learner import Learner, as_learner
-from bvjax._sources.source import Sampler, Source, as_source
-from bvjax._verbs.plan import RunOptions, Streams, check_run, init_warm_start
+from bvjax._sources.source import Source, as_source
+from bvjax._verbs.plan import Refits, RunOptions, Streams, check_run
 
 
 @entry_point
@@ -32,8 +31,8 @@ def replicate(
     key: Array,
     replicates: int = 1000,
     chunk: int | None = None,
-    devices: Sequence[Any] | None = None,
-) -> Any:
+    devices: Sequence[jax.Device] | None = None,
+) -> PyTree:
     """`keep(model, data)` for each training set, stacked; by default the models.
 
     These are the training sets that `decompose` sees with the same `key`. A fit that fails does
@@ -52,45 +51,38 @@ def replicate(
         "Pass a `keep` that gives less, or use decompose, whose memory does not grow.",
     )
     plan = options.plan(learner, sampler, streams, None)
-    reducer = evolve(reducer, warm_start=init_warm_start(learner, sampler, streams))
+    reducer = reducer.warm_started(learner)
     return _first(run_chunks(reducer, plan), count)
 
 
-class _Collector(Reducer):
+class _Collector(Refits):
     """Its state is what has been kept, with room for the rest."""
 
-    learner: Learner
-    warm_start: Any
-    sampler: Sampler
-    streams: Streams
     keep: Callable[[Model, Data], Any]
 
-    def init(self, size: int) -> Any:
+    def init(self, size: int) -> PyTree:
         shapes = _one.eval_shape(evolve(self, warm_start=None))
         return jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape), leaf.dtype), shapes)
 
-    def update(self, state: Any, indices: Array, wanted: Array, place: Array) -> Any:
+    def update(self, state: PyTree, indices: Array, wanted: Array, place: Array) -> PyTree:
         def store(kept: Array, new: Array) -> Array:
             return lax.dynamic_update_slice_in_dim(kept, new, place, axis=0)
 
-        return jax.tree.map(
-            store, state, map_items(self._replicate, indices, self.learner.batch_size)
-        )
+        return jax.tree.map(store, state, self.each(self._keep, indices))
 
-    def merge(self, states: Any) -> Any:
+    def merge(self, states: PyTree) -> PyTree:
         return jax.tree.map(
             lambda leaf: leaf.reshape(math.prod(leaf.shape[:2]), *leaf.shape[2:]), states
         )
 
-    def _replicate(self, index: Array) -> Any:
-        data, key = self.streams.draw(self.sampler, index)
-        model = self.learner.solve_from(self.warm_start, data, key)
+    def _keep(self, index: Array, model: Model, data: Data) -> PyTree:
         return self.keep(model.trained_on(data), data)
 
 
 @jax.jit
-def _one(reducer: _Collector) -> Any:
-    return reducer._replicate(jnp.zeros((), int))
+def _one(reducer: _Collector) -> PyTree:
+    data, key = reducer.draw(index := jnp.zeros((), int))
+    return reducer._keep(index, reducer.learner.solve_from(None, data, key), data)
 
 
 def _model(model: Model, data: Data) -> Model:
@@ -98,5 +90,5 @@ def _model(model: Model, data: Data) -> Model:
 
 
 @functools.partial(jax.jit, static_argnames="count")
-def _first(stacked: Any, count: int) -> Any:
+def _first(stacked: PyTree, count: int) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[:count], stacked)

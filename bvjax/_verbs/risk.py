@@ -2,20 +2,21 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import PyTree
 
 from bvjax._base.pytree import evolve, static
 from bvjax._base.status import Status
+from bvjax._core.data import Data
 from bvjax._core.functions import current
+from bvjax._core.model import Model
 from bvjax._core.moments import cause_of, count_causes
 from bvjax._engine.reducer import Plan, Sum
 from bvjax._families.family import Family
 from bvjax._kernels import tangents
-from bvjax._kernels.blocks import map_items
 from bvjax._kernels.compiling import minor_jit
 from bvjax._kernels.entry import entry_point
 from bvjax._learners.learner import Learner, as_learner
@@ -23,10 +24,10 @@ from bvjax._results import describe
 from bvjax._sources.source import Sampler, Source, as_source
 from bvjax._verbs.deviance import scoring_of, total_deviance
 from bvjax._verbs.plan import (
+    Refits,
     RunOptions,
     Streams,
     check_run,
-    init_warm_start,
     loss_of,
     reference_plan,
     run_fits,
@@ -42,7 +43,7 @@ def risk(
     replicates: int = 1000,
     loss: Family | None = None,
     chunk: int | None = None,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[jax.Device] | None = None,
 ) -> Array:
     """The `total` of `decompose`, as one differentiable scalar.
 
@@ -67,13 +68,9 @@ def risk(
     return _unless_failed(value, noise, outcomes)
 
 
-class Risk(Sum):
+class Risk(Refits, Sum):
     """Sums each replicate's mean deviance, without any noise, and counts its outcome."""
 
-    learner: Learner
-    warm_start: Any
-    sampler: Sampler
-    streams: Streams
     loss: Family = static()
     is_reference: bool = static(default=False)  # fits to the real data, and not to resamples
 
@@ -84,12 +81,6 @@ class Risk(Sum):
         check_run([learner], sampler := source.sampler(streams.test_key), loss)
         return cls(learner, None, sampler, streams, loss)
 
-    def warm_started(self, learner: Learner) -> Risk:
-        """For `learner`, with a warm start that is found from any earlier one."""
-        learner = learner.specialized()
-        warm_start = init_warm_start(learner, self.sampler, self.streams, self.warm_start)
-        return evolve(self, learner=learner, warm_start=warm_start)
-
     def reference(self) -> Risk:
         return evolve(self, is_reference=True)
 
@@ -97,17 +88,18 @@ class Risk(Sum):
         return _noise(self.sampler, self.loss) if self.sampler.knows_truth else 0.0
 
     def summand(self, indices: Array, wanted: Array) -> tuple[Array, Array]:
-        status, deviance = map_items(self._replicate, indices, self.learner.batch_size)
+        status, deviance = self.each(self._score, indices)
         cause = cause_of(status, jnp.isfinite(deviance))
         ok, folds = wanted & (cause == Status.OK), (self.sampler.partitions or (1, 1))[1]
         mean = jnp.where(ok, deviance, 0).sum() * (folds / self.sampler.test.weight.sum())
         return mean, count_causes(jnp.where(wanted, cause, -1))
 
-    def _replicate(self, index: Array) -> tuple[Array, Array]:
-        data, key = self.streams.draw(self.sampler, index)
+    def draw(self, index: Array) -> tuple[Data, Array]:
         if self.is_reference and self.sampler.pooled is not None:
-            data, key = self.sampler.pooled, self.streams.reference_key(index)
-        model = self.learner.solve_from(self.warm_start, data, key)
+            return self.sampler.pooled, self.streams.reference_key(index)
+        return super().draw(index)
+
+    def _score(self, index: Array, model: Model, data: Data) -> tuple[Array, Array]:
         return model.status, total_deviance(self.loss, model.mean, self.sampler.scored(index))
 
 
@@ -117,7 +109,9 @@ class _Slope(Sum):
     risk: Risk
     leaves: tuple[int, ...] = static()
 
-    def summand(self, indices: Array, wanted: Array) -> Any:
+    def summand(
+        self, indices: Array, wanted: Array
+    ) -> tuple[tuple[Array, Array], dict[int, Array]]:
         def of_risk(risk: Risk) -> tuple[Array, Array]:
             return risk.summand(indices, wanted)
 
@@ -148,7 +142,7 @@ def _sums(reducer: Risk, plan: Plan) -> tuple[Array, Array]:
 
 
 @functools.partial(_sums.defjvp, symbolic_zeros=True)
-def _sums_jvp(plan: Plan, primals: Any, changes: Any) -> Any:
+def _sums_jvp(plan: Plan, primals: PyTree, changes: PyTree) -> tuple[PyTree, PyTree]:
     moving = tangents.moving(changes)
     (total, outcomes), slopes = value_and_slopes(primals[0], tuple(moving), plan)
     change = sum(jnp.sum(slopes[leaf] * moving[leaf]) for leaf in moving)

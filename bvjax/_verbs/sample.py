@@ -5,8 +5,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from bvjax._base import xp
 from bvjax._base.arrays import SAFE, is_traced, without_gradient
+from bvjax._base.namespace import xp
 from bvjax._core.data import Data, by_unit
 from bvjax._families.family import Family
 from bvjax._kernels.blocks import norm

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._base import xp
+from bvjax._base.namespace import xp
 from bvjax._base.pytree import evolve
 from bvjax._base.status import Status
 from bvjax._core.data import Data

@@ -4,10 +4,11 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax import Array
+from jaxtyping import PyTree
 
 from bvjax._base.arrays import float_type, without_gradient
 from bvjax._base.pytree import evolve, signature, stack
@@ -106,7 +107,7 @@ class Study:
         self,
         statistics: Statistics,
         reducer: PathReducer,
-        status: Any,
+        status: Array | None,
         scored: Array,
         fitted: Array,
     ) -> Statistics:
@@ -137,7 +138,7 @@ def _calls(*kind: Hashable) -> Iterator[int]:
 class _PooledFits(NamedTuple):
     status: Array | None  # if anything is taken from the fits
     means: tuple[Array, Array] | None  # on real data, at the scored points and at its own rows
-    warm_start: Any
+    warm_start: PyTree
 
 
 @minor_jit

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from bvjax._base import xp
+from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, evolve
 from bvjax._base.status import Status
 from bvjax._core.moments import Estimate, Estimates, cause_of, count_causes, mean_of_groups

@@ -3,29 +3,34 @@
 Small work that is written with these runs on the host at once, and can still be traced.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 
-@functools.cache
-def __getattr__(name: str) -> Callable[..., Any]:
-    if name.startswith("_"):
-        raise AttributeError(name)
-    by_numpy, by_jax = getattr(np, name), getattr(jnp, name)
-
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        return (by_numpy if is_numpy(arguments) else by_jax)(*arguments, **keywords)
-
-    return call
-
-
-def is_numpy(tree: Any) -> bool:
+def is_numpy(tree: PyTree) -> bool:
     """Whether it holds NumPy's arrays, and none of JAX's."""
     leaves = jax.tree.leaves(tree)
     has_numpy = any(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves)
     return has_numpy and not any(isinstance(leaf, jax.Array) for leaf in leaves)
+
+
+class _Namespace:
+    def __getattr__(self, name: str) -> Callable[..., PyTree]:
+        by_numpy, by_jax = getattr(np, name), getattr(jnp, name)
+
+        def call(*arguments: PyTree, **keywords: PyTree) -> PyTree:
+            return (by_numpy if is_numpy(arguments) else by_jax)(*arguments, **keywords)
+
+        setattr(self, name, call)
+        return call
+
+
+if TYPE_CHECKING:
+    xp = jnp
+else:
+    xp = _Namespace()
