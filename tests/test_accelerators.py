@@ -12,6 +12,7 @@ from test_contract import LEARNERS, arrays, narrowed, world
 
 import bvjax as bv
 from bvjax._kernels import backend, blocks
+from bvjax._kernels.entry import entry_point
 
 
 @pytest.fixture
@@ -120,3 +121,10 @@ def test_float32_here_agrees_with_float64_on_the_cpu(name):
         expected = predictions(narrowed(learner))
     with jax.enable_x64(False):
         close(predictions(narrowed(learner)), expected, 1e-4)
+
+
+def test_forms_follow_the_device_that_runs_the_work(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    cpu, asked = jax.devices("cpu")[0], entry_point(lambda *_, **__: backend.platform())
+    assert asked(jnp.ones(2)) == "gpu"
+    assert asked(jax.device_put(np.ones(2), cpu)) == asked(devices=[cpu]) == "cpu"

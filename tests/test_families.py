@@ -1,13 +1,14 @@
 from decimal import Decimal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import integrate, special, stats
 from sklearn.metrics import mean_tweedie_deviance
-from support import FAMILIES, close, mean_agrees
+from support import FAMILIES, close, mean_agrees, trees_close
 
 import bvjax as bv
 
@@ -136,3 +137,18 @@ def test_families_compare_by_value():
 def test_bad_input_is_named(call, message, key):
     with pytest.raises(ValueError, match=message):
         call(key)
+
+
+@each_family
+def test_numpy_arrays_stay_on_the_host_and_agree(family, precision):
+    anchor = np.array([1e-9, 0.3, 0.3, 0.3, 0.999], jnp.zeros(()).dtype)
+    mu = anchor * np.array([1e6, 1, 1 + 1e-6, 1e-7, 0.9], anchor.dtype)
+
+    def mathematics(mu, anchor):
+        back = family.from_natural_gap(family.natural_gap(mu, anchor)[1:], anchor[1:])
+        return family.unit_deviance(anchor, mu), family.natural_gap(mu, anchor), back
+
+    on_host = mathematics(mu, anchor)
+    assert all(isinstance(own, np.ndarray) and own.dtype == mu.dtype for own in on_host)
+    trees_close(on_host[:2], jax.jit(mathematics)(mu, anchor)[:2], precision, atol=0)
+    close(on_host[2], mu[1:], precision, atol=precision)

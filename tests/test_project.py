@@ -1,10 +1,13 @@
 import ast
+import inspect
 import re
 from pathlib import Path
 
 import nbclient
 import nbformat
 import pytest
+
+import bvjax as bv
 
 ROOT = Path(__file__).parent.parent
 LAYERS = ["_host", "_base", "_kernels", "_families", "_core", "_engine", "_solvers", "_sources"]
@@ -62,3 +65,10 @@ def test_the_notebooks_run(path, monkeypatch):
         for c in notebook.cells
         for o in c.get("outputs", [])
     )
+
+
+def test_every_public_signature_can_be_read():
+    """Annotations that name an optional package must not be evaluated."""
+    public = [getattr(own, name) for own in (bv, bv.plot) for name in own.__all__]
+    methods = [own for each in public for _, own in inspect.getmembers(each, inspect.isfunction)]
+    assert all(inspect.signature(own) for own in filter(callable, public + methods))

@@ -35,6 +35,7 @@ class Pytree:
     _has_own_init: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         added = list(annotationlib.get_annotations(cls, format=annotationlib.Format.STRING))
         needs_init = bool(added) and "__init__" not in vars(cls)
         extends = needs_init and cls._has_own_init

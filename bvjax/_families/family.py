@@ -1,6 +1,8 @@
 """What a family offers, with the checks that all families share."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -17,17 +19,19 @@ from bvjax._base.arrays import (
     as_floats,
     as_key,
     require,
+    to_host,
 )
-from bvjax._base.namespace import xp
+from bvjax._base.namespace import is_numpy, xp
 from bvjax._base.pytree import Pytree
 from bvjax._kernels.backend import block_size
 from bvjax._kernels.bits import Stream
 from bvjax._kernels.blocks import even_size, map_blocks, map_each, once
-from bvjax._kernels.compiling import bare_jit
+from bvjax._kernels.compiling import bare_jit, minor_jit
 from bvjax._kernels.entry import entry_point
 
 _DRAWS_PER_BLOCK = 2**16
 _INTEGRALS_PER_BLOCK = 2**10
+_ELEMENTWISE = {"unit_deviance", "variance_function", "natural_gap", "from_natural_gap"}
 
 
 class Family(Pytree):
@@ -39,6 +43,12 @@ class Family(Pytree):
 
     means: ClassVar[Interval] = POSITIVE
     default_link: ClassVar[str] = "log"
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if not cls.__module__.startswith("bvjax."):
+            for name in _ELEMENTWISE & vars(cls).keys():
+                setattr(cls, name, _taking_numpy(vars(cls)[name]))
 
     @property
     def outcomes(self) -> Interval:
@@ -134,6 +144,17 @@ class Family(Pytree):
 
     def __hash__(self) -> int:
         return hash((type(self), *vars(self).values()))
+
+
+def _taking_numpy(method: Callable[..., Array]) -> Callable[..., Array]:
+    """Results are summarized in NumPy, for which a user's own family need not be written."""
+    compiled = minor_jit(method)
+
+    @functools.wraps(method)
+    def call(family: Family, *arrays: Array) -> Array:
+        return to_host(compiled(family, *arrays)) if is_numpy(arrays) else method(family, *arrays)
+
+    return call
 
 
 def as_family(value: object, name: str) -> Family:
