@@ -11,6 +11,8 @@ from support import cases, close, figures, regression, trees_close
 
 import bvjax as bv
 
+pytestmark = pytest.mark.optimized
+
 
 def cubic(x):
     return (x[:, None] / 2 - 1) ** jnp.arange(1, 4)[None]

@@ -11,6 +11,8 @@ from support import cases, close
 
 import bvjax as bv
 
+pytestmark = pytest.mark.optimized
+
 FAMILIES = {
     "gaussian": lambda _: bv.Gaussian(),
     "poisson": lambda _: bv.Poisson(),

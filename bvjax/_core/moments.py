@@ -25,6 +25,7 @@ from bvjax._kernels.backend import block_size
 from bvjax._kernels.blocks import (
     Block,
     fold_blocks,
+    once,
     sum_blocks,
     sum_by_remainder,
     sum_of_few,
@@ -123,7 +124,7 @@ class Moments(Pytree):
         is_anchored: bool = False,
     ) -> Moments:
         """Add the `wanted` ones of a chunk of replicates, numbered from `first`."""
-        status, predictions = chunk.status, chunk.predictions
+        status, predictions = chunk.status, once(chunk.predictions)
         ok = wanted[:, None] & (status == Status.OK)
         # Masks would cost as much as the sums of a squared error, and one sum usually spares them.
         is_clean = loss == Gaussian() and ok.all() & jnp.isfinite(predictions.sum())
@@ -147,11 +148,11 @@ class Moments(Pytree):
         return evolve(
             self._with_farthest(loss, share, suspects),
             outcomes=self.outcomes + count_causes(cause),
-            count=self.count + self._by_group(first, ok.astype(share.dtype)),
+            count=self.count + self._by_group(first, ok.astype(share.dtype), is_cheap=True),
             natural=natural,
             deviance=deviance,
             train_error=self.train_error
-            + self._by_group(first, jnp.where(ok, chunk.train_error, 0)),
+            + self._by_group(first, jnp.where(ok, chunk.train_error, 0), is_cheap=True),
             seed_variance=jax.tree.map(add_scatter, self.seed_variance, chunk.seed_variance),
         )
 

@@ -60,12 +60,12 @@ def fold_in(key: Array, number: ArrayLike) -> Array:
 
     An array of numbers gives a key for each: `arange` gives those of `jax.random.split`.
     """
-    return _as_key(_folded(key, number))
+    return _as_key(to_device(_folded(key, number)))
 
 
 def split(key: Array, count: int) -> list[Array]:
     """`jax.random.split` for a few keys, likewise."""
-    return list(map(_as_key, _folded(key, np.arange(count))))
+    return list(map(_as_key, to_device(list(_folded(key, np.arange(count))))))
 
 
 def _folded(key: Array, number: Numbers) -> Numbers:
@@ -77,7 +77,7 @@ def _folded(key: Array, number: Numbers) -> Numbers:
 
 
 def _as_key(words: Array) -> Array:
-    return jax.random.wrap_key_data(to_device(words), impl="threefry2x32")
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 def integers(key: Array, count: int, bound: Array) -> Array:

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int, PyTree
 
 from bvjax._base.arrays import NON_NEGATIVE, finite_or_zero
 from bvjax._base.pytree import Pytree, evolve, static
-from bvjax._kernels.blocks import dot, inner, sum_short_blocks
+from bvjax._kernels.blocks import dot, inner, once, sum_short_blocks
 
 ROWS_PER_BLOCK = 4096
 _ROWS_TO_SAMPLE = 2**14
@@ -132,7 +132,7 @@ class Scaling(Pytree):
         # A column that rounding alone keeps off its centre is left unscaled.
         varies = spread > 8 * eps * jnp.abs(centre)
         # A power of 2 scales without rounding.
-        spread = jnp.ldexp(0.5, jnp.frexp(jnp.where(varies & rescale, spread, 1))[1])
+        spread = once(jnp.ldexp(0.5, jnp.frexp(jnp.where(varies & rescale, spread, 1))[1]))
         is_exact = (fraction == 0) & (jnp.abs(mean) < 2 / eps)
         return cls(centre, spread, jnp.where(is_exact, 0, eps * jnp.abs(mean) / spread), intercept)
 
