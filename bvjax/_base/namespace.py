@@ -15,8 +15,8 @@ from jaxtyping import PyTree
 def is_numpy(tree: PyTree) -> bool:
     """Whether it holds NumPy's arrays, and none of JAX's."""
     leaves = jax.tree.leaves(tree)
-    has_numpy = any(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves)
-    return has_numpy and not any(isinstance(leaf, jax.Array) for leaf in leaves)
+    others = [leaf for leaf in leaves if not isinstance(leaf, (np.ndarray, np.generic))]
+    return len(others) < len(leaves) and not any(isinstance(leaf, jax.Array) for leaf in others)
 
 
 class _Namespace:

@@ -115,7 +115,8 @@ class Family(Pytree):
 
     def rounding(self, mu: Array) -> Array:
         """The expected deviance of `mu` from itself as rounded, at most."""
-        return (np.finfo(mu.dtype).eps * mu / xp.sqrt(self.variance_function(mu))) ** 2 / 12
+        eps = np.finfo(jax.dtypes.canonicalize_dtype(mu.dtype)).eps
+        return (eps * mu / xp.sqrt(self.variance_function(mu))) ** 2 / 12
 
     def allows_scale(self, scale: Array) -> Array:
         return POSITIVE.holds(scale)

@@ -30,8 +30,8 @@ from bvjax._families.links import LINKS, Likelihood
 from bvjax._host.messages import suggestion
 from bvjax._kernels.blocks import map_items
 from bvjax._learners.features import Features, Setting
-from bvjax._learners.learner import Fits, Learner, Path
-from bvjax._learners.linear import LinearModel, all_but_penalty, penalty_of, pose
+from bvjax._learners.learner import Fits, Path
+from bvjax._learners.linear import LinearLearner, LinearModel, penalty_of, pose
 from bvjax._learners.penalties import null_sizes, penalty_space
 from bvjax._learners.search_space import SearchSpace
 from bvjax._solvers import glm
@@ -40,7 +40,7 @@ from bvjax._solvers.problem import Method, Penalty, Problem, Solution
 _MOST_COLUMNS = 20_000
 
 
-class GLM(Learner):
+class GLM(LinearLearner):
     """Minimizes ½ Σ w·d(y, μ) + ½ Σ penalty·β² + Σ l1·|β| + ½ Σ k·u².
 
     β are the ordinary columns, unscaled, and u the levels of `cred` terms. The intercept is free.
@@ -111,7 +111,7 @@ class GLM(Learner):
 
     def check_settings(self, x: Points) -> None:
         if self.terms is not None:
-            Features.of(x, self.basis, self.terms, self.intercept)  # which checks them
+            self.features(x)  # which checks them
         schema, plain = schema_of(x), jax.tree.leaves((self.penalty, self.l1))
         factors = schema.factors if schema else ()
         has_factors = any(self.terms is None or own.term in self.terms for own in factors)
@@ -160,23 +160,15 @@ class GLM(Learner):
     def search_space(self, name: str, data: Data) -> SearchSpace:
         if name not in ("penalty", "l1", "k"):
             return super().search_space(name, data)
-        features = Features.of(data.x, self.basis, self.terms, self.intercept)
+        features = self.features(data.x)
         sizes = null_sizes(evolve(self, k=jnp.ones(())), data)
         return penalty_space(name, self.setting(name), features, sizes)
 
-    @property
-    def merges_ties(self) -> bool:
-        return True
-
-    @property
-    def takes_padding(self) -> bool:
-        return self.basis is None  # which may read all the rows at once
-
-    def most_parameters(self, data: Data) -> float:
-        return Features.of(data.x, self.basis, self.terms, self.intercept).size + self.intercept
+    def features(self, x: Points) -> Features:
+        return Features.of(x, self.basis, self.terms, self.intercept)
 
     def pose(self, data: Data) -> tuple[Features, Problem]:
-        features = Features.of(data.x, self.basis, self.terms, self.intercept)
+        features = self.features(data.x)
         if len(features.names) > _MOST_COLUMNS:
             raise ValueError(
                 f"GLM takes at most {_MOST_COLUMNS:,} columns, not {len(features.names):,}. "
@@ -191,9 +183,9 @@ class GLM(Learner):
         """A model of some plain terms is that of them all, with the others held at 0."""
         is_by_column = any(map(np.ndim, jax.tree.leaves((self.penalty, self.l1))))
         if self.terms is None or self.basis is not None or is_by_column:
-            return all_but_penalty(self)
+            return super().path_key()
         factors = tuple(sorted(term for term in self.terms if term.startswith("cred(")))
-        return all_but_penalty(evolve(self, terms=factors))
+        return LinearLearner.path_key(evolve(self, terms=factors))
 
     def as_path(self, learners: Sequence[GLM]) -> Path:
         if len(learners) == 1:

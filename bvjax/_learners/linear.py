@@ -1,7 +1,7 @@
 """The model that `GLM` and `Ridge` both make."""
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from bvjax._kernels.blocks import dot, in_any_replicate, inner
 from bvjax._kernels.entry import entry_point
 from bvjax._learners.effects import effect_variances, effective_weights, rate_levels, recentred
 from bvjax._learners.features import Features, Setting
+from bvjax._learners.learner import Learner
 from bvjax._learners.rating import Rating
 from bvjax._learners.summary import Summary, goodness_of_fit
 from bvjax._solvers import inference
@@ -219,6 +220,30 @@ class LinearModel(Model):
         return jax.tree.map(self.unless_failed, (z, errors, weights))
 
 
-def all_but_penalty(learner: Any) -> Hashable:
-    """A path key that is equal for linear learners which differ only in their penalties."""
-    return signature(learner), identity(learner.basis)
+class LinearLearner(Learner):
+    """What `GLM` and `Ridge` share."""
+
+    if TYPE_CHECKING:  # each declares them itself, to keep the order of its fields
+        intercept: bool
+        basis: Callable[[Array], Array] | None
+
+    def features(self, x: Points) -> Features:
+        raise NotImplementedError
+
+    def pose(self, data: Data) -> tuple[Features, Problem]:
+        raise NotImplementedError
+
+    @property
+    def merges_ties(self) -> bool:
+        return True
+
+    @property
+    def takes_padding(self) -> bool:
+        return self.basis is None  # which may read all the rows at once
+
+    def most_parameters(self, data: Data) -> float:
+        return self.features(data.x).size + self.intercept
+
+    def path_key(self) -> Hashable:
+        """Equal for learners that differ only in their penalties."""
+        return signature(self), identity(self.basis)

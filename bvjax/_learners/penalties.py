@@ -12,6 +12,7 @@ from bvjax._base.arrays import NON_NEGATIVE
 from bvjax._core.data import Data
 from bvjax._kernels.compiling import minor_jit
 from bvjax._learners.features import Features
+from bvjax._learners.linear import LinearLearner
 from bvjax._learners.search_space import SearchSpace, breadth, typical
 from bvjax._solvers.newton import cold_start
 from bvjax._solvers.objective import Objective
@@ -44,7 +45,7 @@ def penalty_space(
 
 
 @minor_jit
-def null_sizes(learner: Any, data: Data) -> tuple[Array, Array]:
+def null_sizes(learner: LinearLearner, data: Data) -> tuple[Array, Array]:
     """The curvature of the deviance in each coefficient, and the size of its gradient there.
 
     Both are taken at the fit of the intercept alone.

@@ -1,6 +1,6 @@
 """Ridge regression."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,13 +9,13 @@ from jaxtyping import PyTree
 from bvjax._base.arrays import NON_NEGATIVE, Numbers, as_scalar
 from bvjax._base.pytree import stack, static
 from bvjax._core.data import Data
-from bvjax._core.design import refuse_factors
+from bvjax._core.design import Points, refuse_factors
 from bvjax._core.functions import watched
 from bvjax._families.families import Gaussian
 from bvjax._families.links import Likelihood
 from bvjax._learners.features import Features
-from bvjax._learners.learner import Fits, Learner, Path
-from bvjax._learners.linear import LinearModel, all_but_penalty, penalty_of, pose
+from bvjax._learners.learner import Fits, Path
+from bvjax._learners.linear import LinearLearner, LinearModel, penalty_of, pose
 from bvjax._learners.penalties import null_sizes, penalty_space
 from bvjax._learners.search_space import SearchSpace
 from bvjax._solvers import ridge, ridge_path
@@ -24,7 +24,7 @@ from bvjax._solvers.problem import Problem
 _LEAST_SQUARES = Likelihood(Gaussian(), "identity")
 
 
-class Ridge(Learner):
+class Ridge(LinearLearner):
     """Minimizes Σ w·(y − μ)² + penalty·Σ β². The intercept is free.
 
     There may be more columns than rows. `penalty=0` gives the solution of least norm.
@@ -58,28 +58,17 @@ class Ridge(Learner):
     def search_space(self, name: str, data: Data) -> SearchSpace:
         if name != "penalty":
             return super().search_space(name, data)
-        features = Features.of(data.x, self.basis, None, self.intercept)
+        features = self.features(data.x)
         return penalty_space(name, self.penalty, features, null_sizes(self, data))
 
-    @property
-    def merges_ties(self) -> bool:
-        return True
-
-    @property
-    def takes_padding(self) -> bool:
-        return self.basis is None  # which may read all the rows at once
-
-    def most_parameters(self, data: Data) -> float:
-        return Features.of(data.x, self.basis, None, self.intercept).size + self.intercept
+    def features(self, x: Points) -> Features:
+        return Features.of(x, self.basis, None, self.intercept)
 
     def pose(self, data: Data) -> tuple[Features, Problem]:
         refuse_factors(data.x, "Ridge")
-        features = Features.of(data.x, self.basis, None, self.intercept)
+        features = self.features(data.x)
         penalty = penalty_of(features, self.penalty, jnp.zeros(()), None)
         return features, pose(data, features, penalty, _LEAST_SQUARES, self.intercept)
-
-    def path_key(self) -> Hashable:
-        return all_but_penalty(self)
 
     def as_path(self, learners: Sequence[Ridge]) -> Path:
         return _Penalties(self, len(learners), stack([learner.penalty for learner in learners]))

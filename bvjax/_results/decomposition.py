@@ -1,13 +1,14 @@
 """The result of a decomposition."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._base.arrays import is_traced, to_device, without_gradient
+from bvjax._base.arrays import Numbers, is_traced, to_device, without_gradient
 from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._host import extras
@@ -191,9 +192,9 @@ def _summarize(statistics: Statistics, conditional: Array | bool) -> dict[str, A
     )
 
 
-@numpy_if_small
 def pick[T](stacked: T, index: Array | int) -> T:
-    return jax.tree.map(lambda leaf: leaf[index], stacked)
+    convert: Callable[..., Numbers] = jnp.asarray if is_traced((stacked, index)) else np.asarray
+    return jax.tree.map(lambda leaf: convert(leaf)[index], stacked)
 
 
 def summarize(statistics: Statistics, *, conditional: bool = False) -> Decomposition:
