@@ -1,6 +1,6 @@
 """The result of a decomposition."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._base.arrays import Numbers, is_traced, to_device, without_gradient
+from bvjax._base.arrays import is_traced, to_device, to_host, without_gradient
 from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._host import extras
@@ -193,8 +193,8 @@ def _summarize(statistics: Statistics, conditional: Array | bool) -> dict[str, A
 
 
 def pick[T](stacked: T, index: Array | int) -> T:
-    convert: Callable[..., Numbers] = jnp.asarray if is_traced((stacked, index)) else np.asarray
-    return jax.tree.map(lambda leaf: convert(leaf)[index], stacked)
+    stacked = jax.tree.map(jnp.asarray, stacked) if is_traced(index) else to_host(stacked)
+    return jax.tree.map(lambda leaf: leaf[index], stacked)
 
 
 def summarize(statistics: Statistics, *, conditional: bool = False) -> Decomposition:
