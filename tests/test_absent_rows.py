@@ -7,6 +7,7 @@ import pytest
 from support import close, regression
 
 import bvjax as bv
+from bvjax._core.moments import Moments, Replicate
 
 X, _, Y, WEIGHT = regression(bv.Gamma(), rows=20, columns=1)
 X, WEIGHT = np.r_[X[5], X[1:, 0]], np.r_[0, WEIGHT[1:]]  # a tie, so that a tree gains no split
@@ -56,3 +57,17 @@ def test_of_a_design_point():
     agrees_one_sidedly(
         lambda weight: bv.exact(bv.Ridge(), bv.Simulation(jnp.sin, X, weight=weight, test=X)).total
     )
+
+
+def test_a_huge_prediction_at_a_point_of_weight_0_changes_nothing(float32):
+    predictions = np.random.default_rng(0).normal(size=(64, 3)).astype("f4")
+    huge = jnp.asarray(predictions * np.float32([1, 1, 1e25]))
+    moments = Moments.empty(1, 3).add(
+        bv.Gaussian(),
+        share := jnp.array([0.5, 0.5, 0]),
+        jnp.int32(0),
+        jnp.ones(64, bool),
+        Replicate(jnp.zeros((64, 1), int), huge[:, None], jnp.zeros((64, 1)), None),
+    )
+    variance = moments.estimates(bv.Gaussian(), share).variance.value[0]
+    close(variance @ share, predictions[:, :2].var(axis=0).mean(), 1e-5)

@@ -379,6 +379,21 @@ def test_an_unlabelled_row_of_averages_is_refused(frame, path, places, step):
             read(path, where)
 
 
+def test_a_label_shows_an_average_only_if_the_numbers_agree(frame, path):
+    row = frame[:1].assign(zone="Average")
+    pd.concat([frame, row]).to_csv(path, index=False)
+    assert len(read(path)) == 201
+    row = row.assign(**frame.mean(numeric_only=True).round())
+    pd.concat([frame, row]).to_csv(path, index=False)
+    with pytest.raises(ValueError, match="averages"):
+        read(path)
+
+
+def test_where_allows_repeated_names(frame, path):
+    path.write_text(path.read_text("utf-8").replace("\n", ",,\n"), "utf-8")
+    assert len(read(path, "age != 30")) == (frame.age != 30).sum()
+
+
 def test_a_typical_row_is_not_an_average():
     rng = np.random.default_rng(0)
     for rows in (5, 20, 500) * 300:

@@ -118,3 +118,17 @@ def test_a_subclass_adds_a_setting_to_its_parents(key):
 
 def test_a_model_straight_from_solve_predicts(documented):
     close(documented["Constant"](bv.Status.OK, 2.0).predict(np.ones((3, 2))), 2)
+
+
+def test_a_family_of_ones_own_need_not_know_numpy(key):
+    class Mine(bv.Poisson):
+        def variance_function(self, mu):
+            return mu.at[...].get()
+
+    world = bv.Simulation(lambda x: x, jnp.linspace(1, 3, 30), family=Mine())
+
+    def variance(key):
+        return bv.decompose(bv.Polynomial(), world, key=key, loss=bv.Gaussian()).variance
+
+    close(jax.jit(variance)(key), variance(key))
+    assert Mine().variance_function(mu=jnp.ones(())) == 1

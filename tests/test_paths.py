@@ -63,3 +63,12 @@ def test_each_set_of_terms_needs_its_margins(key):
     over = {"terms": [["Area", "VehGas", "Area:VehGas"], ["Area:VehGas"]]}
     with pytest.raises(ValueError, match="without"):
         bv.sweep(bv.GLM(bv.Poisson()), bv.KFold(data), over, key=key)
+
+
+def test_designs_of_other_widths_keep_their_own_programs(key):
+    def normal(width):
+        return lambda key, n: jax.random.normal(key, (n, width))
+
+    world = bv.Simulation(lambda x: x[:, 0], normal(1), n=40)
+    samplers = [world.replace(x=normal(width)).sampler(key) for width in (1, 3)]
+    assert samplers[0].alike(samplers, 32) is samplers

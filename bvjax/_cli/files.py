@@ -53,7 +53,7 @@ class File:
     def _uses_in(self, where: Where, rows: pd.DataFrame, decimal: str | None) -> dict[str, Use]:
         """Numbers, but for codes that are quoted or that would equal each other, as 1 and 01."""
         uses = dict.fromkeys(rows.columns, Use.NUMBER) | dict.fromkeys(where.quoted, Use.LABEL)
-        for name, text in rows.filter(where.matched).items() if decimal else ():
+        for name, text in rows.loc[:, rows.columns.isin(where.matched)].items() if decimal else ():
             use = min(self.uses.get(name, Use.TERM), Use.TERM)
             codes, numbers = (fields.typed(text, str(decimal), own) for own in (use, Use.NUMBER))
             if codes[numbers.notna()].nunique() > numbers.nunique():

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _MOST_CHANCE = 2e-5  # of the sums being a coincidence
 _MOST_SUBTOTALS = 50
-_LABEL = re.compile(r"(?i)totals?\b|^\W*(average|avg|mean)s?\W*$")
+_AVERAGE = re.compile(r"(?i)\b(average|avg|mean)s?\b")
 
 
 def refuse_summaries(
@@ -32,9 +32,11 @@ def refuse_summaries(
             chances *= [_chance_of_average(own) for own in (values, values[::-1])]
             if use is Use.AMOUNT:
                 bad[_totals(np.nan_to_num(values, posinf=0, neginf=0))] = True
-        elif len(frame) > 1 and _LABEL.search(str(last := column.iloc[-1])):
+        elif len(frame) > 1 and re.search(r"(?i)totals?\b", str(last := column.iloc[-1])):
             bad[-1] = (column == last).sum() == 1
-        problem = f"Column {name!r} seems to hold a total or an average of other rows"
+        elif len(frame) > 1 and _AVERAGE.search(str(last)) and (column == last).sum() == 1:
+            chances[1] *= _MOST_CHANCE / 2  # a label is enough, unless a number says otherwise
+        problem = f"Column {name!r} seems to hold a total of other rows"
         refuse_rows(bad & is_kept, problem, remedy, column, frame.index)
     if len(frame):
         bad = np.isin(np.arange(len(frame)), np.array([0, len(frame) - 1])[chances < _MOST_CHANCE])

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from bvjax._base.arrays import SAFE, aligned, without_gradient
+from bvjax._base.arrays import REAL, SAFE, aligned, without_gradient
 from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, evolve, select
 from bvjax._base.status import OUT_OF_RANGE, Status
@@ -127,7 +127,9 @@ class Moments(Pytree):
         status, predictions = chunk.status, once(chunk.predictions)
         ok = wanted[:, None] & (status == Status.OK)
         # Masks would cost as much as the sums of a squared error, and one sum usually spares them.
-        is_clean = loss == Gaussian() and ok.all() & jnp.isfinite(predictions.sum())
+        is_clean = loss == Gaussian() and ok.all() & REAL.holds_mildly(
+            jnp.sum(predictions**2) ** 0.5
+        )
         ok = _unless(is_clean, lambda: ok & _in_range(loss, share, predictions), lambda: ok)
         if not is_anchored:
             self = self._anchored(loss, share, ok, jax.lax.stop_gradient(predictions))

@@ -1,6 +1,7 @@
 """What a family offers, with the checks that all families share."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -48,7 +49,8 @@ class Family(Pytree):
         super().__init_subclass__()
         if not cls.__module__.startswith("bvjax."):
             for name in _ELEMENTWISE & vars(cls).keys():
-                setattr(cls, name, _taking_numpy(vars(cls)[name]))
+                if inspect.isfunction(method := vars(cls)[name]):
+                    setattr(cls, name, _taking_numpy(method))
 
     @property
     def outcomes(self) -> Interval:
@@ -152,8 +154,11 @@ def _taking_numpy(method: Callable[..., Array]) -> Callable[..., Array]:
     compiled = minor_jit(method)
 
     @functools.wraps(method)
-    def call(family: Family, *arrays: Array) -> Array:
-        return to_host(compiled(family, *arrays)) if is_numpy(arrays) else method(family, *arrays)
+    def call(family: Family, *arrays: Array, **named: Array) -> Array:
+        if named or not is_numpy(arrays):
+            return method(family, *arrays, **named)
+        with jax.core.eval_context():
+            return to_host(compiled(family, *arrays))
 
     return call
 

@@ -2,9 +2,10 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -73,7 +74,9 @@ class SimulatedSampler(Sampler):
         }
         sizes = sorted({own.drawn_cells for own in small.values()})
         designs = {identity((own.redraw, own.blank)): own for own in small.values()}
-        if not 1 < len(designs) == len(sizes) <= _MOST_SIZES:  # they differ in more than `n`
+        kinds = {own._kind_of_rows for own in small.values()}
+        differ_only_in_n = len(designs) == len(sizes) and len(kinds) == 1
+        if not differ_only_in_n or not 1 < len(sizes) <= _MOST_SIZES:
             return samplers
         each = tuple(
             (own.redraw, own.blank)
@@ -85,6 +88,10 @@ class SimulatedSampler(Sampler):
             return _AnySize(**fields, designs=each, which=np.int32(sizes.index(own.drawn_cells)))
 
         return [among_sizes(small[i]) if i in small else own for i, own in enumerate(samplers)]
+
+    @property
+    def _kind_of_rows(self) -> Hashable:
+        return self.redraw and self.redraw.shapes[0][1:], jax.tree.structure(self.blank)
 
     def _is_small(self, replicates: int) -> bool:
         """Whether it draws designs that take less time to fit than their program to compile."""
@@ -102,7 +109,7 @@ class SimulatedSampler(Sampler):
         """Refuses outcomes that this precision cannot hold. If traced, they are NaN."""
         rows: Any = self.pooled or self.blank
         size, is_lost = _resolution(self.outcomes, evolve(self.test, x=None), rows.prior_weight)
-        if is_traced(size):
+        if is_traced((size, is_lost)):
             is_lost |= ~is_in_range(size, rows.prior_weight)
             dispersion = self.outcomes.dispersion * jnp.where(is_lost, jnp.nan, 1)
             return evolve(self, outcomes=evolve(self.outcomes, dispersion=dispersion))
