@@ -3,6 +3,7 @@ import gc
 import os
 from pathlib import Path
 
+import chex
 import hypothesis
 import jax
 import pytest
@@ -84,3 +85,8 @@ def _spare_memory_maps():
     if entry.load() > 35_000:
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def _count_traces_afresh():
+    chex.clear_trace_counter()
