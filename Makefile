@@ -18,7 +18,8 @@ test: $(VENV)/.dev
 	$(PYTEST) -m "not thorough"
 
 test-all: $(VENV)/.dev
-	$(PYTEST)
+	$(PYTEST) -m "not optimized"
+	XLA_FLAGS= $(PYTEST) -m optimized
 
 notebooks: $(VENV)/.dev
 	env -u BVJAX_DATA $(VENV)/bin/jupyter-execute --inplace notebooks/*.ipynb

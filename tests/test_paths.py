@@ -52,7 +52,7 @@ def test_terms_of_a_formula(kind, key, monkeypatch):
     learner, source = bv.GLM(bv.Poisson(), **settings), bv.Bootstrap(*data.split(key))
     terms = [[*always, *own] for own in (["DrivAge"], ["VehAge", "DrivAge"], ["Area", "VehAge"])]
     with monkeypatch.context() as patch:
-        traces = 5 if kind == "aliased" else 2  # lean, and then careful
+        traces = 2 if kind == "plain" else 5  # lean, and then careful; apart, it would be 6
         patch.setattr(bv.GLM, "pose", chex.assert_max_traces(bv.GLM.pose, n=traces))
         swept = bv.sweep(learner, source, {"terms": terms}, key=key, replicates=20)
     each_is_as_alone(swept, [(learner.replace(terms=own), source) for own in terms], key)
