@@ -31,6 +31,7 @@ def agrees_one_sidedly(function):
     close(jax.grad(function)(WEIGHT)[0], expected, 1e-4)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("learner", LEARNERS.values(), ids=LEARNERS)
 def test_of_a_fit(learner):
     agrees_one_sidedly(lambda weight: learner.fit(bv.Data(X, Y, weight)).predict(X[:2]).sum())
@@ -42,6 +43,7 @@ def test_of_credibility(level):
     agrees_one_sidedly(lambda weight: learner.fit(bv.Data(codes, Y, weight)).premiums.sum())
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("term", ["risk", "total", "variance"])
 def test_of_a_scored_row(term, key):
     def figure(weight):
@@ -53,6 +55,7 @@ def test_of_a_scored_row(term, key):
     agrees_one_sidedly(figure)
 
 
+@pytest.mark.thorough
 def test_of_a_design_point():
     agrees_one_sidedly(
         lambda weight: bv.exact(bv.Ridge(), bv.Simulation(jnp.sin, X, weight=weight, test=X)).total

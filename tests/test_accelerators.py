@@ -27,6 +27,7 @@ def as_accelerator(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.thorough
 def test_large_blocks_give_the_same_answers(as_accelerator, key):
     def run():
         learners = [LEARNERS[name]() for name in ("ridge", "loess", "boosting")]
@@ -41,6 +42,7 @@ def test_large_blocks_give_the_same_answers(as_accelerator, key):
     trees_close(run(), expected, 1e-7)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @pytest.mark.parametrize("size", [5, 64, 100, 5000])
 def test_each_form_of_a_sum_equals_numpys(platform, size, monkeypatch):
@@ -55,6 +57,7 @@ def test_each_form_of_a_sum_equals_numpys(platform, size, monkeypatch):
     close(in_blocks, np.sum(values, axis=0))
 
 
+@pytest.mark.thorough
 def test_large_fits_and_their_gradients_are_the_same(as_accelerator, key, by_cell):
     frame = pd.DataFrame(bv.motor_portfolio(40_000)).assign(Town=np.arange(40_000) % 100)
 
@@ -92,6 +95,7 @@ def paths(key):
     yield lambda mu: [(own.sample(key, mu), own.noise(mu)) for own in FAMILIES], jnp.full(9, 0.4)
 
 
+@pytest.mark.thorough
 def test_every_path_exports_at_full_precision(as_accelerator, key, float32):
     as_accelerator()
     for function, *arguments in paths(key):

@@ -26,6 +26,7 @@ def compile_something(is_wanted=True):
     return [str(own.message) for own in caught]
 
 
+@pytest.mark.thorough
 def test_later_runs_reuse_it_and_mend_it(folder, tmp_path):
     (tmp_path / "t.csv").write_text("y,x\n" + "".join(f"{i % 7},{i}\n" for i in range(60)))
     command = [sys.executable, "-m", "bvjax", "decompose", tmp_path / "t.csv", "y ~ x"]

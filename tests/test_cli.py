@@ -51,6 +51,7 @@ def run(capsys):
     return run
 
 
+@pytest.mark.thorough
 def test_the_demo_needs_no_extra():
     script = (
         "import sys\n"
@@ -82,6 +83,7 @@ def test_parquet_equals_csv(frame, path, run):
     trees_close(*(json.loads(run(p, "--json")[1]) for p in (path, path.with_suffix(".parquet"))))
 
 
+@pytest.mark.thorough
 def test_a_truth_gives_all_three_terms_and_a_sweep_each_setting(path, run):
     options = ["--truth", FORMULA, "--sweep", "penalty=0,1e9", "--where", "age > 20", "--json"]
     figures = json.loads(run(path, *options, formula="claims ~ age")[1])
@@ -91,6 +93,7 @@ def test_a_truth_gives_all_three_terms_and_a_sweep_each_setting(path, run):
     assert figures["bias2"][0] > 4 * figures["se"]["bias2"][0]  # the zones are left out
 
 
+@pytest.mark.thorough
 def test_a_separated_level_is_named(frame, path, run):
     frame.assign(claims=frame.claims * (frame.zone != "NA")).to_csv(path, index=False)
     code, _, error = run(path)
@@ -159,6 +162,7 @@ def test_a_workbook_equals_its_csv(frame, path, run):
     assert run(book, "--sheet", "2026")[0] == 0
 
 
+@pytest.mark.thorough
 def test_a_name_with_spaces_needs_backticks(frame, path, run):
     expected = run(path, "--json")[1]
     frame.rename(columns={"age": "Âge moyen"}).to_csv(path, index=False)
@@ -272,6 +276,7 @@ def rated(tmp_path):
     return tmp_path / "t.csv"
 
 
+@pytest.mark.thorough
 def test_tune_reports_what_the_library_finds(rated, capsys):
     formula = "claims ~ cred(town) + cred(`<b>`)"
     command = ["tune", str(rated), formula, "--family", "poisson", "--exposure", "years"]
@@ -313,6 +318,7 @@ def test_k_is_given_swept_or_tuned(rated, run):
     assert main(["tune", str(rated), "claims ~ town"]) == 1
 
 
+@pytest.mark.thorough
 def test_full_trust_in_a_gaussian_level_costs_a_finite_amount(tmp_path, capsys):
     rng = np.random.default_rng(8)
     frame = pd.DataFrame({"a": rng.choice(["007", "010"], 200)})
@@ -413,6 +419,7 @@ def test_where_tells_codes_apart(frame, path):
             read(path, where, part=Use.LABEL)
 
 
+@pytest.mark.thorough
 def test_a_converted_number_is_reported_as_one(path, run):
     said = run(path, formula="claims ~ age.astype(float) + years.map(np.log) + zone.astype(str)")[2]
     assert "age (number), zone (factor with 3 levels)" in said

@@ -46,11 +46,10 @@ POINTS = np.arange(5.0)
 KEY = jax.random.key(1)
 
 
-def each(*, slow=(), without=()):
-    """Run a test on every learner. Some are variants of others, or are `slow` in it."""
-    slow = ["gamma", "robust", *slow]
-    quick = [name for name in LEARNERS if name not in [*slow, *without]]
-    return pytest.mark.parametrize("learner", cases(quick, thorough=slow), indirect=True)
+def each(*, without=()):
+    """Run a test on every learner, and in the quick run on one."""
+    first, *others = (name for name in LEARNERS if name not in without)
+    return pytest.mark.parametrize("learner", cases([first], thorough=others), indirect=True)
 
 
 @pytest.fixture
@@ -110,7 +109,7 @@ def test_vmap_equals_a_loop(learner, varied):
     )
 
 
-@each(slow=["bagging", "boosting"], without=["sklearn"])
+@each(without=["sklearn"])
 def test_gradients_equal_finite_differences(learner):
     inputs, rng = (learner, arrays(learner)), np.random.default_rng(1)
     direction = jax.tree.map(
@@ -127,7 +126,7 @@ def test_gradients_equal_finite_differences(learner):
     close(jax.jit(jax.jacfwd(slope))(0.0), (slope(h) - slope(-h)) / (2 * h), 1e-5)
 
 
-@each(slow=["bagging", "boosting"])
+@each()
 def test_chunk_size_does_not_matter(learner, key):
     usual, small = (
         bv.decompose(learner, world(learner), key=key, replicates=70, chunk=c) for c in (None, 3)
@@ -176,7 +175,7 @@ def test_a_resample_is_fitted_as_its_repeated_rows(learner, key):
     )
 
 
-@each(slow=["bagging", "boosting"], without=["sklearn"])
+@each(without=["sklearn"])
 def test_a_bad_replicate_leaves_its_neighbours_alone(learner):
     y = np.stack([arrays(learner)["y"], np.r_[np.nan, arrays(learner)["y"][1:]]])
 

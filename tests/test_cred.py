@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from support import cases, close
+from support import close
 
 import bvjax as bv
 
@@ -39,8 +39,9 @@ def both(frame, factors, **settings):
     return learner, data, bv.GLM(bv.Poisson(), penalty=penalty, l1=l1), dense
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", FACTORS)
-@pytest.mark.parametrize("precision", cases(["float64"], thorough=["float32"]), indirect=True)
+@pytest.mark.parametrize("precision", ["float64", "float32"], indirect=True)
 def test_fits_equal_penalized_dummies(frame, kind, precision):
     for l1 in (0, 30, 1e5):
         learner, data, peer, dense = both(frame, FACTORS[kind], l1=l1)
@@ -50,6 +51,7 @@ def test_fits_equal_penalized_dummies(frame, kind, precision):
         close(model.predict(frame), expected.predict(dense.x), 10 * precision)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", FACTORS)
 def test_summaries_equal_penalized_dummies(frame, kind):
     learner, data, peer, dense = both(frame, FACTORS[kind])
@@ -64,7 +66,8 @@ def test_summaries_equal_penalized_dummies(frame, kind):
     assert "cred zone: 3 levels" in repr(summary)
 
 
-@pytest.mark.parametrize("kind", cases(["large"], thorough=["several"]))
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", ["large", "several"])
 def test_bootstraps_and_their_gradients_equal_penalized_dummies(frame, kind, key):
     learner, data, peer, dense = both(frame, FACTORS[kind])
 
@@ -100,6 +103,7 @@ def test_an_unseen_pair_of_seen_levels_gets_the_complement(frame):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("levels", [5, 300])
 @pytest.mark.parametrize("k", [1e-3, 1e3, 1e12])
 def test_any_k_beside_large_weights_in_float32(levels, k, float32):
@@ -114,6 +118,7 @@ def test_any_k_beside_large_weights_in_float32(levels, k, float32):
     close(model.predict(new), np.r_[z * mean + (1 - z) * collective, collective], atol=2e-4)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("levels", [8, 200])
 def test_a_tiny_k_leaves_the_complement_right_in_float32(levels, float32, key):
     level = np.arange(3000) % levels
@@ -123,6 +128,7 @@ def test_a_tiny_k_leaves_the_complement_right_in_float32(levels, float32, key):
     close(models.intercept, models.predict(frame[:levels]).mean(axis=1), atol=1e-5)
 
 
+@pytest.mark.thorough
 def test_twenty_thousand_levels_take_little_memory():
     rng, rows = np.random.default_rng(0), 400_000
     frame = pd.DataFrame({"t": rng.integers(20_000, size=rows), "x": rng.normal(size=rows)})

@@ -20,6 +20,7 @@ def test_buhlmann_straub_on_two_levels(method, precision):
     close([model.within, model.between, model.collective_mean], [2, 7, 4], precision)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("method", ["unbiased", "iterative"])
 def test_a_negative_between_variance_means_no_credibility(method, precision):
     def fit(y):
@@ -54,6 +55,7 @@ def test_estimates_equal_actuars(data_folder, number, precision):
         close(value, entry[name], max(precision, 1e-6))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("levels", [4, 90])
 def test_k_is_a_gaussian_cred_factor(levels):
     rng = np.random.default_rng(0)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import special
-from support import FAMILIES, agrees, cases, close, mean_agrees, regression
+from support import FAMILIES, agrees, close, mean_agrees, regression
 
 import bvjax as bv
 from benchmarks.coverage import optimized
@@ -17,9 +17,8 @@ def sine(x):
     return jnp.sin(jnp.pi * x)
 
 
-@pytest.mark.parametrize(
-    "family", cases(FAMILIES[1:2], thorough=FAMILIES[:1] + FAMILIES[2:]), ids=repr
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("family", FAMILIES, ids=repr)
 def test_the_terms_add_up_to_the_deviance_of_fresh_outcomes(family, key):
     x, mean, _, weight = regression(family)
     world = bv.Simulation(lambda _: mean, x, family=family, dispersion=0.5, weight=weight)
@@ -39,6 +38,7 @@ def model_and_outcomes(model, data):
     return model, data.y
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("degree", "bias2", "variance"), [(4, 0, 4 / 3), (0, 8, 4 / 15)])
 def test_the_two_extremes(degree, bias2, variance, key):
     world = bv.Simulation(lambda x: 2 * x, np.repeat(np.arange(1, 6), 3), dispersion=4)
@@ -49,9 +49,8 @@ def test_the_two_extremes(degree, bias2, variance, key):
         close(getattr(exact, name), expected, atol=1e-12)
 
 
-@pytest.mark.parametrize(
-    "learner", cases([bv.Ridge(3)], thorough=[bv.GLM(bv.Gaussian(), penalty=3)]), ids=repr
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("learner", [bv.Ridge(3), bv.GLM(bv.Gaussian(), penalty=3)], ids=repr)
 def test_least_squares_on_a_fixed_design(learner, key):
     x, _, _, weight = regression(bv.Gaussian(), rows=25)
     test = np.random.default_rng(5).normal(size=(7, 3))
@@ -73,6 +72,7 @@ def test_least_squares_on_a_fixed_design(learner, key):
         close(getattr(exact, name), value)
 
 
+@pytest.mark.thorough
 def test_a_gamma_mean(key):
     # The mean of n draws is Gamma of shape k = n / dispersion, with harmonic mean μ(k − 1) / k.
     world = bv.Simulation(lambda _: 3.0, np.zeros((5, 0)), family=bv.Gamma(), dispersion=0.5)
@@ -86,6 +86,7 @@ def coverage(results, expected, name):
     return np.mean(np.abs(getattr(results, name) - expected) <= 2 * getattr(results.se, name))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("degree", [1, 3, 9])
 def test_two_standard_errors_cover_the_truth(degree, key):
     world, learner = (
@@ -104,6 +105,7 @@ def test_two_standard_errors_cover_the_truth(degree, key):
     mean_agrees(results.bias2, exact.bias2)
 
 
+@pytest.mark.thorough
 def test_standard_errors_cover_the_sampling_of_drawn_points(key):
     world = bv.Simulation(lambda x: x, lambda key, n: jax.random.normal(key, (n,)), n=10)
     results = optimized(
@@ -113,6 +115,7 @@ def test_standard_errors_cover_the_sampling_of_drawn_points(key):
     assert 0.915 < coverage(results, 2.2, "total") < 0.98
 
 
+@pytest.mark.thorough
 def test_the_polynomial_study_has_the_papers_shape(key):
     world = bv.Simulation(lambda x: jnp.sin(4 * x + 0.6), np.linspace(-1, 1, 30), dispersion=0.25)
     curve = bv.sweep(bv.Polynomial(), world, {"degree": range(1, 11)}, key=key, replicates=100_000)
@@ -122,6 +125,7 @@ def test_the_polynomial_study_has_the_papers_shape(key):
     assert 4 <= curve.settings[curve.best]["degree"] <= 6
 
 
+@pytest.mark.thorough
 def test_the_bootstrap_counts_variance_once(key):
     """Least squares with 200 rows, 20 columns, unit noise and no bias."""
 
@@ -142,11 +146,13 @@ def test_the_bootstrap_counts_variance_once(key):
     ).all()
 
 
+@pytest.mark.thorough
 def test_small_variance_survives_large_bias_in_float32(key, float32):
     world = bv.Simulation(lambda x: 100 * x, GRID, dispersion=1e-4)
     agrees(bv.decompose(bv.Polynomial(0), world, key=key), "variance", 1e-4 / 30)
 
 
+@pytest.mark.thorough
 def test_other_losses_leave_unknown_terms_out(key):
     counts = bv.Simulation(lambda x: 5 + x, GRID, family=bv.Poisson(), weight=4)
     close(bv.decompose(bv.Polynomial(), counts, key=key, loss=bv.Gaussian()).noise, 5 / 4)
@@ -155,6 +161,7 @@ def test_other_losses_leave_unknown_terms_out(key):
     assert other.explainable > 0
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("degree", "flagged"), [(1, False), (8, True)])
 def test_heavy_tails_are_flagged(degree, flagged, key):
     world = bv.Simulation(sine, lambda key, n: jax.random.uniform(key, (n,), minval=-1), n=30)
@@ -162,6 +169,7 @@ def test_heavy_tails_are_flagged(degree, flagged, key):
     assert result.heavy_tailed == flagged == ("Heavy tails" in repr(result))
 
 
+@pytest.mark.thorough
 def test_verbs_work_under_jit_vmap_and_grad(key):
     world = bv.Simulation(jnp.exp, GRID[:, None], family=bv.Poisson(), weight=5)
     world = world.replace(truth=lambda x: jnp.exp(x[:, 0]))
@@ -177,6 +185,7 @@ def test_verbs_work_under_jit_vmap_and_grad(key):
     close(jax.jit(jax.jacrev(terms))(8.0), (high - low) / 0.002, 1e-5)
 
 
+@pytest.mark.thorough
 def test_gradients_reach_the_source(key):
     def variance(verb, dispersion):
         return verb(bv.Polynomial(2), bv.Simulation(sine, GRID, dispersion=dispersion)).variance

@@ -43,6 +43,7 @@ def output_of(process):
     return json.loads(output.splitlines()[-1])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("task", "hosts"), [("values", 1), ("gradients", 1), ("across_hosts", 2)], ids=str
 )
@@ -56,6 +57,7 @@ def test_devices_give_the_same_answers(task, hosts):
                 close(found[name], expected[name], 1e-7, 1e-10)
 
 
+@pytest.mark.thorough
 def test_hosts_refuse_unlike_work_and_give_no_answer_if_one_dies():
     with processes("mishaps", 2) as (survivor, _):
         output, _ = survivor.communicate(timeout=120)
@@ -65,6 +67,7 @@ def test_hosts_refuse_unlike_work_and_give_no_answer_if_one_dies():
     assert "answer" not in output
 
 
+@pytest.mark.thorough
 def test_one_device_is_the_usual_run(key):
     def run(**options):
         return bv.decompose(bv.Polynomial(2), spread.world(), key=key, replicates=50, **options)

@@ -16,6 +16,7 @@ GRID = np.linspace(-1, 1, 30)
 WORLD = bv.Simulation(jnp.exp, GRID)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("shards", [1, 3])
 def test_shards_do_not_matter(shards, key, monkeypatch):
     def run():
@@ -26,6 +27,7 @@ def test_shards_do_not_matter(shards, key, monkeypatch):
     trees_close(figures(run()), figures(traced))
 
 
+@pytest.mark.thorough
 def test_shards_see_the_callers_settings(key):
     with jax.threefry_partitionable(False):
         few, many = (
@@ -34,6 +36,7 @@ def test_shards_see_the_callers_settings(key):
     close(few, many)
 
 
+@pytest.mark.thorough
 def test_many_points_are_scored_in_blocks(key):
     test = np.linspace(-1, 1, 70_001)
     result = bv.decompose(bv.Polynomial(2), WORLD.replace(test=test), key=key, replicates=20)
@@ -41,6 +44,7 @@ def test_many_points_are_scored_in_blocks(key):
     close(result.pointwise.variance, predictions.var(axis=0, ddof=1))
 
 
+@pytest.mark.thorough
 def test_memory_does_not_grow_with_replicates(key):
     def scratch(replicates):
         run = jax.jit(
@@ -56,6 +60,7 @@ def solve_something(model, data):
     return jnp.linalg.svd(z.T @ z)[1].sum() + jnp.linalg.solve(z.T @ z, z.T @ data.y).sum()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("keep", [None, solve_something], ids=["ours", "the user's"])
 def test_linear_algebra_in_shards_does_not_deadlock(keep, key):
     world = bv.Simulation(lambda x: x[:, 0], lambda key, n: jax.random.normal(key, (n, 20)), n=200)
@@ -93,6 +98,7 @@ def test_there_is_no_bar_without_a_terminal(key, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
 def test_a_long_run_shows_progress_and_stops_on_ctrl_c():
     script = (

@@ -17,6 +17,7 @@ def covers(share, least):
     assert share >= least - 3 * np.sqrt(least * (1 - least) / TRIALS)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("world", "noise", "least"), [("200 × 10", "normal", 0.93), ("mean of 500", "skewed", 0.78)]
 )
@@ -26,15 +27,18 @@ def test_a_bootstraps_errors_cover(world, noise, least):
         covers(found[name], max(least, 0.85 * (name == "variance")))
 
 
+@pytest.mark.thorough
 def test_those_of_folds_cover():
     for share in coverage.folds(coverage.WORLDS["200 × 10"], coverage.normal, TRIALS).values():
         covers(share, 0.93)
 
 
+@pytest.mark.thorough
 def test_those_of_a_design_whose_rows_depend_on_each_other_cover():
     covers(coverage.simulation(coverage.autoregressive, coverage.normal, TRIALS)["total"], 0.93)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["Poisson", "Poisson, k too large", "Credibility"])
 def test_the_intervals_of_levels_cover(kind):
     assert 0.88 < coverage.intervals(kind, coverage.skewed, 80)["a level's interval"] < 0.99
@@ -45,6 +49,7 @@ def wide(columns):
     return bv.Bootstrap(*(bv.Data(own, rng.normal(size=100)) for own in x))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("learner", "columns"),
     [(bv.GLM(bv.Gaussian()), 40), (bv.Sklearn(sklearn.linear_model.LinearRegression()), 50)],
@@ -59,12 +64,14 @@ def test_a_bootstrap_of_too_many_parameters_gives_only_the_total(learner, column
     assert "from_model" in repr(result)
 
 
+@pytest.mark.thorough
 def test_parameters_count_as_far_as_they_are_free(key):
     with pytest.warns(RuntimeWarning, match="from_model"):
         curve = bv.sweep(bv.Ridge(), wide(50), {"penalty": [1, 500]}, key=key, replicates=50)
     assert np.isnan(curve.variance).tolist() == [True, False]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("child", ["cred(a, b)", "cred(ab)"])
 def test_a_parent_is_as_credible_as_its_children_allow(child):
     cell = np.arange(4 * 3 * 12) // 12
@@ -77,6 +84,7 @@ def test_a_parent_is_as_credible_as_its_children_allow(child):
     close(ratings["a"].own, frame.groupby("a").y.mean() - frame.y.mean())
 
 
+@pytest.mark.thorough
 def test_the_errors_of_large_nested_factors_hold_their_overlap():
     town = np.arange(2400) // 4
     frame = pd.DataFrame({"zone": town // 8, "town": town, "y": np.sin(np.arange(2400))})
@@ -104,6 +112,7 @@ def test_a_sweep_finds_the_best_on_each_source(key):
     close(float(rows[2].split()[-3]), curve.vs_best[2], atol=curve.se_vs_best[2] / 10)
 
 
+@pytest.mark.thorough
 def test_a_tweedie_truth_is_like_its_data(data_folder, key):
     frame = pd.read_parquet(data_folder / "dataCar.parquet")
     data = bv.Data.from_frame(
@@ -119,6 +128,7 @@ def test_a_tweedie_truth_is_like_its_data(data_folder, key):
     close(drawn.mean(axis=0), figures(None, data), 0.05)
 
 
+@pytest.mark.thorough
 def test_a_tweedie_truths_noise_is_that_of_its_draws(key):
     rng, family = np.random.default_rng(0), bv.Tweedie(1.5)
     x, weight = rng.normal(size=600), rng.uniform(0.2, 1, 600)

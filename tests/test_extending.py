@@ -30,6 +30,7 @@ def documented():
     return names
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("parent", "arguments", "over"), PARENTS.values(), ids=PARENTS)
 def test_every_verb_obeys_an_overridden_solve(parent, arguments, over, key):
     class Doubled(parent):
@@ -60,6 +61,7 @@ def test_the_manuals_learner(documented, key):
     close(learner.fit(bv.Data(np.zeros((2, 3)), [1, 3])).predict(np.ones((1, 3))), 1.6)
 
 
+@pytest.mark.thorough
 def test_the_manuals_source(documented, key):
     source = documented["HeavyTails"](10.0)
     result = bv.decompose(bv.Polynomial(2), source, key=key)
@@ -67,6 +69,7 @@ def test_the_manuals_source(documented, key):
     close(bv.risk(bv.Polynomial(2), source, key=key), result.total)
 
 
+@pytest.mark.thorough
 def test_a_source_without_a_truth_scores_outcomes(key):
     class Draws(bv.Sampler):
         def draw(self, key, index):
@@ -82,6 +85,7 @@ def test_a_source_without_a_truth_scores_outcomes(key):
     assert bv.tune(bv.Ridge(), Noise(), key=key).risk < result.total
 
 
+@pytest.mark.thorough
 def test_the_manuals_family(documented, key):
     family, run = documented["family"], {"key": key, "replicates": 400}
     ours = bv.decompose(bv.GLM(family), documented["claims"], **run)

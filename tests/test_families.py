@@ -16,6 +16,7 @@ each_family = pytest.mark.parametrize("family", FAMILIES, ids=repr)
 means = st.floats(0.01, 0.99)
 
 
+@pytest.mark.thorough
 @each_family
 @given(y=means, mu=means)
 def test_deviance_is_the_integral_of_the_variance_function(family, y, mu):
@@ -107,6 +108,7 @@ def test_gamma_noise_equals_the_integral(dispersion, precision):
     close(bv.Gamma().noise(7, dispersion), expected, max(precision, 1e-7))
 
 
+@pytest.mark.thorough
 @each_family
 def test_draws_have_the_stated_mean_variance_and_noise(family, key, precision):
     mu, weight = np.array([0.02, 0.4, 0.9]), np.array([2, 6, 1000])

@@ -21,6 +21,7 @@ LEARNERS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["ridge", "polynomial", "glm"])
 def test_a_truth_far_from_zero(name, key):
     def run(level):
@@ -34,6 +35,7 @@ def test_a_truth_far_from_zero(name, key):
         run(1e6)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("learner", LEARNERS.values(), ids=LEARNERS)
 def test_units_do_not_matter(learner, key):
     def figures(unit=1.0, level=0.0, weight=1.0):
@@ -60,6 +62,7 @@ def test_what_cannot_be_squared_is_refused(unit, weight):
         bv.exact(bv.Polynomial(), world)
 
 
+@pytest.mark.thorough
 def test_real_data_whose_noise_is_rounded_away_is_refused(key):
     data = bv.Data(X, 1e6 + 100 * X + Y)
     for source in (bv.Bootstrap(data, data), bv.KFold(data)):

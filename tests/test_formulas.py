@@ -45,6 +45,7 @@ def draw_formula(rng):
 
 
 # BVJAX_FORMULAS=2000 draws that many.
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(int(os.environ.get("BVJAX_FORMULAS", 12))))
 def test_drawn_formulas_fit_as_formulaics_matrix_does(seed, by_cell):
     rng = np.random.default_rng(seed)
@@ -82,6 +83,7 @@ def test_an_interaction_without_main_effects_fits_each_cell():
     close(fit(frame, "y ~ a:b").predict(frame), frame.y)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "term",
     [
@@ -100,6 +102,7 @@ def test_what_a_term_learned_is_kept(frame, term):
     close(model.predict(frame[5:8]), model.predict(data.x)[5:8])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "term",
     [
@@ -129,6 +132,7 @@ def test_a_row_of_no_weight_is_predicted_only_if_it_can_be(frame):
     close(LEAST_SQUARES.fit(data).predict(data.x)[:3], [expected[0], np.nan, np.nan])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["int64", "Int64", "uint64", "int64[pyarrow]", object])
 @pytest.mark.parametrize("term", ["C(broker)", "cred(broker)"])
 def test_long_codes_stay_apart(kind, term):
@@ -250,6 +254,7 @@ def test_a_level_spelt_another_way_is_not_new(frame):
     assert len(caught) == 1
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("learner", [LEAST_SQUARES, bv.Ridge(0)], ids=["GLM", "Ridge"])
 def test_a_level_that_training_lacks_has_no_estimate(frame, learner, precision, key):
     for name in ("a", "z"):
@@ -258,6 +263,7 @@ def test_a_level_that_training_lacks_has_no_estimate(frame, learner, precision, 
             assert np.isnan(bv.decompose(learner, bv.KFold(data), key=key).total)
 
 
+@pytest.mark.thorough
 def test_an_empty_cell_has_no_estimate_but_a_repeated_column_does_no_harm(frame, precision):
     is_empty = (frame.a == "east") & (frame.b == "p")
     model = fit(frame[~is_empty], "y ~ a*b + x + I(3*x - 1)")

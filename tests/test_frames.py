@@ -202,6 +202,7 @@ def test_a_design_serves_a_simulation(frame):
     close(bv.exact(bv.Ridge(0), bv.Simulation(lambda x: 2 * x[:, 0], x)).variance, 2 / 80)
 
 
+@pytest.mark.thorough
 def test_a_large_frame_fits_by_the_cell_as_its_dense_columns_do(frame, precision, key, by_cell):
     rng = np.random.default_rng(0)
     big = frame.sample(40_000, replace=True, random_state=0)

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 from sklearn.linear_model import PoissonRegressor
-from support import cases, close, regression
+from support import close, regression
 
 import bvjax as bv
 
@@ -13,32 +13,29 @@ F, L = sm.families, sm.families.links
 POISSON = bv.GLM(bv.Poisson())
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:The .* link function does not respect")
 @pytest.mark.parametrize(
     ("family", "link", "peer"),
-    cases(
-        [
-            (bv.Poisson(), None, F.Poisson()),
-            (bv.Gamma(), "identity", F.Gamma(L.Identity())),
-            (bv.Binomial(), "log", F.Binomial(L.Log())),
-            (bv.Tweedie(1.5), None, F.Tweedie(var_power=1.5)),
-        ],
-        thorough=[
-            (bv.Gaussian(), None, F.Gaussian()),
-            (bv.Gaussian(), "log", F.Gaussian(L.Log())),
-            (bv.Gaussian(), "inverse", F.Gaussian(L.InversePower())),
-            (bv.Poisson(), "identity", F.Poisson(L.Identity())),
-            (bv.Gamma(), None, F.Gamma(L.Log())),
-            (bv.Gamma(), "inverse", F.Gamma()),
-            (bv.InverseGaussian(), None, F.InverseGaussian(L.Log())),
-            (bv.InverseGaussian(), "inverse", F.InverseGaussian(L.InversePower())),
-            (bv.NegativeBinomial(2), "identity", F.NegativeBinomial(L.Identity(), alpha=0.5)),
-            (bv.Binomial(), None, F.Binomial()),
-            (bv.Binomial(), "probit", F.Binomial(L.Probit())),
-            (bv.Binomial(), "cloglog", F.Binomial(L.CLogLog())),
-            (bv.NegativeBinomial(2), None, F.NegativeBinomial(alpha=0.5)),
-        ],
-    ),
+    [
+        (bv.Poisson(), None, F.Poisson()),
+        (bv.Gamma(), "identity", F.Gamma(L.Identity())),
+        (bv.Binomial(), "log", F.Binomial(L.Log())),
+        (bv.Tweedie(1.5), None, F.Tweedie(var_power=1.5)),
+        (bv.Gaussian(), None, F.Gaussian()),
+        (bv.Gaussian(), "log", F.Gaussian(L.Log())),
+        (bv.Gaussian(), "inverse", F.Gaussian(L.InversePower())),
+        (bv.Poisson(), "identity", F.Poisson(L.Identity())),
+        (bv.Gamma(), None, F.Gamma(L.Log())),
+        (bv.Gamma(), "inverse", F.Gamma()),
+        (bv.InverseGaussian(), None, F.InverseGaussian(L.Log())),
+        (bv.InverseGaussian(), "inverse", F.InverseGaussian(L.InversePower())),
+        (bv.NegativeBinomial(2), "identity", F.NegativeBinomial(L.Identity(), alpha=0.5)),
+        (bv.Binomial(), None, F.Binomial()),
+        (bv.Binomial(), "probit", F.Binomial(L.Probit())),
+        (bv.Binomial(), "cloglog", F.Binomial(L.CLogLog())),
+        (bv.NegativeBinomial(2), None, F.NegativeBinomial(alpha=0.5)),
+    ],
     ids=lambda value: str(value) if not isinstance(value, F.Family) else "",
 )
 def test_fits_equal_statsmodels(family, link, peer):
@@ -74,6 +71,7 @@ def test_weight_zero_spends_no_degree_of_freedom(precision):
     close([summary.coef[0], summary.df_residual, summary.dispersion], [2, 1, 2], precision)
 
 
+@pytest.mark.thorough
 def test_a_level_without_claims_is_separated(precision):
     data = bv.Data.from_frame(pd.DataFrame({"n": [2, 4, 0, 0], "f": list("AABB")}), "n ~ f")
     with pytest.raises(bv.FitError, match=r"SEPARATED.*f\[T.B\].*penalty"):
@@ -81,6 +79,7 @@ def test_a_level_without_claims_is_separated(precision):
     close(POISSON.replace(penalty=1).fit(data).coef, -1.292540, 1e-6)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("link", ["logit", "probit", "cloglog"])
 def test_a_slope_can_separate(link):
     with pytest.raises(bv.FitError, match="SEPARATED"):
@@ -92,6 +91,7 @@ def test_gamma_converges_where_irls_cycles(precision):
     close([model.intercept, model.coef[0]], [5.993482, -0.173225], 1e-5)
 
 
+@pytest.mark.thorough
 def test_the_later_collinear_column_is_aliased(precision):
     x = np.array([[0, 0], [1, 2], [2, 4]])
     model = POISSON.fit(bv.Data(x, [1, 2, 4]))
@@ -100,6 +100,7 @@ def test_the_later_collinear_column_is_aliased(precision):
     assert model.coef[1] == 0
 
 
+@pytest.mark.thorough
 def test_aliasing_beside_a_penalized_column(precision):
     x, _, y, _ = regression(bv.Poisson())
     model = POISSON.replace(penalty=[500, 0, 0]).fit(bv.Data(x[:, [0, 1, 1]], y))
@@ -112,6 +113,7 @@ def test_a_penalized_level_of_little_weight_is_not_separated(precision):
     close(3e3 * np.exp(coef), -coef, 1e-3)
 
 
+@pytest.mark.thorough
 def test_gradients_use_the_observed_hessian(precision):
     def coef(penalty):
         learner = bv.GLM(bv.Gamma(), penalty=penalty, intercept=False)
@@ -120,6 +122,7 @@ def test_gradients_use_the_observed_hessian(precision):
     close(jax.value_and_grad(coef)(1.0), (1, -1 / 3), precision)
 
 
+@pytest.mark.thorough
 def test_a_separated_replicate_spoils_no_gradient(precision):
     def means(y):
         return jax.vmap(
@@ -131,6 +134,7 @@ def test_a_separated_replicate_spoils_no_gradient(precision):
     close(jax.grad(lambda y: jnp.nansum(means(y)))(y), [[0.5, 0.5], [0, 0], [0.5, 0.5]], precision)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("penalty", [0, 1e-6])
 def test_resamples_that_lose_or_separate_a_level_equal_single_fits(penalty, key):
     rng = np.random.default_rng(0)
@@ -153,6 +157,7 @@ def model_and_weight(model, data):
     return model, data.weight
 
 
+@pytest.mark.thorough
 def test_a_batch_of_unlike_replicates_equals_single_fits(precision):
     x, _, y, _ = regression(bv.Gamma())
     outcomes = np.outer(10.0 ** np.arange(-8, 9), y)
@@ -160,6 +165,7 @@ def test_a_batch_of_unlike_replicates_equals_single_fits(precision):
     close(batch.coef, np.tile(POISSON.fit(bv.Data(x, y)).coef, (17, 1)), atol=10 * precision)
 
 
+@pytest.mark.thorough
 def test_large_batches_go_in_blocks():
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(301, 400, 3)), rng.poisson(2, (301, 400))
@@ -170,6 +176,7 @@ def test_large_batches_go_in_blocks():
         close(shared.coef[i], POISSON.fit(bv.Data(x[0], y[i])).coef, atol=1e-9)
 
 
+@pytest.mark.thorough
 def test_the_callers_vmap_shares_the_design():
     x, _, y, _ = regression(bv.Poisson(), rows=2000, columns=30)
 

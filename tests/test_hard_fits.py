@@ -24,6 +24,7 @@ def fit(learner, x, y, weight):
     return model.status, model.intercept, model.coef, model.aliased
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", hard.MODELS)
 def test_a_fit_is_optimal_or_says_that_it_is_not(name, precision):
     seen = collections.Counter()
@@ -59,6 +60,7 @@ def test_order_scale_repeats_and_empty_rows_change_nothing(name, seed):
     close(np.r_[repeated[1], repeated[2] * scale], np.r_[weighted[1], weighted[2]], 1e-7, 1e-12)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("rare", ["a", "b", "c"])
 def test_a_tiny_rate_is_not_separation(rare, precision):
     rate = 1e-20 if precision < 1e-6 else 1e-8
@@ -68,6 +70,7 @@ def test_a_tiny_rate_is_not_separation(rare, precision):
     close(model.predict(frame), frame.groupby("f").y.transform("mean"), 10 * precision)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("empty", "named"),
     [("a", r"f\[a\] \(the base level\)"), ("b", r"f\[T.b\]"), ("bd", r"f\[T.b\], f\[T.d\]")],
@@ -80,6 +83,7 @@ def test_the_separated_levels_are_named(empty, named, precision):
         POISSON.fit(bv.Data.from_frame(frame, "y ~ x + f"))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("rows", [5, 40_000])
 @pytest.mark.parametrize("name", LEAST_SQUARES)
 def test_a_quadratic_in_calendar_years(name, rows, precision):
@@ -93,6 +97,7 @@ def test_a_quadratic_in_calendar_years(name, rows, precision):
     close(collinear.coef @ np.array([1, 3]), 1, precision)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", LEAST_SQUARES)
 def test_what_float32_cannot_resolve_is_refused(name, float32):
     rng = np.random.default_rng(0)
@@ -109,6 +114,7 @@ def test_what_float32_cannot_resolve_is_refused(name, float32):
         LEAST_SQUARES[name].replace(basis=jnp.log).fit(bv.Data.from_frame(frame, "y ~ stamp"))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("shape", [(200, 40), (30, 60), (9000, 40)], ids=["small", "wide", "tall"])
 def test_ridge_stands_columns_of_any_size_in_float32(shape, float32):
     rng = np.random.default_rng(0)
@@ -138,6 +144,7 @@ def test_many_columns_are_factorized_in_panels():
     close(np.delete(model.coef, 150), np.linalg.lstsq(kept, y)[0][1:], atol=1e-11)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("link", ["logit", "probit", "cloglog"])
 def test_a_row_far_on_the_wrong_side_still_counts_in_float32(link):
     learner = bv.GLM(bv.Binomial(), link=link)
@@ -153,6 +160,7 @@ def test_an_optimum_on_the_edge_of_the_range_is_not_converged():
         POISSON.replace(link="identity").fit(bv.Data([0, 1, 2, 3], [0, 0, 1, 9]))
 
 
+@pytest.mark.thorough
 def test_nearly_collinear_columns_in_a_batch(precision):
     rng = np.random.default_rng(0)
     year = 2000.0 + rng.integers(0, 25, 300)

@@ -20,6 +20,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
 def test_any_key_gives_an_answer_that_chunks_do_not_change(source):
     def variance(key, chunk):
@@ -38,6 +39,7 @@ def test_another_default_kind_of_key():
     assert (len(train), len(test)) == (32, 8)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("learner", [bv.Ridge(), bv.GLM(bv.Poisson(), penalty=1)], ids=repr)
 def test_valid_data_passes_debug_nans(learner, key):
     x, weight = np.c_[X, X], np.arange(40) > 0
@@ -53,6 +55,7 @@ def test_valid_data_passes_debug_nans(learner, key):
         assert np.isfinite(slope(1.0))
 
 
+@pytest.mark.thorough
 def test_programs_are_dropped_before_they_pile_up(monkeypatch):
     jax.clear_caches()
     gc.collect()

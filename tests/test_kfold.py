@@ -11,6 +11,7 @@ def held_out(source, key):
     return np.asarray(bv.replicate(bv.Polynomial(0), source, lambda _, d: d.weight, key=key)) == 0
 
 
+@pytest.mark.thorough
 def test_figures_equal_a_loop_of_scikit_learn_fits(key):
     x, _, y, weight = regression(bv.Poisson())
     source = bv.KFold(bv.Data(x, y, weight), 4, repeats=3)
@@ -66,6 +67,7 @@ def test_leaving_one_out_gives_the_press_statistic(key):
     )
 
 
+@pytest.mark.thorough
 def test_a_fold_that_fails_is_counted_and_can_be_dropped(key):
     x, y = np.r_[1, 1, 1, np.zeros(37)], np.r_[2, 0, 0, np.arange(37) % 3]
     learners = {"free": bv.GLM(bv.Poisson()), "shrunk": bv.GLM(bv.Poisson(), penalty=1)}

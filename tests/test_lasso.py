@@ -11,6 +11,7 @@ import bvjax as bv
 LASSO = bv.GLM(bv.Gaussian(), l1=3)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("penalty", [0, 2])
 @pytest.mark.parametrize("shape", [(80, 10), (25, 70)], ids=["tall", "wide"])
 def test_fits_equal_scikit_learn(shape, penalty, precision):
@@ -26,6 +27,7 @@ def test_fits_equal_scikit_learn(shape, penalty, precision):
         close(model.summary(data).df_residual, len(x) - 1 - np.count_nonzero(peer.coef_))
 
 
+@pytest.mark.thorough
 def test_a_repeated_column_changes_no_prediction(precision):
     x, _, y, _ = regression(bv.Poisson())
     learner, twice = bv.GLM(bv.Poisson(), l1=0.5), x[:, [0, 1, 2, 0, 2]]
@@ -49,6 +51,7 @@ def test_the_gradient_follows_the_active_set():
     close(slopes[1], np.diag([1, 1, 0]))
 
 
+@pytest.mark.thorough
 def test_a_batch_with_differing_active_sets_equals_single_fits(key, precision):
     x, _, y, weight = regression(bv.Poisson(), rows=300, columns=8)
     data, learner = bv.Data(x, y, weight), bv.GLM(bv.Poisson(), l1=8, penalty=1)
@@ -60,6 +63,7 @@ def test_a_batch_with_differing_active_sets_equals_single_fits(key, precision):
     close(models.coef, alone.coef, atol=max(precision, 1e-7))
 
 
+@pytest.mark.thorough
 def test_a_sweep_over_l1_equals_its_settings_one_by_one(key):
     x, mean, _, _ = regression(bv.Gaussian())
     world = bv.Simulation(lambda _: mean, x)

@@ -31,6 +31,7 @@ def test_sound_fits_compile_neither_the_lasso_nor_a_diagnosis(key, monkeypatch):
         POISSON.replace(l1=0.1).fit(source.data)
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:.*replicates failed")
 @pytest.mark.parametrize("trouble", ["none", "aliased", "nearly collinear", "a thin level"])
 def test_a_bare_call_gives_what_a_traced_one_does(trouble, key):
@@ -60,6 +61,7 @@ def test_an_l1_that_was_set_through_its_leaf_counts():
     close(moved.fit(data).coef, POISSON.replace(penalty=2, l1=2).fit(data).coef)
 
 
+@pytest.mark.thorough
 def test_other_counts_of_replicates_and_rows_compile_no_fit(key, monkeypatch):
     jax.clear_caches()
     solve = chex.assert_max_traces(bv.GLM.pose, n=2)  # the pooled fit, and a chunk
@@ -70,6 +72,7 @@ def test_other_counts_of_replicates_and_rows_compile_no_fit(key, monkeypatch):
         assert result.replicates == replicates
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("source", ["groups", "folds"])
 def test_padding_changes_no_figure(source, key):
     grouped = bootstrap(groups=np.arange(150) // 4)
@@ -88,6 +91,7 @@ def test_lots_are_those_of_jax(key):
     close(jax.jit(lambda key: rows.split(key)[1].y)(key), expected)
 
 
+@pytest.mark.thorough
 def test_a_wide_design_is_fitted_as_under_jit(key, float32):
     x = 100 + np.random.default_rng(0).normal(size=(60, 40))
     source = bv.Bootstrap(bv.Data(x[:30], Y[:30]), bv.Data(x[30:], Y[30:60]))
@@ -95,6 +99,7 @@ def test_a_wide_design_is_fitted_as_under_jit(key, float32):
         assert bv.decompose(bv.Ridge(0), source, key=key, replicates=20).failed == 0
 
 
+@pytest.mark.thorough
 def test_a_learner_inside_a_sampler_keeps_its_safeguards(key):
     class Draws(bv.Sampler):
         first: bv.GLM

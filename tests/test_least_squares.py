@@ -11,6 +11,7 @@ import bvjax as bv
 rng = np.random.default_rng
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("intercept", [True, False])
 @pytest.mark.parametrize("shape", [(30, 4), (8, 20), (9000, 10)], ids=["small", "wide", "tall"])
 def test_ridge_equals_scikit_learn(shape, intercept, precision):
@@ -86,6 +87,7 @@ def test_a_quadratic_in_calendar_years(precision):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("degree", "draw"), [(0, "uniform"), (24, "uniform"), (8, "lognormal")])
 def test_batches_of_polynomials_stay_accurate(degree, draw, precision):
     x = getattr(rng(0), draw)(size=(4, 500)).astype(np.float32).astype(float)
@@ -97,6 +99,7 @@ def test_batches_of_polynomials_stay_accurate(degree, draw, precision):
     close(models.predict(middle), expected, atol=precision)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("law", "rows", "degree"), [("lognormal", 100, 6), ("normal", 500, 24)])
 def test_a_polynomial_that_float32_cannot_follow_to_an_outlier_fails(law, rows, degree):
     rng = np.random.default_rng(0)

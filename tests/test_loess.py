@@ -8,6 +8,7 @@ from test_reference import entries
 import bvjax as bv
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("number", range(11))
 def test_fits_equal_rs(data_folder, number, precision):
     entry = entries(data_folder, "loess")[number]
@@ -20,6 +21,7 @@ def test_fits_equal_rs(data_folder, number, precision):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("span", [0.02, 0.3, 4])
 def test_narrow_and_wide_windows_equal_weighted_least_squares(span, precision):
     rng = np.random.default_rng(0)
@@ -37,6 +39,7 @@ def test_narrow_and_wide_windows_equal_weighted_least_squares(span, precision):
     close(found, [local(point) for point in x[:60]], atol=10 * precision)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("span", [0.03, 0.5])
 def test_a_batch_of_outcomes_shares_its_windows(span, precision):
     rng = np.random.default_rng(0)
@@ -48,6 +51,7 @@ def test_a_batch_of_outcomes_shares_its_windows(span, precision):
     close(jax.vmap(fitted)(outcomes), [fitted(y) for y in outcomes], atol=10 * precision)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("span", [0.03, 1.5])
 def test_gradients_equal_finite_differences(span):
     (x, y, dx, dy) = np.random.default_rng(0).normal(size=(4, 300))
@@ -59,6 +63,7 @@ def test_gradients_equal_finite_differences(span):
     close(jax.grad(along)(0.0), (along(1e-7) - along(-1e-7)) / 2e-7, 1e-5)
 
 
+@pytest.mark.thorough
 def test_a_window_of_no_width_averages_its_ties(precision):
     x, y = np.array([0, 0, 0, 1, 2, 3]), np.array([1, 2, 6, 4, 5, 6])
     for seed in range(4):
@@ -66,6 +71,7 @@ def test_a_window_of_no_width_averages_its_ties(precision):
         close(bv.Loess(0.5).fit(bv.Data(x[order], y[order])).predict([0]), 3, precision)
 
 
+@pytest.mark.thorough
 def test_exact_has_the_variance_of_the_smoother():
     x = np.linspace(0, 1, 25) ** 2
     smoother = jax.vmap(lambda y: bv.Loess(0.4).fit(bv.Data(x, y)).predict(x))(np.eye(25))

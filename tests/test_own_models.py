@@ -25,6 +25,7 @@ def noisy_mean(data, key, spread):
     return data.y.mean() + spread * jax.random.normal(key)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", SOURCES)
 def test_scikit_learns_ridge_equals_ours(name, key, precision):
     source = jax.tree.map(lambda v: jnp.asarray(np.asarray(v)), SOURCES[name])
@@ -35,6 +36,7 @@ def test_scikit_learns_ridge_equals_ours(name, key, precision):
     trees_close(figures(theirs), figures(ours), 10 * precision, 10 * precision)
 
 
+@pytest.mark.thorough
 def test_processes_pipelines_and_parameters(key):
     steps = pipeline.make_pipeline(preprocessing.FunctionTransformer(), linear_model.Ridge())
     options = {"key": key, "replicates": 12}
@@ -68,6 +70,7 @@ def test_what_scikit_learn_cannot_do_is_named(key):
         bv.Sklearn(linear_model.LogisticRegression())
 
 
+@pytest.mark.thorough
 def test_code_that_ignores_weights_gets_the_drawn_rows(key):
     y = np.r_[np.nan, 2.0 ** np.arange(12)]
     data = bv.Data(y, y, np.r_[0, np.ones(12)])
@@ -81,6 +84,7 @@ def test_code_that_ignores_weights_gets_the_drawn_rows(key):
         close(ours, theirs)
 
 
+@pytest.mark.thorough
 def test_padding_repeats_training_rows_at_weight_zero(key):
     data = bv.Data(np.arange(11), np.arange(11), groups=np.arange(11) ** 2 // 20)
     spy = bv.Custom(lambda data, key: (data.x, data.weight), lambda _, x: x)
@@ -103,6 +107,7 @@ def test_a_model_may_hold_functions(key):
     assert result.variance_seed > 20 * result.se.variance_seed
 
 
+@pytest.mark.thorough
 def test_seeds_part_the_variance(key):
     learner = bv.Custom(noisy_mean, constant, spread=0.5)
     result = bv.decompose(learner, WORLD, seeds=3, key=key, replicates=4000)
@@ -117,6 +122,7 @@ def test_seeds_part_the_variance(key):
     assert bv.decompose(learner, WORLD, key=key).variance_seed is None
 
 
+@pytest.mark.thorough
 def test_with_seeds_the_terms_still_add_up_under_a_deviance(key):
     def train(data, key):
         return data.y.mean() * jnp.exp(0.3 * jax.random.normal(key))
@@ -150,6 +156,7 @@ def test_a_wrong_shape_or_nan_is_named(key):
         bv.decompose(broken, WORLD, key=key)
 
 
+@pytest.mark.thorough
 def test_a_bootstraps_total_averages_over_seeds(key):
     zeros = bv.Data(X, 0 * Y)
     learner, source = bv.Custom(noisy_mean, constant, spread=1.0), bv.Bootstrap(zeros, zeros)
@@ -163,6 +170,7 @@ def test_a_bootstraps_total_averages_over_seeds(key):
     )
 
 
+@pytest.mark.thorough
 def test_bagging_uneven_groups_keeps_every_weight(key):
     data = bv.Data(X, Y, WEIGHT, groups=np.maximum(np.arange(30), 25))
     mean = bv.Custom(lambda data, key: jnp.average(data.y, weights=data.weight), constant)
@@ -203,6 +211,7 @@ def test_a_searchs_error_starts_with_its_cause():
         bv.Sklearn(search).fit(DATA)
 
 
+@pytest.mark.thorough
 def test_a_python_float_in_your_own_learner_is_tuned(key):
     class Shrunk(bv.Learner):
         penalty: float

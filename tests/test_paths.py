@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from support import cases, figures, trees_close
+from support import figures, trees_close
 
 import bvjax as bv
 from bvjax._solvers.tree import Grower
@@ -34,6 +34,7 @@ def test_sizes_of_a_simulation(key, monkeypatch):
     each_is_as_alone(swept, pairs, key, checked=(0, 3))
 
 
+@pytest.mark.thorough
 def test_depths_of_a_tree(key, monkeypatch):
     data = bv.Data(FRAME[["DrivAge", "VehAge"]], FRAME.ClaimNb / FRAME.Exposure, FRAME.Exposure)
     learner, source = bv.Tree(family=bv.Poisson()), bv.Bootstrap(*data.split(key))
@@ -43,7 +44,8 @@ def test_depths_of_a_tree(key, monkeypatch):
     each_is_as_alone(swept, [(learner.replace(**own), source) for own in swept.settings], key)
 
 
-@pytest.mark.parametrize("kind", cases(["plain"], thorough=["lasso", "cred", "aliased"]))
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", ["plain", "lasso", "cred", "aliased"])
 def test_terms_of_a_formula(kind, key, monkeypatch):
     always = {"cred": ["cred(Region)"], "aliased": ["I(2 * VehAge)"]}.get(kind, [])
     formula = " + ".join(["ClaimNb ~ Area + DrivAge + VehAge", *always])

@@ -35,6 +35,7 @@ def line(ax, label):
     return np.array(found.get_data(), float)
 
 
+@pytest.mark.thorough
 def test_tradeoff_draws_the_terms_in_order_with_bands_and_the_best(degrees):
     given, order = plt.subplots()[1], np.array([1, 2, 0])
     ax = bv.plot.tradeoff(degrees, ax=given)
@@ -54,6 +55,7 @@ def test_a_relative_tradeoff_has_the_paired_band(degrees):
     close(top, np.max(excess + 2 * degrees.se_vs_best))
 
 
+@pytest.mark.thorough
 def test_names_stay_text_and_failures_are_marked():
     learners = {HOSTILE: bv.Polynomial(0), "line": bv.Polynomial(1)}
     world = bv.Simulation(lambda x: 1.1 + x, GRID)
@@ -95,6 +97,7 @@ def test_credibility_moves_each_level_toward_the_complement():
     close([line(ax, name)[1] for name in ("own", "with", "the")], [[2, 6], [2.25, 5.75], [4, 4]])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("levels", [5, 80], ids=["expanded", "coded"])
 def test_a_rating_equals_the_dense_algebra(levels):
     frame = pd.DataFrame(bv.motor_portfolio(3000)).assign(

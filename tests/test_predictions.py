@@ -8,6 +8,7 @@ from support import close, mean_agrees
 import bvjax as bv
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("loss", "expected"),
     [
@@ -72,6 +73,7 @@ def test_standard_error_of_the_total_is_that_of_a_mean():
     )
 
 
+@pytest.mark.thorough
 def test_grouped_rows_widen_the_error_of_real_data(key):
     x, y = np.repeat(np.random.default_rng(0).normal(size=(2, 30)), 4, axis=1)
     train, learner = bv.Data(x, y), bv.Polynomial()

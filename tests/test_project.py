@@ -39,6 +39,7 @@ def test_the_docs_use_only_public_names():
         assert not re.search(r"(import|from) bvjax\._", path.read_text("utf-8")), path
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run(page, capsys, float32, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -48,6 +49,7 @@ def test_the_examples_run(page, capsys, float32, tmp_path, monkeypatch):
     assert "nan" not in printed
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_the_notebooks_run(path, monkeypatch):
     def pictures():

@@ -47,7 +47,7 @@ def first_fitted(model, data):
     return model.predict(first.x, first.offset)
 
 
-@pytest.mark.parametrize("number", cases([0, *range(3, 19, 2)], thorough=[1, *range(2, 20, 2), 19]))
+@pytest.mark.parametrize("number", cases([0, 3], thorough=[1, 2, *range(4, 20)]))
 def test_fits_equal_rs(data_folder, number):
     entry = entries(data_folder, "glm")[number]
     learner = bv.GLM(FAMILIES[entry["family"]](entry), link=entry["link"])
@@ -63,7 +63,7 @@ def test_fits_equal_rs(data_folder, number):
     close(narrow.aliased, model.aliased)
 
 
-@pytest.mark.parametrize("number", range(12))
+@pytest.mark.parametrize("number", cases([0], thorough=range(1, 12)))
 def test_penalized_fits_equal_glmnets(data_folder, number, precision):
     entry = entries(data_folder, "glmnet")[number]
     data, family = load(data_folder, entry), FAMILIES[entry["family"]](entry)
@@ -84,6 +84,7 @@ def digits(found, certified):
     return -np.log10(np.max(np.abs(np.asarray(found) / certified - 1)) + 1e-16)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", NIST)
 def test_nist_to_seven_digits_or_as_many_as_lapacks_qr(data_folder, name):
     certified = json.loads((data_folder / "nist/certified.json").read_text())[name]
@@ -102,6 +103,7 @@ def test_nist_to_seven_digits_or_as_many_as_lapacks_qr(data_folder, name):
         close(summary.std_error, certified["std_errors"], 1e-5, 1e-8)
 
 
+@pytest.mark.thorough
 def test_a_replicate_fails_exactly_when_a_level_has_no_claims(data_folder, key):
     entry = next(e for e in entries(data_folder, "glm") if e["id"] == "poisson_rate_dataCar")
     data = load(data_folder, entry)

@@ -49,6 +49,7 @@ def command(frame, tmp_path):
     return list(map(str, [tmp_path / "a b.csv", FORMULA, *options]))
 
 
+@pytest.mark.thorough
 def test_a_report_holds_the_figures_and_reproduces_itself(frame, command, tmp_path, capsys):
     assert (
         main(["decompose", *command, "--k", "20", "--replicates", "40", "--truth", "DrivAge"]) == 0

@@ -13,6 +13,7 @@ UNEVEN = np.random.default_rng(0).uniform(-1, 1, 30)
 COUNTS = bv.Simulation(lambda x: 0.4 + 0.3 * x, UNEVEN, family=bv.Poisson())
 
 
+@pytest.mark.thorough
 def test_a_sweep_of_degrees_equals_single_runs(key):
     curve = bv.sweep(bv.Polynomial(), WORLD, {"degree": [5, 0, 3]}, key=key)
     for setting, result in zip(curve.settings, curve, strict=True):
@@ -24,6 +25,7 @@ def test_a_sweep_of_degrees_equals_single_runs(key):
     assert curve.to_frame().degree.tolist() == [5, 0, 3]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("learner", [bv.Ridge(), bv.GLM(bv.Poisson())], ids=repr)
 def test_a_sweep_of_penalties_equals_single_runs(learner, key):
     x, _, y, weight = regression(bv.Poisson())
@@ -42,6 +44,7 @@ def test_a_grid_over_learner_and_source(key):
     close(curve.variance[1::2], 4 * curve.variance[::2])
 
 
+@pytest.mark.thorough
 def test_comparisons_are_paired(key):
     learners = {
         "<b>cubic</b>": bv.Polynomial(3),
@@ -90,6 +93,7 @@ def test_results_print_and_tabulate(key):
     close(result.to_frame().loc["variance"], [result.variance, result.se.variance])
 
 
+@pytest.mark.thorough
 def test_failures_void_the_terms_and_warn_once(key):
     with pytest.warns(
         RuntimeWarning, match=r"of 200 replicates failed.*outside the range"
@@ -112,6 +116,7 @@ def test_a_failure_voids_the_gradient():
     assert np.isnan(jax.jit(variance)(jnp.array([1.0, 2, -1]))).any()
 
 
+@pytest.mark.thorough
 def test_a_setting_with_failures_is_never_best(key):
     with pytest.warns(RuntimeWarning, match=r"failed \(for degree = 1\)"):
         curve = bv.sweep(bv.Polynomial(), COUNTS.replace(weight=3), {"degree": [1, 0]}, key=key)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import cases, close, regression
+from support import close, regression
 
 import bvjax as bv
 
@@ -35,9 +35,8 @@ def check_two_orders(function, h=1e-3):
     return slope, curvature
 
 
-@pytest.mark.parametrize(
-    "name", cases([name for name in SOURCES if name not in REAL], thorough=REAL)
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", SOURCES)
 def test_risk_is_the_total_and_has_two_derivatives(name, key):
     options = {"key": key, "replicates": 20, "chunk": 4}
     total = bv.decompose(GAMMA, SOURCES[name], **options).total
@@ -45,7 +44,8 @@ def test_risk_is_the_total_and_has_two_derivatives(name, key):
     check_two_orders(along_a_line(lambda *a: bv.risk(*a, **options), (GAMMA, SOURCES[name])))
 
 
-@pytest.mark.parametrize("verb", cases(["risk"], thorough=["decompose", "exact"]))
+@pytest.mark.thorough
+@pytest.mark.parametrize("verb", ["risk", "decompose", "exact"])
 def test_every_term_has_two_derivatives_in_either_mode(verb, key):
     def terms(learner, world):
         if verb == "risk":
@@ -61,7 +61,8 @@ def test_every_term_has_two_derivatives_in_either_mode(verb, key):
     close(jax.jit(jax.jacrev(jax.jacrev(function)))(0.0), curvature, 1e-7, 1e-12)
 
 
-@pytest.mark.parametrize("verb", cases(["replicate", "the caller's"], thorough=["sweep"]))
+@pytest.mark.thorough
+@pytest.mark.parametrize("verb", ["replicate", "the caller's", "sweep"])
 def test_loops_over_fits_keep_second_derivatives(verb, key):
     options = {"key": key, "replicates": 6, "chunk": 3}
 
@@ -79,12 +80,13 @@ def test_loops_over_fits_keep_second_derivatives(verb, key):
     check_two_orders(along_a_line(figure, (DATA,)))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "learner",
-    cases(
-        [bv.GLM(bv.Tweedie(1.5))],
-        thorough=[bv.GLM(bv.Binomial(), link=link) for link in ("probit", "cloglog")],
-    ),
+    [
+        bv.GLM(bv.Tweedie(1.5)),
+        *(bv.GLM(bv.Binomial(), link=link) for link in ("probit", "cloglog")),
+    ],
     ids=["tweedie", "probit", "cloglog"],
 )
 def test_gradients_under_links_that_are_not_canonical(learner, key):
@@ -94,6 +96,7 @@ def test_gradients_under_links_that_are_not_canonical(learner, key):
     close(both(5.0)[1], (both(5.01)[0] - both(4.99)[0]) / 0.02, 1e-4)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "verb", [bv.risk, lambda *a, **k: bv.decompose(*a, **k).variance], ids=["risk", "terms"]
 )
@@ -109,6 +112,7 @@ def test_memory_under_grad_does_not_grow_with_replicates(verb, key):
     assert scratch(10**6) < 1.1 * scratch(10**3)
 
 
+@pytest.mark.thorough
 def test_a_failure_gives_nan_and_not_a_flat_gradient(key):
     world = bv.Simulation(lambda x: 0.1 + 0 * x[:, 0], X[:5], family=bv.Poisson())
     both = jax.value_and_grad(

@@ -48,6 +48,7 @@ def test_negative_binomial_draws_follow_the_law(key, precision):
     assert fits_counts(draws, stats.nbinom(0.7, 0.7 / 30.7))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dispersion", [1e-4, 0.7, 1, 8])
 def test_continuous_draws_follow_the_law(dispersion, key, precision):
     laws = {
@@ -78,6 +79,7 @@ def test_counts_refuse_a_gradient(key):
         jax.grad(lambda mu: bv.Poisson().sample(key, mu))(2.0)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("cells", "size"), [(1, 1), (5, 8), (300, 300), (10_001, 10_001)])
 def test_resampling_counts_are_multinomial(cells, size, key, precision):
     keys = jax.random.split(key, DRAWS // size)

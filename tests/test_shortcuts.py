@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import cases, close, regression
+from support import close, regression
 
 import bvjax as bv
 from bvjax._kernels.bits import fold_in, integers
@@ -58,9 +58,8 @@ def test_values_that_differ_in_their_last_bits_are_sorted():
     assert (np.diff(values[jax.jit(argsort)(values)]) >= 0).all()
 
 
-@pytest.mark.parametrize(
-    "family", cases([bv.Gamma()], thorough=[bv.Gaussian(), bv.Binomial()]), ids=repr
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("family", [bv.Gamma(), bv.Gaussian(), bv.Binomial()], ids=repr)
 def test_only_plain_fits_skip_the_safeguards(family, precision):
     x, _, y, weight = regression(family, rows=300)
     learner, twins = bv.GLM(family), np.c_[x[:, :2], x[:, 0] + 1e-3 * x[:, 2]]
@@ -72,6 +71,7 @@ def test_only_plain_fits_skip_the_safeguards(family, precision):
     close(fit.coef[1:] / fit.scaling.spread, expected, 0, 3 * precision)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("gap", [1, 1e-6], ids=["plain", "nearly collinear"])
 def test_a_ridge_sweep_equals_its_single_fits(gap, key):
     def draw(key, n):

@@ -22,6 +22,7 @@ def training_sets(source, key, replicates=200, learner=None, **options):
     return bv.replicate(learner, source, the_data, key=key, replicates=replicates, **options)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "source",
     [
@@ -37,6 +38,7 @@ def test_a_replicate_depends_only_on_the_key_and_its_index(source, key):
     assert len(np.unique(many.y * many.weight, axis=0)) > 190
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("x", [GRID, uniform], ids=["fixed", "redrawn"])
 @pytest.mark.parametrize("kind", [float, np.array, jnp.array, "nested"])
 def test_a_changed_variable_is_never_stale(x, kind, key):
@@ -54,6 +56,7 @@ def test_a_changed_variable_is_never_stale(x, kind, key):
         )
 
 
+@pytest.mark.thorough
 def test_a_partial_carries_values_that_compile_nothing(key, compiles_nothing):
     def bias2(slope):
         world = bv.Simulation(
@@ -83,6 +86,7 @@ def test_offsets_reach_the_fit_and_the_scored_points(key):
     assert bv.decompose(bv.Polynomial(0), world, key=key, replicates=4).total < 1e-18
 
 
+@pytest.mark.thorough
 def test_a_resampled_fit_equals_the_fit_on_repeated_rows(key):
     x, _, y, weight = regression(bv.Gamma())
     learner, data = bv.GLM(bv.Gamma()), bv.Data(x, y, weight)
@@ -106,6 +110,7 @@ def test_the_bootstrap_draws_whole_groups_that_have_weight(key):
     mean_agrees(counts[:, :9], 1)
 
 
+@pytest.mark.thorough
 def test_a_fitted_model_as_the_truth(key):
     x, _, y, weight = regression(bv.Gaussian())
     data, learner = bv.Data(x, y, weight), bv.Ridge(0)
@@ -118,6 +123,7 @@ def test_a_fitted_model_as_the_truth(key):
     close(bv.exact(learner, other).noise, 3)
 
 
+@pytest.mark.thorough
 def test_claim_sizes_resample_their_ratios_by_weight(key):
     rng = np.random.default_rng(0)
     weight = np.repeat([1.0, 9.0], 300)

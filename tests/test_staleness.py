@@ -41,6 +41,7 @@ def learner_reading(role, power):
     }.get(role, lambda: bv.Custom(train, apply))()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("role", ["basis", "member", "train", "apply", "estimator"])
 def test_a_learner_sees_a_changed_variable(role, key, compiles_nothing):
     learner = learner_reading(role, power := np.array([-1.0]))
@@ -57,6 +58,7 @@ def test_a_learner_sees_a_changed_variable(role, key, compiles_nothing):
         errors()
 
 
+@pytest.mark.thorough
 def test_every_verb_sees_it(key):
     learner = learner_reading("basis", power := [-1])
 
@@ -81,6 +83,7 @@ def test_keep_and_predict_see_it(key):
         close(model.predict(X), X ** power[0])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["jvp", "vjp"])
 def test_truths_that_differ_only_in_a_derivative_rule(kind, key):
     def slope(factor):

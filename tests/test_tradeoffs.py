@@ -23,6 +23,7 @@ def steps(curve, name):
     return np.diff(getattr(curve, name)) / np.hypot(se[1:], se[:-1])
 
 
+@pytest.mark.thorough
 def test_a_wider_span_trades_variance_for_bias(key):
     curve = bv.sweep(bv.Loess(), WORLD, {"span": [0.2, 0.9]}, key=key, replicates=300)
     assert (steps(curve, "variance") < -4).all()
@@ -34,6 +35,7 @@ def test_a_shallower_tree_trades_variance_for_bias(key):
     assert steps(curve, "variance") < -4 < 4 < steps(curve, "bias2")
 
 
+@pytest.mark.thorough
 def test_bagging_lowers_variance(key):
     learners = {"tree": bv.Tree(6), "bag": bv.Bagging(bv.Tree(6), 15)}
     assert steps(bv.compare(learners, WORLD, key=key, replicates=60), "variance") < -4

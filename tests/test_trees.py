@@ -18,6 +18,7 @@ WEIGHT, NEW = rng.uniform(0.5, 3, 600), rng.normal(size=(300, 4)).astype(np.floa
 COUNTS, AMOUNTS = rng.poisson(MEAN), MEAN + rng.normal(size=600)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("depth", "min_leaf"), [(1, 1), (5, 12), (30, 1)])
 def test_a_tree_equals_scikit_learns(depth, min_leaf, precision):
     model = bv.Tree(depth, min_leaf=min_leaf).fit(bv.Data(X, AMOUNTS, WEIGHT))
@@ -32,6 +33,7 @@ def test_a_poisson_tree_equals_scikit_learns(precision):
     close(model.predict(NEW), peer.fit(X, COUNTS, WEIGHT).predict(NEW), precision)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("family", [bv.Gamma(), bv.Binomial(), bv.NegativeBinomial(2)], ids=repr)
 def test_a_stump_has_the_least_deviance_of_any(family):
     x, _, y, weight = regression(family, rows=40, columns=2)
@@ -50,6 +52,7 @@ def test_a_stump_has_the_least_deviance_of_any(family):
     )
 
 
+@pytest.mark.thorough
 def test_no_leaf_lies_on_the_edge_of_the_range(precision):
     for family, y in [(bv.Poisson(), COUNTS), (bv.Binomial(), COUNTS > 0)]:
         means = bv.Tree(20, family=family).fit(bv.Data(X, y, WEIGHT)).predict(X)
@@ -59,6 +62,7 @@ def test_no_leaf_lies_on_the_edge_of_the_range(precision):
             bv.Tree(20, family=family).fit(bv.Data(X, 0 * y, WEIGHT))
 
 
+@pytest.mark.thorough
 def test_an_offset_is_an_exposure():
     tree = bv.Tree(3, family=bv.Poisson())
     for learner in [tree, bv.Boosting(bv.Tree(2), 5, family=bv.Poisson())]:
@@ -81,6 +85,7 @@ def test_boosting_equals_scikit_learns():
     close(model.predict(NEW), peer.fit(X, AMOUNTS, WEIGHT).predict(NEW))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("family", [bv.Tweedie(1.5), bv.Binomial()], ids=repr)
 def test_boosting_a_linear_learner_reaches_the_glm(family):
     x, _, y, weight = regression(family)
@@ -89,6 +94,7 @@ def test_boosting_a_linear_learner_reaches_the_glm(family):
     close(boosted.predict(x, 0), bv.GLM(family).fit(data).predict(x, 0), 1e-8)
 
 
+@pytest.mark.thorough
 def test_a_forest_is_scikit_learns_on_average(key):
     learner, data = bv.Bagging(bv.Tree(3), 10, features=0.5), bv.Data(X, AMOUNTS)
     ours = jax.lax.map(
@@ -110,6 +116,7 @@ def test_members_get_their_share_of_whole_groups_and_of_columns(key):
     close(bv.Bagging(counter, 20, rows=0.5, features=0.5).fit(data, key).predict(X[:1]), 6)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("learner", "name"),
     [
@@ -126,6 +133,7 @@ def test_a_sweep_over_members_equals_its_settings_one_by_one(learner, name, key)
     assert len({learner.replace(**{name: size}).path_key() for size in (1, 3, 9)}) == 1
 
 
+@pytest.mark.thorough
 def test_inner_settings_are_swept_and_tuned(key):
     source = bv.KFold(bv.Data(X[:30], AMOUNTS[:30]), 3)
     learner = bv.Boosting(bv.Ridge(), 3, rate=0.5)

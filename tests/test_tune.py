@@ -33,7 +33,8 @@ def no_worse_than_a_grid(found, source, name, grid, key, **options):
     return curve.total[0]
 
 
-@pytest.mark.parametrize("precision", cases(["float64"], thorough=["float32"]), indirect=True)
+@pytest.mark.thorough
+@pytest.mark.parametrize("precision", ["float64", "float32"], indirect=True)
 def test_a_balanced_simulation_gives_n_over_n_plus_k(key, precision):
     options, world = {"key": key, "replicates": 40_000}, balanced()
     by_z = bv.tune(bv.Credibility(2), world, "z", **options)
@@ -48,6 +49,7 @@ def test_a_balanced_simulation_gives_n_over_n_plus_k(key, precision):
     assert "Converged" in repr(by_z)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("start", [0, 1e-8, 1, 1e9])
 def test_ridge_finds_its_closed_form_from_any_start(start, key, precision):
     """With one column x, the best prediction is a multiple of the least-squares one."""
@@ -58,6 +60,7 @@ def test_ridge_finds_its_closed_form_from_any_start(start, key, precision):
     assert found.converged
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("truth", "z"), [(jnp.zeros_like, 0), (lambda x: 1e4 * x, 1)], ids=["0", "1"]
 )
@@ -69,9 +72,8 @@ def test_an_optimum_on_a_bound_counts_as_converged(truth, z, key):
         close(found.learner.fit(bv.Data([0, 1], [0, 1], 5)).z, z, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "family", cases([bv.Poisson()], thorough=[bv.Gamma(), bv.Tweedie(1.5)]), ids=repr
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("family", [bv.Poisson(), bv.Gamma(), bv.Tweedie(1.5)], ids=repr)
 def test_a_k_for_each_factor_beats_a_fine_grid(family, key):
     data = bv.Data.from_frame(portfolio(family), "y ~ cred(a) + cred(b)", weight="w")
     found = bv.tune(bv.GLM(family), source := bv.KFold(data), "k", key=key)
@@ -102,6 +104,7 @@ def test_one_penalty_for_columns_of_very_different_size(learner, key, float32):
     assert found.risk <= bv.risk(learner.replace(penalty=0.01), source, key=key) * (1 + 1e-5)
 
 
+@pytest.mark.thorough
 def test_the_fresh_risk_is_that_of_the_tuned_learner(key, float32):
     rng = np.random.default_rng(0)
     x = np.c_[rng.lognormal(size=200) * 1e12, rng.integers(2, size=200)]
@@ -142,6 +145,7 @@ class Scaled(bv.Learner):
         return bv.Polynomial(0).fit(bv.Data(data.x, y, data.weight))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("start", [3e-8, 3e8])
 def test_any_leaf_of_any_learner(start, key):
     source = bv.Bootstrap(bv.Data([0, 1], [3, 5]), bv.Data([0], [3]))
@@ -149,6 +153,7 @@ def test_any_leaf_of_any_learner(start, key):
     close(bv.tune(Scaled(1.0, -7.0), source, "shift", key=key, replicates=8).learner.shift, 1, 1e-3)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("optimizer", [optax.adam(0.02), optax.lbfgs()], ids=["adam", "lbfgs"])
 def test_any_optax_optimizer(optimizer, key):
     expected = bv.tune(bv.Credibility(2), balanced(), "z", key=key).learner.z
@@ -164,6 +169,7 @@ def test_a_search_that_is_cut_short_says_so(key):
     assert "Did not converge" in repr(found)
 
 
+@pytest.mark.thorough
 def test_it_backs_off_from_failures(key):
     """Under Poisson loss Z = 1 fails, since some level has no claims."""
     world = bv.Simulation(lambda x: 0.4 + 9 * x, np.arange(8) % 2, family=bv.Poisson())
@@ -173,6 +179,7 @@ def test_it_backs_off_from_failures(key):
     assert np.isfinite(found.risk)
 
 
+@pytest.mark.thorough
 def test_bad_use_is_named(key):
     source = bv.KFold(bv.Data(np.arange(10), np.arange(10) ** 2))
     faults = {
