@@ -11,7 +11,6 @@ import bvjax as bv
 X, MEAN, Y, WEIGHT = regression(bv.Gamma(), rows=40)
 DATA = bv.Data(X, Y, WEIGHT)
 GAMMA = bv.GLM(bv.Gamma(), penalty=[1, 2, 3], l1=[0, 0, 50])
-REAL = ["bootstrap", "kfold"]
 SOURCES = {
     "simulation": bv.Simulation(lambda x: 2 + jnp.exp(x[:, 0]), X, dispersion=0.2),
     "bootstrap": bv.Bootstrap(DATA, bv.Data(-X, Y)),
