@@ -25,7 +25,6 @@ from bvjax._kernels.backend import block_size
 from bvjax._kernels.blocks import (
     Block,
     fold_blocks,
-    once,
     sum_blocks,
     sum_by_remainder,
     sum_of_few,
@@ -124,7 +123,8 @@ class Moments(Pytree):
         is_anchored: bool = False,
     ) -> Moments:
         """Add the `wanted` ones of a chunk of replicates, numbered from `first`."""
-        status, predictions = chunk.status, once(chunk.predictions)
+        # Without the barrier, XLA sums each learner's predictions in a kernel of its own.
+        status, predictions = chunk.status, jax.lax.optimization_barrier(chunk.predictions)
         ok = wanted[:, None] & (status == Status.OK)
         # Masks would cost as much as the sums of a squared error, and one sum usually spares them.
         is_clean = loss == Gaussian() and ok.all() & REAL.holds_mildly(

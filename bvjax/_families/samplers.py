@@ -12,7 +12,7 @@ from jax import Array, lax
 from bvjax._families.rejection import reject
 from bvjax._kernels.bits import Stream, integers
 from bvjax._kernels.blocks import do_while, dot, in_any_replicate, in_turn_on_cpu, once
-from bvjax._kernels.special import half_power_deviance, horner
+from bvjax._kernels.special import half_power_deviance, horner, log_ratio
 
 # Counts with a smaller mean are drawn by inversion, and the rest by rejection.
 _INVERSION_LIMIT = 16.0
@@ -191,7 +191,7 @@ def _poisson_log_mass(k: Array, mean: Array) -> Array:
     """log P(k) in saddle-point form, which does not cancel at large means."""
     n = jnp.maximum(k, 1)
     series = horner([1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188], 1 / n**2) / n
-    stirling = series + jnp.log(2 * math.pi * n) / 2
+    stirling = series + log_ratio(2 * math.pi * n, jnp.ones_like(n)) / 2
     for small in range(1, 8):
         exact = math.lgamma(small + 1) - small * math.log(small) + small
         stirling = jnp.where(k == small, exact, stirling)

@@ -64,9 +64,17 @@ def sum_of_few(values: Array) -> Array:
     return functools.reduce(xp.add, values)
 
 
+@jax.jit
 def once(values: Array) -> Array:
-    """`values`, computed once. XLA's CPU would repeat the work in each consumer."""
-    return lax.optimization_barrier(values) if is_cpu() else values
+    """`values`, computed once. XLA's CPU repeats even a sine in each consumer, but no division.
+
+    This one is free: LLVM, unlike XLA, sees that it is by 1. An optimization barrier would store
+    values that have only one consumer too, which slows the samplers by a half.
+    """
+    if not is_cpu():
+        return values
+    bits = lax.bitcast_convert_type(values, f"uint{8 * values.dtype.itemsize}")
+    return lax.div(values, ((bits | 1) & 1).astype(values.dtype))
 
 
 @custom_vmap
