@@ -290,3 +290,10 @@ def test_a_tree_splits_off_any_level(frame):
     for level in ("east", "west"):
         frame = frame.assign(y=1.0 * (frame.a == level))
         close(fit(frame, "y ~ a", bv.Tree(1)).predict(frame), frame.y, atol=1e-12)
+
+
+@pytest.mark.parametrize("term", ["I(x > 0.3)", "I(x <= 0.3)", "I(-x < -0.3)"])
+def test_a_float32_column_equals_the_fraction_that_it_was_given(term):
+    frame = pd.DataFrame({"x": np.float32([0.1, 0.3, 0.5]), "y": [1.0, 2, 3]})
+    expected = formulaic.model_matrix(term, frame).to_numpy(float)[:, 1:]
+    close(np.asarray(bv.Data.from_frame(frame, f"y ~ {term}").x), expected)

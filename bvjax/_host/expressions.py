@@ -5,6 +5,7 @@ never evaluated again. One that reads other rows in any other way, such as `x.ra
 trying some rows apart from the rest.
 """
 
+import ast
 import contextlib
 import dataclasses
 import itertools
@@ -104,6 +105,7 @@ def _take(step: Step, operands: dict[str, Value], state: dict[str, Any]) -> Valu
             raise ValueError(
                 f"it compares {kind} with {min(step.compares_with)}. Check the quotes."
             )
+    operands = {name: _as_written(own, step.code) for name, own in operands.items()}
     if step.counts:  # NumPy would take + for "or", and pandas - for "not"
         operands = {name: 1 * own if _kind(own) == "b" else own for name, own in operands.items()}
     floats = {name: own.astype(float) for name, own in operands.items() if _kind(own) in "biu"}
@@ -120,6 +122,17 @@ def _take(step: Step, operands: dict[str, Value], state: dict[str, Any]) -> Valu
             if _kind(exact) == "f" or np.nanmax(np.abs(rough)) >= 2.0**63:
                 return rough
     return exact.astype(float if _kind(exact) == "f" else np.int64) if is_narrow else exact
+
+
+def _as_written(value: Value, code: str) -> Value:
+    """A column that was stored in float32 must still equal a fraction in `code`, such as 0.3."""
+    if not isinstance(value, pd.Series) or _kind(value) != "f":
+        return value
+    constants = (own.value for own in ast.walk(ast.parse(code)) if isinstance(own, ast.Constant))
+    for written in (own for own in constants if isinstance(own, float) and own % 1):
+        if (stored := float(np.float32(written))) not in (0, written):
+            value = value.mask(value == stored, written).mask(value == -stored, -written)
+    return value
 
 
 def _kind(value: Value) -> str:
