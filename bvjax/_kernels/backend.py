@@ -19,7 +19,7 @@ def platform() -> str:
 
 
 def on_device_of(tree: PyTree) -> contextlib.AbstractContextManager[object]:
-    """A context whose forms suit the first device in `tree`, or that an array there is put on."""
+    """Switch to the platform of the first device in `tree`, or else of its committed arrays."""
     leaves = [leaf for leaf in jax.tree.leaves(tree) if not isinstance(leaf, jax.core.Tracer)]
     named = (leaf for leaf in leaves if isinstance(leaf, jax.Device))
     held = (next(iter(leaf.devices())) for leaf in leaves if getattr(leaf, "committed", False))

@@ -19,7 +19,7 @@ from bvjax._kernels import backend
 # Optimizing takes most of the time to compile. On so few numbers it saves about a millisecond.
 _MOST_UNOPTIMIZED = {False: 2**16, True: 2**22}  # by whether the program is for a single use
 _IS_SINGLE_USE = contextvars.ContextVar("is_single_use", default=False)
-_MOST_ON_HOST = {True: 2**24, False: 2**20}  # numbers, by whether they lie there already
+_MOST_ON_HOST = {True: 2**24, False: 2**20}  # numbers, by whether JAX runs on the CPU
 
 
 def is_transformed(arguments: PyTree) -> bool:
@@ -59,9 +59,8 @@ def bare_jit(
         for level in ({}, *({"xla_backend_optimization_level": own} for own in (1, 0)))
     )
 
-    def outermost(
-        arguments: PyTree,
-    ) -> Any:  # not chosen on import, which must not start a back end
+    # Not chosen on import, which must not start a back end.
+    def outermost(arguments: PyTree) -> Any:
         if not backend.is_cpu():
             return nested
         if is_minor and _size(arguments) <= _MOST_UNOPTIMIZED[_IS_SINGLE_USE.get()]:

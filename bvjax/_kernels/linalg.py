@@ -9,7 +9,7 @@ from bvjax._kernels.blocks import in_turn_on_cpu
 
 
 def diagonal(matrix: Array) -> Array:
-    """That of the leading square. `jnp.diagonal` is a gather, which takes three kernels."""
+    """For a square or wide matrix. `jnp.diagonal` is a gather, which takes three kernels."""
     return lax.slice(matrix.ravel(), [0], [matrix.size], [matrix.shape[1] + 1])
 
 

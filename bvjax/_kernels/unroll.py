@@ -1,7 +1,7 @@
 """A user's program, with JAX's random hash written out as in `bits.py`.
 
-On a CPU that hash is a loop of ten kernels, which makes a study's first call a quarter longer and
-each later one a tenth. The bits are the same.
+On a CPU that hash is a loop of ten kernels, which makes a study's first call a quarter longer.
+The bits are the same.
 """
 
 import functools

@@ -13,7 +13,7 @@ _CELLS_PER_BLOCK = 2**17
 
 
 def in_float32(problem: Problem[Columns]) -> Problem[Columns]:
-    """With its outcomes narrowed, and so its passes. A copy of the design would cost memory."""
+    """With `y` in float32, the type that `batch_gradient` then uses. The design is not copied."""
     data = problem.data
     return evolve(problem, data=evolve(data, y=data.y.astype(jnp.float32)))
 

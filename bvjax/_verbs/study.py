@@ -33,7 +33,7 @@ from bvjax._verbs.validate import Validator
 
 @dataclasses.dataclass(frozen=True)
 class Study:
-    """One path of learners on one sampler, with a plan. Only `points` of its test are real."""
+    """One path of learners on one sampler, with a plan. Scored rows past `points` are padding."""
 
     learners: Sequence[Learner]
     reducer: Scorer | Validator
@@ -72,7 +72,7 @@ class Study:
         )
 
     def programs(self) -> Iterator[jax.stages.Traced]:
-        """Those of weight that `statistics` will call, but for any that it has called before."""
+        """The large programs that `statistics` will call, unless a like study has run before."""
         if is_transformed(reducer := self.reducer) or self.plan.devices is not None:
             return
         if next(_calls(signature(reducer), self.plan.chunk, float_type())):
