@@ -10,7 +10,7 @@ import pytest
 from support import close, trees_close
 
 import bvjax as bv
-from bvjax._cli import files, totals
+from bvjax._cli import files, summaries
 from bvjax._cli.fields import Use
 from bvjax._cli.main import main
 
@@ -363,16 +363,16 @@ def test_chance_sums_are_not_totals():
     for rows in (5, 20, 500) * 40:
         draws = [rng.poisson(2, rows), rng.normal(size=rows), rng.lognormal(6, 2, rows).round(2)]
         draws += [1000 * (1 + np.arange(rows) % 3), rng.integers(2, size=rows)]
-        totals.refuse_summaries(pd.DataFrame(dict(enumerate(draws))), AMOUNTS)
+        summaries.refuse_summaries(pd.DataFrame(dict(enumerate(draws))), AMOUNTS)
 
 
 @pytest.mark.parametrize("rows", [6, 60, 3000])
 def test_amounts_that_are_all_but_constant_are_not_totals(rows):
     ones = np.ones(rows)
     amounts = [ones, 0 * ones, 365 * ones, np.r_[1 - 1e-9, ones[1:]], ones + 1e-7 * np.arange(rows)]
-    totals.refuse_summaries(pd.DataFrame(dict(enumerate(amounts))), AMOUNTS)
+    summaries.refuse_summaries(pd.DataFrame(dict(enumerate(amounts))), AMOUNTS)
     with pytest.raises(ValueError, match="a total"):
-        totals.refuse_summaries(pd.DataFrame({0: np.r_[np.ones(60), 60]}), AMOUNTS)
+        summaries.refuse_summaries(pd.DataFrame({0: np.r_[np.ones(60), 60]}), AMOUNTS)
 
 
 @pytest.mark.parametrize("places", [1, 2, 15])
@@ -383,6 +383,21 @@ def test_an_unlabelled_row_of_averages_is_refused(frame, path, places, step):
     for where in (None, "age > 30"):
         with pytest.raises(ValueError, match=f"averages.* line {202 if step == 1 else 2}"):
             read(path, where)
+
+
+@pytest.mark.parametrize("places", [1, 2, 15])
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize("weight", [None, "years"])
+@pytest.mark.parametrize("groups", [1, 3, 40])
+def test_the_averages_of_groups_are_refused(frame, path, places, step, weight, groups):
+    parts = []
+    for _, group in frame.groupby(np.arange(200) * groups // 200):
+        weights = group[weight] if weight else None
+        means = {name: np.average(group[name], weights=weights) for name in ("claims", "age")}
+        parts += [group, group[:1].assign(**means, years=group.years.mean()).round(places)]
+    pd.concat(parts)[::step].to_csv(path, index=False)
+    with pytest.raises(ValueError, match="averages"):
+        read(path, years=Use.AMOUNT)
 
 
 def test_a_label_shows_an_average_only_if_the_numbers_agree(frame, path):
@@ -405,7 +420,16 @@ def test_a_typical_row_is_not_an_average():
     for rows in (5, 20, 500) * 300:
         draws = [rng.poisson(0.1, rows), rng.normal(size=rows).round(1), np.zeros(rows)]
         draws.append(np.r_[np.resize([-1, 1], rows - 1), 0])  # the centre of an experiment
-        totals.refuse_summaries(pd.DataFrame(dict(enumerate(draws))), AMOUNTS)
+        summaries.refuse_summaries(pd.DataFrame(dict(enumerate(draws))), AMOUNTS)
+
+
+def test_columns_that_move_together_are_not_averages():
+    rng = np.random.default_rng(0)
+    for rows in (30, 300, 3000) * 20:
+        age, size = rng.integers(18, 80, rows), rng.uniform(0, 1, rows).round(2)
+        rating = rng.choice(["Good", "Average", "Poor"], rows, p=[0.9, 0.02, 0.08])
+        for own in ([age, 2027 - age, 12 * age], [size, 2 * size], [age // 70, rating]):
+            summaries.refuse_summaries(pd.DataFrame(dict(enumerate(own))), AMOUNTS)
 
 
 def test_where_tells_codes_apart(frame, path):

@@ -15,7 +15,7 @@ import numpy as np
 
 from bvjax._cli import fields
 from bvjax._cli.fields import Use
-from bvjax._cli.totals import refuse_summaries
+from bvjax._cli.summaries import refuse_summaries
 from bvjax._cli.where import Where
 from bvjax._host import extras
 from bvjax._host.messages import listing, suggestion
