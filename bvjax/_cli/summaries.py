@@ -63,7 +63,7 @@ def _averages(numbers: np.ndarray, is_amount: np.ndarray, is_labelled: np.ndarra
         return found
     table = Table.of(numbers[:, found], is_amount, is_labelled[found])
     found[found] = _from_either_end(
-        lambda rows: averages(table.rows(rows), _MOST_CHANCE), found.sum()
+        lambda rows: averages(table.rows(rows), _MOST_CHANCE), int(found.sum())
     )
     return found
 
