@@ -9,7 +9,7 @@ import jax
 import pytest
 
 from bvjax._kernels import entry
-from bvjax._learners import features
+from bvjax._solvers import inputs
 
 # Most of a test's time is compilation, and this saves a third. Set XLA_FLAGS for optimized code.
 _QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
@@ -57,7 +57,7 @@ def precision(request):
 @pytest.fixture
 def by_cell(monkeypatch):
     """Frames of a test's size are read by the cell, as only much larger ones would be."""
-    monkeypatch.setattr(features, "_LEAST_WORK_FOR_CELLS", 2**20)
+    monkeypatch.setattr(inputs, "_LEAST_WORK_FOR_TABLES", 2**20)
 
 
 @pytest.fixture

@@ -251,6 +251,31 @@ def map_each[T](function: Callable[[PyTree], T], batch: PyTree) -> T:
     return lax.map(function, batch) if is_cpu() else jax.vmap(function)(batch)
 
 
+def replace_where[T](pending: Array, solve: Callable[[Array], T], batch: T) -> T:
+    """`batch`, with `solve(i)` in each place i that is `pending`.
+
+    A CPU takes them one at a time, so that each pays only for itself; an accelerator a quarter of
+    the batch.
+    """
+    at_once = 1 if is_cpu() else -(-len(pending) // 4)
+
+    def replace_next(state: tuple[Array, T]) -> tuple[Array, T]:
+        pending, batch = state
+        if at_once == 1:
+            found = solve(index := pending.argmax())
+        else:
+            (index,) = jnp.nonzero(pending, size=at_once, fill_value=pending.argmax())
+            found = jax.vmap(solve)(index)
+        batch = jax.tree.map(lambda leaves, leaf: leaves.at[index].set(leaf), batch, found)
+        return pending.at[index].set(False), batch
+
+    def replace_all() -> T:
+        return lax.while_loop(lambda state: state[0].any(), replace_next, (pending, batch))[1]
+
+    # Without the branch, XLA hoists work out of the loop even when it never runs.
+    return lax.cond(in_any_replicate(pending), replace_all, lambda: batch)
+
+
 def in_turn_on_cpu[T](function: Callable[..., T]) -> Callable[..., T]:
     """`function`, of which a `vmap` on a CPU takes one item at a time."""
     return sequential_vmap(function) if is_cpu() else function

@@ -19,9 +19,9 @@ from bvjax._learners.features import Features
 from bvjax._learners.rating import Rating, between_variance, overshrinking
 from bvjax._learners.summary import Summary
 from bvjax._solvers import inference
-from bvjax._solvers.columns import Scaling
 from bvjax._solvers.hessian import Hessian, Inverse
 from bvjax._solvers.problem import Solution
+from bvjax._solvers.scaling import Scaling
 
 
 def recentred(features: Features, x: Design, weight: Array, fit: Solution) -> Solution:

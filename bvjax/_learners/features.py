@@ -1,7 +1,6 @@
 """From predictors to the columns that a linear learner fits, and from settings to each column."""
 
 import itertools
-import math
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
@@ -14,13 +13,12 @@ from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._core.design import Design, Points, schema_of, values_of
 from bvjax._host.messages import listing, suggestion
 from bvjax._host.schema import CredTerm, Schema
-from bvjax._solvers.cells import Cells
-from bvjax._solvers.columns import Inputs
+from bvjax._solvers.inputs import Inputs, crossing_of
 
-# So many levels of the smallest `cred` factors are quicker as dense columns than as codes.
-_MOST_LEVELS_TO_EXPAND = 64
-_LEAST_WORK_FOR_CELLS = 2**26  # in a Hessian, below which they save less than they take to compile
-_LEAST_ROWS_PER_CELL = 16
+# The Hessian has a column for each level of the smaller `cred` factors, up to so many in all.
+_MOST_LEVELS_TO_EXPAND = 320
+_MOST_LEVELS_TO_EXPAND_ALL = 64  # past which the largest factor is quicker to eliminate
+_LEAST_DUMMIES_TO_CODE = 3
 
 Setting = Array | Mapping[str, Array]
 
@@ -68,8 +66,9 @@ class Features(Pytree):
         wanted = known if terms is None else terms
         picked = tuple(i for i, term in enumerate(schema.terms) if term in wanted)
         factors = sorted((factor for factor in schema.factors if factor.term in wanted), key=len)
-        sizes = itertools.accumulate(map(len, factors))
-        small = sum(size <= _MOST_LEVELS_TO_EXPAND for size in sizes)
+        sizes = list(itertools.accumulate(map(len, factors)))
+        small = sum(size <= _MOST_LEVELS_TO_EXPAND for size in sizes[:-1])
+        small += bool(sizes) and sizes[-1] <= _MOST_LEVELS_TO_EXPAND_ALL
         return evolve(
             self,
             picked=None if terms is None else picked,
@@ -92,38 +91,31 @@ class Features(Pytree):
     def inputs(self, x: Points) -> Inputs:
         if not isinstance(x, Design):
             return Inputs(self._matrix(x))
-        codes, levels = tuple(map(x.codes_of, self.coded)), tuple(map(len, self.coded))
-        return Inputs(self._dense(x), codes, levels, self._cells(x), bool(x.schema.levels))
-
-    def _dense(self, x: Design) -> Array:
-        dummies = [x.codes_of(f)[:, None] == jnp.arange(len(f))[None] for f in self.expanded]
-        return jnp.concatenate([self._matrix(x), *dummies], axis=1)
-
-    def _cells(self, x: Design) -> Cells | None:
-        """The cells of the factors with the most columns, if they are few beside the rows."""
-        if self.coded or self.basis is not None or len(x) * self.size**2 < _LEAST_WORK_FOR_CELLS:
-            return None
-        picked = range(len(x.names)) if self.picked is None else self.picked
-        runs = {i: run for i, run in enumerate(x.schema.runs) if run[0] in picked}
-        first = len(x.schema.runs)
-        sizes = {first + x.schema.factors.index(f): len(f) + 1 for f in self.expanded}
-        most = len(x) // _LEAST_ROWS_PER_CELL
-        for i, run in sorted(runs.items(), key=lambda item: -len(item[1])):
-            if math.prod(sizes.values()) * (len(run) + 1) <= most:
-                sizes[i] = len(run) + 1
-        packed = {column for i in sizes for column in runs.get(i, ())}
-        places = tuple(place for place, column in enumerate(picked) if column not in packed)
-        if not 1 < math.prod(sizes.values()) <= most or 2 * len(places) > len(self.dense_origin()):
-            return None
-
-        own, shape = np.array(list(sizes), int), tuple(sizes.values())
-        codes = np.zeros((math.prod(shape), x.codes.shape[1]), np.float32)
-        codes[:, own] = np.indices(shape).reshape(len(shape), len(codes)).T
-        blank = np.zeros((len(codes), x.shifted.shape[1]))
-        table = self._dense(Design.of(blank, codes, x.schema))
-        cell = jnp.ravel_multi_index(tuple(x.codes[:, own].astype(int).T), shape, mode="clip")
-        loose = values_of(x, self._origin(), [picked[place] for place in places])
-        return Cells(table, cell, loose, places)
+        dummies: dict[range, Array] = {}
+        if self.basis is None:
+            picked = list(range(len(x.names)) if self.picked is None else self.picked)
+            for number, run in enumerate(x.schema.runs):
+                if run[0] in picked and len(run) >= _LEAST_DUMMIES_TO_CODE:
+                    first = picked.index(run[0])
+                    dummies[range(first, first + len(run))] = x.codes[:, number] - 1
+            coded = {place for own in dummies for place in own}
+            rest = [column for place, column in enumerate(picked) if place not in coded]
+            loose = values_of(x, self._origin(), rest)
+        else:
+            loose = self._matrix(x)
+        ends = itertools.accumulate(map(len, self.expanded), initial=len(self.names))
+        for factor, places in zip(self.expanded, itertools.pairwise(ends), strict=True):
+            dummies[range(*places)] = x.codes_of(factor)
+        levels = tuple(map(len, self.coded))
+        codes = [*dummies.values(), *map(x.codes_of, self.coded)]
+        inputs = Inputs(
+            loose,
+            tuple(map(_code_or_none, codes, (*map(len, dummies), *levels), strict=True)),
+            tuple(dummies),
+            levels,
+            has_dummies=bool(x.schema.levels),
+        )
+        return evolve(inputs, crossing=crossing_of(inputs))
 
     def _matrix(self, x: Points) -> Array:
         values = values_of(x, self._origin(), self.picked)
@@ -183,6 +175,10 @@ class Features(Pytree):
                 'tune it: bv.tune(learner, bv.KFold(data), over="k", key=key).'
             )
         return [jnp.full(len(factor), as_floats(k[factor.name], "k")) for factor in self.factors]
+
+
+def _code_or_none(code: Array, size: int) -> Array:
+    return jnp.where((code >= 0) & (code < size), code, size).astype(jnp.int32)
 
 
 def _require_margins(schema: Schema, terms: Sequence[str], intercept: bool) -> None:

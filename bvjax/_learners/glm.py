@@ -28,13 +28,12 @@ from bvjax._core.functions import watched
 from bvjax._families.family import Family, as_family
 from bvjax._families.links import LINKS, Likelihood
 from bvjax._host.messages import suggestion
-from bvjax._kernels.blocks import map_items
 from bvjax._learners.features import Features, Setting
 from bvjax._learners.learner import Fits, Path
 from bvjax._learners.linear import LinearLearner, LinearModel, penalty_of, pose
 from bvjax._learners.penalties import null_sizes, penalty_space
 from bvjax._learners.search_space import SearchSpace
-from bvjax._solvers import glm
+from bvjax._solvers import glm, glm_path
 from bvjax._solvers.problem import Method, Penalty, Problem, Solution
 
 _MOST_COLUMNS = 20_000
@@ -200,31 +199,20 @@ class GLM(LinearLearner):
 
 
 class _Penalties(Path[GLM]):
-    """They share the draws and the standardized design, and then take turns."""
+    """They share the draws and the standardized design."""
 
     settings: tuple[Setting, Setting, Setting | None]
     has_term: Bool[Array, "learners terms"] | None
 
     def fit(self, data: Data, key: Array, warm_start: PyTree) -> Fits:
         features, problem = self.learner.pose(data)
-        design, pooled_fits = warm_start or (None, None)
-
-        def solve(each: tuple[Penalty, PyTree]) -> Solution:
-            penalty, pooled_fit = each
-            return glm.solve(evolve(problem, penalty=penalty), pooled_fit and (design, pooled_fit))
-
-        solutions = map_items(solve, (self._penalties(features), pooled_fits))
+        solutions = glm_path.solve(problem, self._penalties(features), warm_start)
         return _fits(data.x, features, problem, solutions)
 
     def init_warm_start(self, data: Data, key: Array) -> tuple[Fits, PyTree]:
         features, problem = self.learner.pose(data)
-        design = problem.standardize()
-
-        def fit_pooled(penalty: Penalty) -> tuple[Solution, PyTree]:
-            return glm.init_warm_start(evolve(problem, penalty=penalty), design, None)
-
-        solutions, pooled_fits = map_items(fit_pooled, self._penalties(features))
-        return _fits(data.x, features, problem, solutions), (design, pooled_fits)
+        solutions, warm_start = glm_path.init_warm_start(problem, self._penalties(features))
+        return _fits(data.x, features, problem, solutions), warm_start
 
     def _penalties(self, features: Features) -> Penalty:
         penalties = jax.vmap(lambda settings: penalty_of(features, *settings))(self.settings)

@@ -18,7 +18,7 @@ from bvjax._core.model import Model
 from bvjax._families.family import Family
 from bvjax._families.links import Likelihood
 from bvjax._host.messages import listing
-from bvjax._kernels.blocks import dot, in_any_replicate, inner
+from bvjax._kernels.blocks import dot, in_any_replicate
 from bvjax._kernels.entry import entry_point
 from bvjax._learners.effects import effect_variances, effective_weights, rate_levels, recentred
 from bvjax._learners.features import Features, Setting
@@ -26,9 +26,10 @@ from bvjax._learners.learner import Learner
 from bvjax._learners.rating import Rating
 from bvjax._learners.summary import Summary, goodness_of_fit
 from bvjax._solvers import inference
-from bvjax._solvers.columns import Standardized, sum_of_effects
 from bvjax._solvers.hessian import Hessian, Inverse
+from bvjax._solvers.inputs import Inputs
 from bvjax._solvers.problem import Penalty, Problem, Solution
+from bvjax._solvers.scaling import Standardized
 
 
 def penalty_of(features: Features, l2: Setting, l1: Setting, k: Setting | None) -> Penalty:
@@ -126,31 +127,23 @@ class LinearModel(Model):
         return evolve(self, _solution=evolve(self._solution, coef=parameters))
 
     def mean(self, x: Points, offset: Array | None) -> Array:
-        inputs, level = self._features.inputs(x), self._solution.coef[..., 0]
-        matrix, centre = inputs.dense, self._solution.scaling.centre
-        if matrix.dtype == jnp.float64:  # precise enough to spare a centred copy of the matrix
-            level -= dot(self._slopes, centre)
-        else:
-            matrix -= centre[None]
-        eta = level[..., None] + inner(self._slopes, matrix)
-        eta += sum_of_effects(self._coded, inputs.codes, inputs.levels)
+        inputs = self._features.inputs(x)
+        eta = self._solution.scaling.predictor(inputs, self._solution.coef)
         eta = eta if offset is None else jnp.add(*aligned(eta, offset))
         mu = self._likelihood.link.inverse(jnp.where(self.status[..., None] == Status.OK, eta, 1))
         if not self._is_careful:
             return mu
-        return jnp.where(self._is_undetermined(inputs.dense, mu.shape), jnp.nan, mu)
+        return jnp.where(self._is_undetermined(inputs, mu.shape), jnp.nan, mu)
 
-    def _is_undetermined(self, matrix: Array, shape: tuple[int, ...]) -> Array:
+    def _is_undetermined(self, x: Inputs, shape: tuple[int, ...]) -> Array:
         """Which rows the training rows leave without an estimate."""
-        matrix, scaling, null = lax.stop_gradient(
-            (matrix, self._solution.scaling, self._solution.null)
+        x = evolve(x, codes=x.codes[: len(x.dummies)], levels=())
+        x, scaling, null = lax.stop_gradient((x, self._solution.scaling, self._solution.null))
+        return lax.cond(
+            in_any_replicate(null != 0),
+            lambda: jnp.abs(scaling.predictor(x, null)) > 1,
+            lambda: jnp.zeros(shape, bool),
         )
-
-        def test() -> Array:
-            scaled = (matrix - scaling.centre[None]) / scaling.spread[None]
-            return jnp.abs(null[..., :1] + inner(null[..., 1:], scaled)) > 1
-
-        return lax.cond(in_any_replicate(null != 0), test, lambda: jnp.zeros(shape, bool))
 
     def explanation(self) -> str:
         if (names := self._culprits()) == ["Intercept"] and self.status == Status.SEPARATED:

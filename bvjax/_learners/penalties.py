@@ -55,9 +55,9 @@ def null_sizes(learner: LinearLearner, data: Data) -> tuple[Array, Array]:
     eta = objective.move(cold_start(objective, problem.intercept)) + objective.offset
     weight = objective.weight * problem.likelihood.expected_curvature(eta)
     score = objective.weight * problem.likelihood.score(objective.y, eta)
-    matrix, gradient = design.columns.moments(weight, score)
+    matrix, gradient, level_weight, *_ = design.columns.cross_products(weight, score)
     along = matrix[0] / jnp.where(matrix[0, 0] > 0, matrix[0, 0], 1)
     spread = design.scaling.spread
     curvature = (jnp.diagonal(matrix) - along * matrix[0])[1:] * spread**2
     steepness = jnp.abs(gradient - along * gradient[0])[1:] * spread
-    return jnp.concatenate([curvature, design.columns.level_sums(weight)]), steepness
+    return jnp.concatenate([curvature, level_weight]), steepness

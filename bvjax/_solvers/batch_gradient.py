@@ -1,55 +1,99 @@
 """One pass over a shared design, for a batch of coefficients along the last axis."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_batching import custom_vmap
+from jaxtyping import Float, PyTree
 
-from bvjax._base.pytree import evolve
+from bvjax._base.pytree import Pytree, evolve, static
+from bvjax._core.data import Data
+from bvjax._families.links import Likelihood
 from bvjax._kernels.backend import block_size
-from bvjax._kernels.blocks import Block, dot, fold_blocks, inner
-from bvjax._solvers.columns import Columns
-from bvjax._solvers.problem import Problem
+from bvjax._kernels.blocks import Block, dot, fold_blocks, inner, vmap_axes
+from bvjax._solvers.columns import Columns, look_up, parts_of
 
 _CELLS_PER_BLOCK = 2**17
+_CELLS_PER_CODED_BLOCK = 2**15
 
 
-def in_float32(problem: Problem[Columns]) -> Problem[Columns]:
-    """With `y` in float32, the type that `batch_gradient` then uses. The design is not copied."""
-    data = problem.data
-    return evolve(problem, data=evolve(data, y=data.y.astype(jnp.float32)))
+class Batch(Pytree):
+    """Training sets on one design. A pass takes its precision from `y`.
+
+    The arrays of `rows` have two axes. With codes the replicates' is last, so that a row reads and
+    adds to its cell in whole vectors.
+    """
+
+    columns: Columns
+    rows: Data[None]
+    likelihood: Likelihood = static()
+
+    @classmethod
+    def of[X](cls, columns: Columns, data: Data[X], likelihood: Likelihood) -> Batch:
+        rows = jax.tree.map(jnp.atleast_2d, data.with_x(None))
+        return cls(
+            columns, jax.tree.map(jnp.transpose, rows) if columns.codes else rows, likelihood
+        )
+
+    def in_float32(self) -> Batch:
+        """The design is not copied."""
+        return evolve(self, rows=evolve(self.rows, y=self.rows.y.astype(jnp.float32)))
 
 
-def batch_gradient(problem: Problem[Columns], coef: Array) -> tuple[Array, Array]:
-    """The gradient of all but `l1`, and the curvature in each coded level."""
-    columns = problem.data.x
-    dtype = problem.data.y.dtype
-    size, likelihood, l2 = columns.width, problem.likelihood, problem.penalty.l2[:, None]
-    slopes, effects = coef[:size].astype(dtype), coef[size:].astype(dtype)
-    with_unseen = jnp.pad(effects, ((0, 1), (0, 0)))
+def _batch_gradient(batch: Batch, coef: Float[Array, "k+levels r"]) -> tuple[Array, Array]:
+    """The gradient of the deviance, and its curvature in each level.
 
-    def add_block(sums: list[Array], block: Block) -> list[Array]:
-        rows = block.of(problem.data)
-        weight = jnp.where(block.fresh, rows.weight.astype(dtype), 0)
-        z, y = rows.x.z.astype(dtype), rows.y
-        offset = jnp.zeros((), dtype) if rows.offset is None else rows.offset.astype(dtype)
+    There may be several coefficient vectors for each training set, whose number varies fastest.
+    """
+    columns, likelihood, dtype = batch.columns, batch.likelihood, batch.rows.y.dtype
+    axis, count = 0 if columns.codes else 1, coef.shape[1]
+    expanded = columns.expand(coef.T).astype(dtype)
+    slopes, *effects = (own.T for own in parts_of(expanded, (len(columns.z), *columns.sizes)))
+
+    def for_each_fit(values: Array) -> Array:
+        sets = values.shape[1 - axis]
+        copies = 1 if sets == 1 else count // sets
+        return jnp.tile(values.astype(dtype), (copies, 1) if axis else (1, copies))
+
+    def add_block(sums: PyTree, block: Block) -> PyTree:
+        rows, (z, codes) = block.of(batch.rows, axis), block.of((columns.z, columns.codes))
+        weight = jnp.where(jnp.expand_dims(block.fresh, 1 - axis), rows.weight.astype(dtype), 0)
+        z, y, weight = z.astype(dtype), for_each_fit(rows.y), for_each_fit(weight)
+        eta = 0 if rows.offset is None else for_each_fit(rows.offset)
 
         def weighted(values: Array) -> Array:
             return jnp.where(weight > 0, weight * values, 0)
 
-        if not columns.levels:
-            y, weight, offset = map(jnp.atleast_2d, (y, weight, offset))
-            score = weighted(likelihood.score(y, dot(slopes.T, z) + offset))
-            return [sums[0] + inner(z, score), *sums[1:]]
-        # With replicates last, a row reads and adds to its level's in whole vectors.
-        (codes,) = rows.x.codes
-        y, weight, offset = (jnp.atleast_2d(v).T for v in (y, weight, offset))
-        eta = dot(z.T, slopes) + jnp.take(with_unseen, codes, axis=0, mode="clip") + offset
-        parts = [weighted(of(y, eta)) for of in (likelihood.score, likelihood.observed_curvature)]
-        by_level = (
-            old.at[codes].add(new, mode="drop") for old, new in zip(sums[1:], parts, strict=True)
-        )
-        return [sums[0] + dot(z, parts[0]), *by_level]
+        if not codes:
+            return sums[0] + inner(z, weighted(likelihood.score(y, dot(slopes.T, z) + eta))), [], []
 
-    blank = [jnp.zeros_like(coef[:size]), jnp.zeros_like(effects), jnp.zeros_like(effects)]
-    most = max(block_size(_CELLS_PER_BLOCK) // (size + coef.shape[1]), 1024)
-    dense, by_level, curvature = fold_blocks(add_block, blank, columns.z.shape[1], most)
-    return jnp.vstack([dense, by_level]) + l2 * coef, jnp.maximum(curvature, 0) + l2[size:]
+        def added(sums: list[Array], codes: tuple[Array, ...], values: Array) -> list[Array]:
+            pairs = zip(sums, codes, strict=True)
+            return [own.at[code].add(values, mode="drop") for own, code in pairs]
+
+        eta += dot(z.T, slopes) + sum(look_up(*own, 0) for own in zip(effects, codes, strict=True))
+        score = weighted(likelihood.score(y, eta))
+        curvature = weighted(likelihood.observed_curvature(y, eta))
+        by_level = added(sums[2], codes[columns.tabled :], curvature)
+        return sums[0] + dot(z, score), added(sums[1], codes, score), by_level
+
+    zeros = list(map(jnp.zeros_like, effects))
+    blank = jnp.zeros_like(slopes, coef.dtype), zeros, zeros[columns.tabled :]
+    cells = block_size(_CELLS_PER_CODED_BLOCK if columns.codes else _CELLS_PER_BLOCK)
+    most = max(cells // (len(slopes) + count), 256 if columns.codes else 1024)
+    dense, by_code, curvature = fold_blocks(add_block, blank, columns.z.shape[1], most)
+    gradient = columns.collect(jnp.vstack([dense, *by_code]).T).T
+    return gradient, jnp.maximum(jnp.vstack([coef[:0], *curvature]), 0)
+
+
+batch_gradient = custom_vmap(_batch_gradient)
+
+
+@batch_gradient.def_vmap
+def _under_several_penalties(size: int, batched: list[PyTree], batch: Batch, coef: Array) -> PyTree:
+    """Further coefficients for the same training sets join the same pass."""
+    if any(jax.tree.leaves(batched[0])):
+        return jax.vmap(_batch_gradient, vmap_axes(batched))(batch, coef), (True, True)
+    found = batch_gradient(batch, coef.swapaxes(0, 1).reshape(coef.shape[1], -1))
+    shape = size, coef.shape[2]
+    return tuple(own.reshape(len(own), *shape).swapaxes(0, 1) for own in found), (True, True)

@@ -1,7 +1,12 @@
-"""A linear model's design: dense columns, and factors of many levels held as codes."""
+"""Products with a design, which cost by its terms and not by its dummy columns.
 
-from collections.abc import Callable
-from typing import Any
+A factor adds table[code] to the linear predictor. So its gradient is a sum by code, and its part
+of a Hessian a cross-tabulation.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,61 +14,82 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int, PyTree
 
-from bvjax._base.arrays import NON_NEGATIVE, finite_or_zero
 from bvjax._base.pytree import Pytree, evolve, static
-from bvjax._kernels.blocks import dot, inner, once, sum_short_blocks
+from bvjax._kernels.blocks import dot, inner, sum_short_blocks
 
 ROWS_PER_BLOCK = 4096
-_ROWS_TO_SAMPLE = 2**14
+_MOST_ROWS_PER_CROSS_TABLE = 2**14
 
 
-class Inputs(Pytree):
-    """A design in its own units. The factor with the most `levels` comes first.
+class CrossProducts(NamedTuple):
+    """The parts of Zᵀ·diag(weight)·Z and Zᵀ·score."""
 
-    A code equal to the number of levels is that of an unseen level, which has no effect.
-    """
-
-    dense: Float[Array, "n p"]
-    codes: tuple[Int[Array, " n"], ...] = ()
-    levels: tuple[int, ...] = static(default=())
-    cells: Any = None  # another view of `dense`; where it is the only one used, XLA drops `dense`
-    has_dummies: bool = static(default=False)
-
-    @property
-    def rows_per_block(self) -> int:
-        return _rows_per_block(self.levels)
-
-    def sample(self, weight: Array) -> tuple[Array, Array]:
-        """Enough dense rows to show each column's size. The heaviest of a run stands for it."""
-        if (every := len(weight) // _ROWS_TO_SAMPLE) < 2:
-            return self.dense, weight
-        runs = weight[: every * _ROWS_TO_SAMPLE].reshape(-1, every)
-        rows = runs.argmax(axis=1) + every * jnp.arange(len(runs))
-        return self.cells.take(rows) if self.cells else self.dense[rows], runs.sum(axis=1)
+    matrix: Float[Array, "k k"]
+    gradient: Float[Array, " k"]
+    level_weight: Float[Array, " levels"]
+    level_gradient: Float[Array, " levels"]
+    coupling: Float[Array, "largest k"]  # of the largest factor's levels with the columns
 
 
 class Columns(Pytree):
     """A design in a solver's coordinates, with the rows of the data along the last axis.
 
-    Its coefficients are those of the rows of `z`, and then those of each factor's levels.
+    Its coefficients are those of `width` columns, and then those of its factors' `levels`. Without
+    a `table`, the columns are the rows of `z`. With one, the first `tabled` codes number cells, and
+    the table takes the columns' coefficients to those of `z` and of the cells.
     """
 
-    z: Float[Array, "k n"]
+    z: Float[Array, "q n"]
     codes: tuple[Int[Array, " n"], ...]
-    levels: tuple[int, ...] = static()
-
-    @property
-    def rows_per_block(self) -> int:
-        return _rows_per_block(self.levels)
+    sizes: tuple[int, ...] = static()  # of each code; a row beyond it gets no effect
+    table: Float[Array, "q+cells k"] | None = None
+    tabled: int = static(default=0)
 
     @property
     def width(self) -> int:
-        return len(self.z)
+        return len(self.z) if self.table is None else self.table.shape[1]
+
+    @property
+    def levels(self) -> tuple[int, ...]:
+        return self.sizes[self.tabled :]
+
+    @property
+    def rows_per_block(self) -> int:
+        """Short sums stay accurate in float32, but each block pays for a pass over the levels."""
+        return max(ROWS_PER_BLOCK, 2 * sum(self.sizes))
+
+    @property
+    def by_cell(self) -> Columns:
+        """The design with a coefficient for each cell, as `expand` gives."""
+        return Columns(self.z, self.codes, self.sizes)
+
+    def expand(self, coef: Array) -> Array:
+        if self.table is None:
+            return coef
+        own, levels = jnp.split(coef, [self.width], axis=-1)
+        return jnp.concatenate([inner(own, self.table), levels], axis=-1)
+
+    def collect(self, sums: Array) -> Array:
+        """The transpose of `expand`."""
+        if self.table is None:
+            return sums
+        own, levels = jnp.split(sums, [len(self.table)], axis=-1)
+        return jnp.concatenate([dot(own, self.table), levels], axis=-1)
+
+    def without_levels(self) -> Columns:
+        return evolve(self, codes=self.codes[: self.tabled], sizes=self.sizes[: self.tabled])
+
+    def with_z(self, z: Array) -> Columns:
+        """Other columns, beside the same levels."""
+        return Columns(z, self.codes[self.tabled :], self.levels)
+
+    def take(self, rows: Array) -> Columns:
+        return evolve(self, z=self.z[:, rows], codes=tuple(code[rows] for code in self.codes))
 
     def times(self, coef: Array) -> Array:
         """The linear predictor, for coefficients along the last axis."""
-        effects = sum_of_effects(coef[..., len(self.z) :], self.codes, self.levels)
-        return dot(self.rows_of(coef), self.z) + effects
+        slopes, *effects = parts_of(self.expand(coef), (len(self.z), *self.sizes))
+        return dot(slopes, self.z) + sum_of_effects(effects, self.codes)
 
     def times_exactly(self, coef: Array) -> Array:
         """`times` for terms that cancel. Their leading bits multiply and add without rounding."""
@@ -71,109 +97,92 @@ class Columns(Pytree):
         leading = evolve(self, z=jax.lax.reduce_precision(self.z, info.nexp, info.nmant // 2 - 1))
         size = jnp.frexp(jnp.abs(coef).max(axis=-1, keepdims=True))[1]
         step = jnp.ldexp(jnp.ones((), coef.dtype), size - info.nmant // 3 - 1)
-        rough = jnp.round(coef / step) * step
-        rest = leading.times(coef - rough) + dot(self.rows_of(coef), self.z - leading.z)
+        rough, slopes = jnp.round(coef / step) * step, self.expand(coef)[..., : len(self.z)]
+        rest = leading.times(coef - rough) + dot(slopes, self.z - leading.z)
         return leading.times(rough) + rest
-
-    def rows_of(self, coef: Array) -> Array:
-        """The coefficients of the rows of `z`."""
-        return coef[..., : len(self.z)]
 
     def sums(self, values: Float[Array, " n"]) -> Array:
         """The transpose of `times`."""
-        return jnp.concatenate([dot(self.z, values), self.level_sums(values)])
+        by_code = (
+            jax.ops.segment_sum(values, *own) for own in zip(self.codes, self.sizes, strict=True)
+        )
+        return self.collect(jnp.concatenate([dot(self.z, values), *by_code]))
 
-    def moments(self, weight: Array, score: Array) -> tuple[Array, Array]:
-        """Z·diag(weight)·Zᵀ and Z·score, over the dense columns."""
-        return self.sum_blocks(lambda block, *rows: moments_of(block.z, *rows), weight, score)
-
-    def sum_blocks(self, summand: Callable[..., PyTree], *values: Array) -> PyTree:
+    def sum_blocks(self, summand: Callable[..., PyTree], *values: Array, least: int = 0) -> PyTree:
         """Sum `summand(columns, *values)` over blocks of rows. It must be linear in `values`."""
 
-        def on_block(block: tuple[Any, ...], fresh: Array) -> PyTree:
-            return summand(block[0], *(each * fresh for each in block[1:]))
+        def on_block(block: PyTree, fresh: Array) -> PyTree:
+            z, codes, *own = block
+            return summand(evolve(self, z=z, codes=codes), *(each * fresh for each in own))
 
-        return sum_short_blocks(on_block, (self, *values), self.rows_per_block, axis=-1)
+        rows = self.z, self.codes, *values
+        return sum_short_blocks(on_block, rows, max(self.rows_per_block, least), axis=-1)
 
-    def level_sums(self, values: Float[Array, " n"]) -> Array:
-        pairs = zip(self.codes, self.levels, strict=True)
-        return jnp.concatenate([values[:0], *(jax.ops.segment_sum(values, *p) for p in pairs)])
+    def cross_products(self, weight: Array, score: Array) -> CrossProducts:
+        crossed = self.tabled + bool(self.levels)  # later factors meet nothing but themselves
+        pairs = list(itertools.combinations(range(crossed), 2))
 
+        def summand(block: Columns, weight: Array, score: Array) -> PyTree:
+            each = jnp.vstack([weight, score, block.z * weight[None]]).T
+            by_code = [
+                jax.ops.segment_sum(each if i < crossed else each[:, :2], *own)
+                for i, own in enumerate(zip(block.codes, self.sizes, strict=True))
+            ]
+            across = {
+                (i, j): jnp.zeros((self.sizes[i], self.sizes[j]), weight.dtype)
+                .at[block.codes[i], block.codes[j]]
+                .add(weight, mode="drop")
+                for i, j in pairs
+            }
+            return _gram_and_sums(block.z, weight, score), by_code, across
 
-class Scaling(Pytree):
-    """The coordinates that solvers work in: a constant, then centred and scaled columns.
+        entries = sum(self.sizes[i] * self.sizes[j] for i, j in pairs)
+        least = min(entries // 4, _MOST_ROWS_PER_CROSS_TABLE)
+        sums, by_code, across = self.by_cell.sum_blocks(summand, weight, score, least=least)
+        (matrix, gradient), by_level = sums, by_code[self.tabled :]
+        levels = jnp.vstack([jnp.zeros((0, 2), weight.dtype), *(own[:, :2] for own in by_level)])
+        coupling = by_level[0][:, 2:] if by_level else jnp.zeros((0, self.width), weight.dtype)
+        if self.table is not None:
+            matrix, gradient = self._through_table(matrix, gradient, by_code[: self.tabled], across)
+        if self.table is not None and by_level:
+            by_cell = (across[i, self.tabled].T for i in range(self.tabled))
+            coupling = dot(jnp.hstack([coupling, *by_cell]), self.table)
+        return CrossProducts(matrix, gradient, levels[:, 0], levels[:, 1], coupling)
 
-    Without an intercept the constant is 0, so that its coefficient is aliased like any other.
-    """
-
-    centre: Float[Array, " p"]
-    spread: Float[Array, " p"]
-    rounding: Float[Array, " p"]  # the rounding that a column's stored values carry, in spreads
-    intercept: bool = static()
-
-    @classmethod
-    def of(cls, inputs: Inputs, weight: Array, intercept: bool, *, rescale: bool = True) -> Scaling:
-        """Coordinates in which the rows that have `weight` are of size about 1."""
-        x, weight = inputs.sample(jnp.where(NON_NEGATIVE.holds(weight), weight, 0))
-        x, weight = jax.lax.stop_gradient((x, weight))
-        rows, eps = (x, weight / jnp.where(weight.any(), weight.sum(), 1)), jnp.finfo(x.dtype).eps
-
-        def means(*functions: Callable[[Array], Array]) -> list[Array]:
-            def summand(block: tuple[Array, Array], fresh: Array) -> list[Array]:
-                return [dot(block[1] * fresh, of(finite_or_zero(block[0]))) for of in functions]
-
-            return sum_short_blocks(summand, rows, ROWS_PER_BLOCK)
-
-        (mean,) = means(lambda x: x)
-        centre = mean * intercept
-        spread, fraction = means(lambda x: jnp.abs(x - centre[None]), lambda x: x - jnp.floor(x))
-        # A dummy stays 0 outside its level, so the rounding of other rows cannot drown it.
-        centre = jnp.where(jnp.abs(centre) > spread, centre, 0)
-        # A column that rounding alone keeps off its centre is left unscaled.
-        varies = spread > 8 * eps * jnp.abs(centre)
-        # A power of 2 scales without rounding.
-        spread = once(jnp.ldexp(0.5, jnp.frexp(jnp.where(varies & rescale, spread, 1))[1]))
-        is_exact = (fraction == 0) & (jnp.abs(mean) < 2 / eps)
-        return cls(centre, spread, jnp.where(is_exact, 0, eps * jnp.abs(mean) / spread), intercept)
-
-    def columns(self, x: Inputs) -> Columns:
-        scaled = finite_or_zero(
-            (finite_or_zero(x.dense) - self.centre[None]) * (1 / self.spread[None])
-        )
-        z = jnp.pad(scaled.T, ((1, 0), (0, 0)), constant_values=float(self.intercept))
-        return Columns(z, x.codes, x.levels)
-
-    def per_unit(self, values: Array) -> Array:
-        """`values` over the spreads, which are 1 for any levels that follow the columns."""
-        return values / jnp.pad(self.spread, (0, len(values) - len(self.spread)), constant_values=1)
-
-
-class Standardized(Pytree):
-    """A whole design in a solver's coordinates, which all its fits can share.
-
-    A batch of fits is quickest with `dense`, and one fit with `columns`, which may be the same.
-    """
-
-    scaling: Scaling
-    dense: Columns
-    by_cell: Columns | None
-
-    @classmethod
-    def of(cls, x: Inputs, scaling: Scaling) -> Standardized:
-        return cls(scaling, scaling.columns(x), x.cells and x.cells.columns(scaling))
-
-    @property
-    def columns(self) -> Columns:
-        return self.by_cell or self.dense
+    def _through_table(
+        self,
+        matrix: Array,
+        gradient: Array,
+        by_cell: list[Array],
+        across: dict[tuple[int, int], Array],
+    ) -> tuple[Array, Array]:
+        """tableᵀ·A·table, given the blocks of A on and above its diagonal; and the gradient."""
+        assert self.table is not None
+        ends = np.cumsum([len(self.z), *self.sizes[: self.tabled]])
+        cells = jnp.vstack(by_cell)
+        half = [dot(jnp.vstack([matrix / 2, cells[:, 2:]]).T, self.table)]
+        for i, own in enumerate(by_cell):
+            half.append(own[:, :1] / 2 * self.table[ends[i] : ends[i + 1]])
+            if later := [across[i, j] for j in range(i + 1, self.tabled)]:
+                half[-1] += dot(jnp.hstack(later), self.table[ends[i + 1] :])
+        upper = dot(self.table.T, jnp.vstack(half))
+        return upper + upper.T, dot(jnp.append(gradient, cells[:, 1]), self.table)
 
 
-def sum_of_effects(effects: Array, codes: tuple[Array, ...], levels: tuple[int, ...]) -> Array:
-    """What the factors add to each row, given all their levels' effects along the last axis."""
-    parts = jnp.split(effects, np.cumsum(levels, dtype=int), axis=-1)
-    found = (
-        jnp.take(part, own, axis=-1, fill_value=0) for part, own in zip(parts, codes, strict=False)
-    )
-    return sum(found, start=jnp.zeros((), effects.dtype))
+def parts_of(values: Array, sizes: Sequence[int]) -> list[Array]:
+    """Runs of these sizes along the last axis."""
+    return jnp.split(values, np.cumsum(sizes, dtype=int), axis=-1)[:-1]
+
+
+def sum_of_effects(effects: Sequence[Array], codes: Sequence[Array]) -> Array | int:
+    """What the factors add to each row, given each one's effects along the last axis."""
+    pairs = zip(effects, codes, strict=True)
+    return sum(look_up(own, code, axis=-1) for own, code in pairs)
+
+
+def look_up(effects: Array, code: Array, axis: int) -> Array:
+    padding = [(0, i == axis % effects.ndim) for i in range(effects.ndim)]
+    return jnp.take(jnp.pad(effects, np.array(padding, int)), code, axis=axis, mode="clip")
 
 
 def gram(z: Float[Array, "k n"], weight: Float[Array, " n"]) -> Float[Array, "k k"]:
@@ -181,14 +190,9 @@ def gram(z: Float[Array, "k n"], weight: Float[Array, " n"]) -> Float[Array, "k 
     return inner(z * weight[None], z)
 
 
-def moments_of(z: Array, weight: Array, score: Array) -> tuple[Array, Array]:
+def _gram_and_sums(z: Array, weight: Array, score: Array) -> tuple[Array, Array]:
     """`gram` and Z·score from one product: the latter takes a row that symmetry can restore."""
     is_first = jnp.arange(len(z))[:, None] == 0
     product = inner(jnp.where(is_first, score, z * weight[None]), z)
     first = jnp.where(is_first.T, jnp.sum(weight * z[0] ** 2), product[:, 0])
     return jnp.where(is_first, first, product), product[0]
-
-
-def _rows_per_block(levels: tuple[int, ...]) -> int:
-    """Short sums stay accurate in float32, but each block pays for a pass over the levels."""
-    return max(ROWS_PER_BLOCK, 2 * sum(levels))

@@ -5,8 +5,8 @@ from jax import Array
 
 from bvjax._kernels.blocks import dot
 from bvjax._solvers import trust
-from bvjax._solvers.columns import Scaling
 from bvjax._solvers.objective import Objective
+from bvjax._solvers.scaling import Scaling
 from bvjax._solvers.step import Step
 
 

@@ -15,12 +15,13 @@ from bvjax._base.status import Status
 from bvjax._kernels.backend import block_size
 from bvjax._kernels.blocks import flags, map_batched, vmap_axes
 from bvjax._solvers import quick, shared
-from bvjax._solvers.columns import Columns, Standardized
+from bvjax._solvers.columns import Columns
 from bvjax._solvers.hessian import Hessian, conjugate_gradients
 from bvjax._solvers.implicit import with_implicit_gradient
 from bvjax._solvers.newton import newton
 from bvjax._solvers.pooled import PooledFit, pool
 from bvjax._solvers.problem import Problem, Solution
+from bvjax._solvers.scaling import Scaling, Standardized
 
 _REPLICATES_PER_BLOCK = 128
 _CELLS_PER_BLOCK = 2**18
@@ -45,9 +46,7 @@ def _solve_batch(
 ) -> tuple[Solution, Solution]:
     varies = batched[0]
     if any(jax.tree.leaves((varies.x, varies.penalty, batched[1]))):
-        most = block_size(_CELLS_PER_BLOCK) // (
-            problem.data.y.shape[-1] * (problem.x.dense.shape[-1] + 1)
-        )
+        most = block_size(_CELLS_PER_BLOCK) // (problem.data.y.shape[-1] * (problem.x.width + 1))
         solve_each = functools.partial(_solve_each, vmap_axes(batched))
         solution = map_batched(solve_each, [problem, warm_start], batched, most)
         return solution, flags(solution, True)
@@ -60,10 +59,12 @@ def _solve_batch(
         return shared.solve_batch(block, varies.data, *warm_start)
 
     solution = map_batched(solve_block, problem, varies, block_size(_REPLICATES_PER_BLOCK))
-    # One scaling for all keeps their predictions a single matrix product.
-    scaling = warm_start[0].scaling
-    each = evolve(flags(solution, True), scaling=flags(scaling, False))
-    return evolve(solution, scaling=scaling), each
+    return with_one_scaling(solution, warm_start[0].scaling)
+
+
+def with_one_scaling(batch: Solution, scaling: Scaling) -> tuple[Solution, Solution]:
+    """The answer of a `custom_vmap` rule. One scaling keeps the predictions a single product."""
+    return evolve(batch, scaling=scaling), evolve(flags(batch, True), scaling=flags(scaling, False))
 
 
 def _solve_each(axes: list[PyTree], block: list[PyTree]) -> Solution:
@@ -72,7 +73,12 @@ def _solve_each(axes: list[PyTree], block: list[PyTree]) -> Solution:
         block,
         functools.partial(jax.vmap(_solve_alone, axes), *block),
     )
-    if warm_start is not None or problem.x.levels or problem.likelihood.has_edge:
+    if (
+        warm_start is not None
+        or problem.x.levels
+        or problem.x.crossing
+        or problem.likelihood.has_edge
+    ):
         return carefully()
     solution, is_sound = jax.vmap(quick.attempt, axes[:1])(problem)
     if not problem.method.is_careful:
@@ -98,17 +104,14 @@ def _response(
 
     def solve(_: Any, vector: Array) -> Array:
         vector = jnp.where(active, vector, 0)
-        if (
-            warm_start is None
-            or problem.x.levels
-            or (preconditioner := warm_start[1].preconditioner) is None
-        ):
+        if warm_start is None or design.columns.levels:
             return by_own_hessian(vector)
+        preconditioner = warm_start[1].preconditioner
 
         # As in the fit, the pooled Hessian spares each replicate its own.
         def by_pooled_hessian(vector: Array) -> Array:
             return conjugate_gradients(
-                hessian_on(design.dense).times,
+                hessian_on(design.columns).times,
                 lambda v: active * preconditioner.factor.solve(active * v),
                 vector,
             )
@@ -131,7 +134,7 @@ def init_warm_start(
     """Solve a problem, and keep what its replicates can borrow. `earlier` is a warm start."""
     guess = None if earlier is None else earlier.solution
     pooled_fit = PooledFit.of(*lax.stop_gradient((problem, design, guess)))
-    return _adopt(problem, (design, pooled_fit)), pooled_fit
+    return adopt(problem, (pooled_fit.solution, (design, pooled_fit))), pooled_fit
 
 
 def blank_pooled_fit(problem: Problem, design: Standardized) -> PooledFit:
@@ -140,4 +143,8 @@ def blank_pooled_fit(problem: Problem, design: Standardized) -> PooledFit:
     return evolve(blank, solution=evolve(blank.solution, status=jnp.int32(Status.INVALID)))
 
 
-_adopt = with_implicit_gradient(lambda _, warm_start: warm_start[1].solution, _response)
+# Gives a solution that was found elsewhere its derivatives. The aid is it and its warm start.
+adopt = with_implicit_gradient(
+    lambda _, aid: aid[0],
+    lambda problem, solution, aid, change: _response(problem, solution, aid[1], change),
+)

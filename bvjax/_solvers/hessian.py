@@ -9,7 +9,6 @@ coded factors are left to conjugate gradients.
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, PyTree
@@ -17,7 +16,7 @@ from jaxtyping import Bool, Float, PyTree
 from bvjax._base.pytree import Pytree, evolve
 from bvjax._kernels.blocks import dot
 from bvjax._kernels.linalg import diagonal
-from bvjax._solvers.columns import Columns, gram, moments_of
+from bvjax._solvers.columns import Columns, CrossProducts, gram
 from bvjax._solvers.factor import factorize
 from bvjax._solvers.trust import flatness
 
@@ -76,10 +75,13 @@ class Hessian(Pytree):
         return len(self.columns.levels) < 2
 
     def times(self, vector: Array) -> Array:
-        def summand(columns: Columns, weight: Array) -> Array:
-            return columns.sums(weight * columns.times(vector))
+        expanded = self.columns.expand(vector)
 
-        return self.columns.sum_blocks(summand, self.weight) + self.l2 * vector
+        def summand(columns: Columns, weight: Array) -> Array:
+            return columns.sums(weight * columns.times(expanded))
+
+        sums = self.columns.by_cell.sum_blocks(summand, self.weight)
+        return self.columns.collect(sums) + self.l2 * vector
 
     def solve(self, inverse: Inverse, vector: Array) -> Array:
         if self.inverts_exactly:
@@ -96,30 +98,22 @@ class Hessian(Pytree):
         """The model whose gradient is Zᵀ·score + of_penalty, from one reading of the data."""
         size, levels = self.columns.width, self.columns.levels
 
-        def summand(columns: Columns, weight: Array, score: Array) -> list[Array]:
-            z = columns.z if directions is None else columns.times_exactly(directions.T)
-            sums = [*moments_of(z, weight, score), *map(columns.level_sums, (score, weight))]
-            if levels:
-                sums.append(jax.ops.segment_sum((z * weight[None]).T, columns.codes[0], levels[0]))
-            return sums
-
-        if directions is None and not levels:
-            sums = [*self.columns.moments(self.weight, score), score[:0], score[:0]]
-        else:
-            sums = self.columns.sum_blocks(summand, self.weight, score)
-        matrix, gradient, level_gradient, level_weight, *coupling = sums
         if directions is None:
-            matrix, gradient = matrix + jnp.diag(self.l2[:size]), gradient + of_penalty[:size]
+            sums = self.columns.cross_products(self.weight, score)
+            matrix, gradient = jnp.diag(self.l2[:size]), of_penalty[:size]
         else:
-            matrix, gradient = (
-                matrix + gram(directions.T, self.l2),
-                gradient + dot(of_penalty, directions),
-            )
-        curvature = jnp.concatenate([diagonal(matrix), level_weight + self.l2[size:]])
+
+            def summand(block: Columns, *rows: Array) -> CrossProducts:
+                return block.with_z(block.times_exactly(directions.T)).cross_products(*rows)
+
+            sums = self.columns.sum_blocks(summand, self.weight, score)
+            matrix, gradient = gram(directions.T, self.l2), dot(of_penalty, directions)
+        matrix, gradient = matrix + sums.matrix, gradient + sums.gradient
+        curvature = jnp.concatenate([diagonal(matrix), sums.level_weight + self.l2[size:]])
         quadratic = Quadratic(
-            directions, matrix, gradient, curvature, level_gradient + of_penalty[size:]
+            directions, matrix, gradient, curvature, sums.level_gradient + of_penalty[size:]
         )
-        return self._with_levels_following(quadratic, *coupling) if levels else quadratic
+        return self._with_levels_following(quadratic, sums.coupling) if levels else quadratic
 
     def _with_levels_following(self, quadratic: Quadratic, coupling: Array) -> Quadratic:
         count, size = coupling.shape
@@ -173,7 +167,10 @@ class Hessian(Pytree):
 
 
 def conjugate_gradients(
-    times: Callable[[Array], Array], precondition: Callable[[Array], Array], vector: Array
+    times: Callable[[Array], Array],
+    precondition: Callable[[Array], Array],
+    vector: Array,
+    most_steps: int = _MOST_CONJUGATE_STEPS,
 ) -> Array:
     """Solve times(x) = vector, or give NaN. The stopping rule ignores the scale of columns."""
 
@@ -196,7 +193,7 @@ def conjugate_gradients(
     size = dot(vector, direction)
     goal = max(1e-16, 1e3 * float(jnp.finfo(size.dtype).eps) ** 2) * size
     _, left, solution, *_ = lax.while_loop(
-        lambda state: (state[1] > goal) & (state[0] < _MOST_CONJUGATE_STEPS),
+        lambda state: (state[1] > goal) & (state[0] < most_steps),
         advance,
         (jnp.int32(0), size, jnp.zeros_like(vector), vector, direction),
     )

@@ -9,12 +9,44 @@ from bvjax._kernels.linalg import diagonal
 from bvjax._solvers.factor import factorize
 
 _SWEEPS_PER_ROUND = 5
+_PROXIMAL_STEPS = 64
 
 
-def sweep(matrix: Array, l1: Array, point: Array, gradient: Array, count: Array | int) -> Array:
+def approach(matrix: Array, l1: Array, start: Array, gradient: Array) -> Array:
+    """Points near the minima of a batch, along the last axis, by FISTA (Beck and Teboulle, 2009).
+
+    The quadratic has this gradient at `start`. A coordinate whose `l1` is infinite stays at 0.
+    """
+    # Any positive vector gives a diagonal that bounds the matrix, and power steps tighten it.
+    size, curvature = jnp.abs(matrix), jnp.where(diagonal(matrix) > 0, diagonal(matrix), 1)
+    vector = lax.rsqrt(curvature)
+    for _ in range(2):
+        vector += dot(size, vector) / curvature
+    reach = (vector / jnp.maximum(dot(size, vector), curvature * vector))[:, None]
+
+    def advance(turn: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        point, ahead = state
+        slope = gradient + dot(matrix, ahead - start)
+        moved = _shrunk(ahead - reach * slope, reach * l1)
+        return moved, moved + turn.astype(moved.dtype) / (turn + 3) * (moved - point)
+
+    return lax.fori_loop(jnp.int32(0), jnp.int32(_PROXIMAL_STEPS), advance, (start, start))[0]
+
+
+def least_slope(l1: Array, points: Array, gradient: Array) -> Array:
+    """The shortest subgradient, for a batch along the last axis."""
+    price = l1[:, None]
+    return jnp.where(points == 0, _shrunk(gradient, price), gradient + price * jnp.sign(points))
+
+
+def _shrunk(values: Array, threshold: Array) -> Array:
+    return values - jnp.clip(values, -threshold, threshold)
+
+
+def _sweep(matrix: Array, l1: Array, point: Array, gradient: Array, count: Array | int) -> Array:
     """`count` sweeps of coordinate descent, from a point where the quadratic has this gradient.
 
-    A coordinate whose `l1` is infinite stays at 0. A second axis runs over replicates.
+    A coordinate whose `l1` is infinite stays at 0.
     """
     curvature = diagonal(matrix)
     reach = jnp.where(curvature > 0, 1 / curvature, 0)
@@ -23,10 +55,9 @@ def sweep(matrix: Array, l1: Array, point: Array, gradient: Array, count: Array 
     def update(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         (point, gradient), j = state, lax.rem(i, jnp.int32(len(l1)))
         target = point[j] - gradient[j] * reach[j]
-        best = target - jnp.clip(target, -threshold[j], threshold[j])
-        column = jnp.expand_dims(matrix[j], range(1, point.ndim))
+        best = _shrunk(target, threshold[j])
         moved = lax.dynamic_update_index_in_dim(point, best, j, 0)
-        return moved, gradient + column * (best - point[j])[None]
+        return moved, gradient + matrix[j] * (best - point[j])
 
     return lax.fori_loop(jnp.int32(0), jnp.int32(count * len(l1)), update, (point, gradient))[0]
 
@@ -52,7 +83,7 @@ def minimize(matrix: Array, l1: Array, start: Array, gradient: Array) -> Array:
 
     def improve(state: PyTree) -> PyTree:
         rounds, point, is_stationary, _ = state
-        point = sweep(matrix, l1, point, gradient_at(point), is_stationary * _SWEEPS_PER_ROUND)
+        point = _sweep(matrix, l1, point, gradient_at(point), is_stationary * _SWEEPS_PER_ROUND)
         active, signs = (l1 == 0) | (point != 0), jnp.sign(point)
         slope = gradient_at(point) + price * signs
         direction = -factorize(matrix, active, damping / 2).solve(slope)

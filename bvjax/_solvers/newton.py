@@ -10,10 +10,10 @@ from jax import Array, lax
 from bvjax._base.pytree import select
 from bvjax._base.status import Status
 from bvjax._solvers import diagnosis, estimable
-from bvjax._solvers.columns import Scaling, Standardized
 from bvjax._solvers.hessian import Hessian
 from bvjax._solvers.objective import Objective
 from bvjax._solvers.problem import Problem, Solution
+from bvjax._solvers.scaling import Scaling, Standardized
 from bvjax._solvers.step import newton_step
 
 _MAX_ITERATIONS = 100

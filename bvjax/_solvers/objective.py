@@ -5,8 +5,9 @@ from jax import Array, lax
 
 from bvjax._base.pytree import Pytree, static
 from bvjax._families.links import Likelihood
-from bvjax._solvers.columns import Columns, Standardized
+from bvjax._solvers.columns import Columns
 from bvjax._solvers.problem import Method, Penalty, Problem
+from bvjax._solvers.scaling import Standardized
 
 _MAX_HALVINGS = 50
 _LONGEST_STEP = 8.0  # in η: beyond it a quadratic model of an exponential says nothing

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
@@ -10,99 +11,117 @@ from bvjax._base.pytree import Pytree, evolve
 from bvjax._base.status import Status
 from bvjax._core.data import Data
 from bvjax._kernels.backend import block_size
-from bvjax._kernels.blocks import Block, dot, fold_blocks, map_blocks, total, vmap_axes
-from bvjax._solvers.columns import ROWS_PER_BLOCK, Inputs, Standardized, gram
+from bvjax._kernels.blocks import Block, dot, fold_blocks, total, vmap_axes
+from bvjax._solvers.columns import ROWS_PER_BLOCK, Columns, gram
 from bvjax._solvers.factor import Factor, factorize
+from bvjax._solvers.hessian import Hessian, conjugate_gradients
+from bvjax._solvers.inputs import Inputs
 from bvjax._solvers.newton import newton
 from bvjax._solvers.problem import Problem, Solution
+from bvjax._solvers.scaling import Standardized
 
 _POOLED_REPLICATES = 64
 _SAMPLE_ROWS_PER_COLUMN = 16
+_SKETCHES = 8
+_MOST_PROBING_STEPS = 100
 # The least share of the pooled curvature that a replicate may have, in any direction.
 LEAST_CURVATURE = 0.01
 
 
 class Preconditioner(Pytree):
-    """The pooled Hessian, over the dense columns.
+    """The pooled Hessian of the columns: alone, and with the largest factor's levels following.
 
-    The leverage sample is a few scaled rows, drawn by leverage. Their Gram matrix under a
-    replicate's weights estimates its whitened Hessian, and is singular whenever that is.
+    The leverage sample is a few rows, drawn by leverage. Their Hessian under a replicate's weights
+    estimates its own, and is singular whenever that is.
     """
 
     matrix: Float[Array, "k k"]
-    factor: Factor
+    factor: Factor  # of `matrix`
+    root: Float[Array, "k k"]  # of what the levels leave of it
+    directions: Float[Array, "k+levels k"]  # along which that is the identity
+    shrinkage: Float[Array, ""]  # the least share of a further level's curvature that is its k
     is_clear: Bool[Array, ""]  # whether the pooled fit succeeded, and this matrix resolves it
     sample_rows: Int[Array, " sampled"]
-    leverage_sample: Float[Array, "k sampled"]
-    directions: Float[Array, "k+levels k"]  # the whitening, with any levels kept at their best
+    sample_copies: Float[Array, " sampled"]  # how many rows each stands for
 
     @classmethod
     def of(
         cls, problem: Problem, design: Standardized, fit: Solution, matrix: Array
     ) -> Preconditioner:
-        z, factor = design.dense.z, factorize(matrix, ~fit.aliased)
-        _, weight, eta = problem.at(problem.data, design.columns.times(fit.coef))
-        curvature = problem.likelihood.expected_curvature(eta)
-        directions, is_clear = factor.whitening, factor.clear
-        if design.columns.levels:
+        columns, size = design.columns, len(matrix)
+        hessian = problem.hessian(design.scaling, columns, fit.coef, expected=True)
+        factor = reduced = factorize(matrix, ~fit.aliased)
+        directions, shrinkage = reduced.whitening, jnp.ones(())
+        if columns.levels:
             # Newton's matrix is what the levels leave. Only the whole one shows a missing column.
-            hessian = problem.hessian(design.scaling, design.columns, fit.coef)
-            quadratic = hessian.quadratic(jnp.zeros_like(weight), jnp.zeros_like(hessian.l2))
-            directions, following = quadratic.along(directions), quadratic.along(jnp.eye(len(z)))
-            matrix += gram(following[len(z) :].T, quadratic.diagonal[len(z) :])
+            observed = problem.hessian(design.scaling, columns, fit.coef)
+            quadratic = observed.quadratic(*map(jnp.zeros_like, (hessian.weight, hessian.l2)))
+            directions, following = quadratic.along(directions), quadratic.along(jnp.eye(size))
+            matrix += gram(following[size:].T, quadratic.diagonal[size:])
             factor = factorize(matrix, ~fit.aliased)
-        rows, copies = jnp.arange(len(weight)), jnp.ones_like(weight)
-        if len(rows) > (wanted := _SAMPLE_ROWS_PER_COLUMN * len(z)):
+            shrinkage = (hessian.l2 / quadratic.diagonal)[size + columns.levels[0] :].min(initial=1)
+        is_clear = (fit.status == Status.OK) & (reduced.clear & factor.clear | fit.aliased).all()
+        sample = _leverage_sample(columns.without_levels(), hessian.weight, factor.whitening)
+        return cls(matrix, factor, reduced.root, directions, shrinkage, is_clear, *sample)
 
-            def add_lengths(lengths: Array, block: Block) -> Array:
-                return block.add(lengths, total(dot(factor.whitening.T, block.of(z)) ** 2))
-
-            lengths = fold_blocks(
-                add_lengths, jnp.zeros_like(weight), len(rows), block_size(ROWS_PER_BLOCK)
-            )
-            leverage = finite_or_zero(weight * curvature * lengths)
-            spacing = leverage.sum() / wanted
-            rows = jnp.searchsorted(jnp.cumsum(leverage), (jnp.arange(wanted) + 0.5) * spacing)
-            copies = spacing / leverage[rows]
-        leverage_sample = (
-            dot(factor.whitening.T, z[:, rows]) * jnp.sqrt(curvature[rows] * copies)[None]
-        )
-        is_clear = (fit.status == Status.OK) & (is_clear & factor.clear | fit.aliased).all()
-        return cls(matrix, factor, is_clear, rows, finite_or_zero(leverage_sample), directions)
-
-    def holds_for(self, data: Data[Inputs], l2: Array) -> Bool[Array, " r"]:
-        """Whether each of a batch of weights leaves every direction determined.
+    def holds_for(
+        self, problem: Problem, columns: Columns, l2: Array, coef: Float[Array, "r k+levels"]
+    ) -> Bool[Array, " r"]:
+        """Whether each of a batch of fits has curvature in every direction, near the pooled one's.
 
         A level missing from a resample has no gradient, and would keep its pooled coefficient.
+        Against a generic vector, a system that is nearly singular has a long solution, or none.
         """
-        margin = gram(self.factor.whitening.T, l2) - LEAST_CURVATURE * jnp.eye(len(l2))
-        rows = evolve(data, x=None)
-        weights = jax.tree.map(lambda leaf: leaf[..., self.sample_rows], rows).weight
+        sample, whitening = columns.take(self.sample_rows), self.factor.whitening
+        rows = jax.tree.map(lambda leaf: leaf[..., self.sample_rows], problem.data.with_x(None))
+        rows = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(coef), leaf.shape[-1])), rows)
+        probe = self.factor.clear * _normals(len(whitening)).astype(whitening.dtype)
 
-        def is_definite(weight: Array) -> Array:
-            clear = factorize(gram(self.leverage_sample, weight) + margin, self.factor.clear).clear
-            return (clear == self.factor.clear).all()
+        def is_definite(rows: Data[Inputs], coef: Array) -> Array:
+            _, weight, eta = problem.at(rows, sample.times(coef))
+            weight *= self.sample_copies * problem.likelihood.expected_curvature(eta)
+            hessian = Hessian(sample.without_levels(), weight, l2[: len(whitening)])
 
-        return map_blocks(
-            jax.vmap(is_definite), weights, block_size(2**18) // self.leverage_sample.size
-        )
+            def times(vector: Array) -> Array:
+                return dot(hessian.times(dot(whitening, vector)), whitening)
+
+            solution = conjugate_gradients(times, lambda same: same, probe, _MOST_PROBING_STEPS)
+            return jnp.sum(solution**2) <= 16 * len(probe) + LEAST_CURVATURE**-2
+
+        return jax.vmap(is_definite)(rows, coef)
+
+
+def _leverage_sample(columns: Columns, weight: Array, whitening: Array) -> tuple[Array, Array]:
+    """Some rows, and how many each stands for. Among many columns, a sketch gives the leverage."""
+    size, count = len(whitening), len(weight)
+    if count <= (wanted := _SAMPLE_ROWS_PER_COLUMN * size):
+        return jnp.arange(count), jnp.ones_like(weight)
+    if size > 2 * _SKETCHES:
+        whitening = dot(whitening, _normals(size, _SKETCHES).astype(whitening.dtype))
+    by_cell, expanded = columns.by_cell, columns.expand(whitening.T)
+
+    def add_lengths(lengths: Array, block: Block) -> Array:
+        return block.add(lengths, total(block.of(by_cell).times(expanded) ** 2))
+
+    lengths = fold_blocks(add_lengths, jnp.zeros_like(weight), count, block_size(ROWS_PER_BLOCK))
+    leverage = finite_or_zero(weight * lengths)
+    spacing = leverage.sum() / wanted
+    rows = jnp.searchsorted(jnp.cumsum(leverage), (jnp.arange(wanted) + 0.5) * spacing)
+    return rows, finite_or_zero(spacing / leverage[rows])
+
+
+def _normals(*shape: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(shape)
 
 
 class PooledFit(Pytree):
-    """With several coded factors it has no `preconditioner`, and lends only its coefficients."""
-
     solution: Solution
-    preconditioner: Preconditioner | None
+    preconditioner: Preconditioner
 
     @classmethod
     def of(cls, problem: Problem, design: Standardized, guess: Solution | None = None) -> PooledFit:
         fit, matrix = newton(problem, design, guess)
-        return cls(
-            fit,
-            None
-            if len(design.columns.levels) > 1
-            else Preconditioner.of(problem, design, fit, matrix),
-        )
+        return cls(fit, Preconditioner.of(problem, design, fit, matrix))
 
 
 def pool(problem: Problem, varies: Data[Inputs], size: int) -> Problem:

@@ -12,8 +12,10 @@ from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._base.status import Status
 from bvjax._core.data import Data
 from bvjax._families.links import Likelihood
-from bvjax._solvers.columns import Columns, Inputs, Scaling, Standardized
+from bvjax._solvers.columns import Columns
 from bvjax._solvers.hessian import Hessian
+from bvjax._solvers.inputs import Inputs
+from bvjax._solvers.scaling import Scaling, Standardized
 
 
 class Penalty(Pytree):
@@ -81,21 +83,22 @@ class Problem[X = Inputs](Pytree):
 
     def is_valid(self: Problem) -> Array:
         allowed = NON_NEGATIVE.holds(self.penalty.l2) & NON_NEGATIVE.holds(self.penalty.l1)
-        data = evolve(self.data, x=self.x.cells.loose) if self.x.cells else self.data
-        return data.is_valid(self.likelihood.family) & allowed.all()
+        return self.data.is_valid(self.likelihood.family) & allowed.all()
 
     def standardize(self: Problem) -> Standardized:
         return Standardized.of(self.x, Scaling.of(self.x, self.data.weight, self.intercept))
 
     def gradient(self: Problem, scaling: Scaling, coef: Array) -> Array:
+        whole = scaling.columns(self.x)  # of which only the table is computed
+        expanded = whole.expand(coef)
+
         def summand(rows: Data[Inputs]) -> Array:
-            columns = scaling.columns(rows.x)
-            y, weight, eta = self.at(rows, columns.times(coef), absent=True)
+            columns = scaling.columns(rows.x).by_cell
+            y, weight, eta = self.at(rows, columns.times(expanded), absent=True)
             return columns.sums(weight * self.likelihood.score(y, eta))
 
-        data = evolve(self.data, x=evolve(self.x, cells=None))
-        sums = data.sum_blocks(summand, self.x.rows_per_block)
-        return sums + self.penalty.scaled(scaling).gradient(coef)
+        sums = self.data.sum_blocks(summand, whole.rows_per_block)
+        return whole.collect(sums) + self.penalty.scaled(scaling).gradient(coef)
 
     def hessian(
         self, scaling: Scaling, columns: Columns, coef: Array, *, expected: bool = False

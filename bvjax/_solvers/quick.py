@@ -8,18 +8,20 @@ fit was plainly sound, or that it was not.
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from bvjax._base.pytree import evolve
 from bvjax._base.status import Status
 from bvjax._kernels.blocks import dot, in_any_replicate
 from bvjax._kernels.linalg import diagonal
 from bvjax._solvers import diagnosis
-from bvjax._solvers.columns import Inputs, Scaling, Standardized, gram
+from bvjax._solvers.columns import gram
 from bvjax._solvers.factor import Factor, factorize
+from bvjax._solvers.inputs import Inputs
 from bvjax._solvers.newton import cold_start
 from bvjax._solvers.objective import Objective
 from bvjax._solvers.problem import Problem, Solution
+from bvjax._solvers.scaling import Scaling, Standardized
 
 _MAX_ITERATIONS = 14
 _ROWS_TO_SCALE_BY = 32
@@ -38,11 +40,11 @@ class _State(NamedTuple):
 
 
 def attempt(problem: Problem) -> tuple[Solution, Array]:
-    """A solution of a problem that has no coded factor, and whether it can be trusted."""
-    every, inputs = max(len(problem.data) // _ROWS_TO_SCALE_BY, 1), evolve(problem.x, cells=None)
-    few = Inputs(inputs.dense[::every]), problem.data.weight[::every]
+    """A solution of a problem whose columns are dense, and whether it can be trusted."""
+    every = max(len(problem.data) // _ROWS_TO_SCALE_BY, 1)
+    few = Inputs(problem.x.dense(np.s_[::every])), problem.data.weight[::every]
     scaling = Scaling.of(*few, problem.intercept)
-    objective = Objective.of(problem, Standardized.of(inputs, scaling))
+    objective = Objective.of(problem, Standardized.of(problem.x, scaling))
     likelihood, z, l2 = problem.likelihood, objective.columns.z, objective.penalty.l2
     narrow, kept = (
         z.astype(jnp.float32),

@@ -15,10 +15,10 @@ from bvjax._base.status import Status
 from bvjax._kernels import linalg
 from bvjax._kernels.blocks import dot, weighted_mean
 from bvjax._solvers import estimable
-from bvjax._solvers.columns import Scaling
 from bvjax._solvers.hessian import Hessian
 from bvjax._solvers.implicit import with_implicit_gradient
 from bvjax._solvers.problem import Penalty, Problem, Solution
+from bvjax._solvers.scaling import Scaling
 from bvjax._solvers.trust import flatness, is_cancelling, is_lost_in_rounding
 
 # Larger designs go through XᵀWX, which replicates with their own weights can compute together.
@@ -78,7 +78,7 @@ def target_of(problem: Problem) -> tuple[Array, Array]:
 
 
 def _decompose(problem: Problem) -> _Spectrum:
-    data, (rows, width) = problem.data, problem.x.dense.shape
+    data, (rows, width) = problem.data, (len(problem.data), problem.x.width)
     scaling = scaling_of(problem)
     weight, columns = jnp.maximum(finite_or_zero(data.weight), 0), scaling.columns(problem.x)
     total = jnp.where(weight.any(), weight.sum(), 1)

@@ -16,7 +16,7 @@ from bvjax._base.status import Status
 from bvjax._kernels import linalg, tangents
 from bvjax._kernels.blocks import dot, in_any_replicate, inner, weighted_mean
 from bvjax._solvers import ridge, trust
-from bvjax._solvers.columns import Columns, gram
+from bvjax._solvers.columns import Columns
 from bvjax._solvers.problem import Problem, Solution
 
 Solutions = tuple[Solution, Float[Array, " penalties"]]
@@ -25,7 +25,7 @@ Solutions = tuple[Solution, Float[Array, " penalties"]]
 @jax.custom_jvp
 def solve(problem: Problem, penalties: Float[Array, " penalties"]) -> Solutions:
     """The stacked solutions, which share one scaling, and their mean squared training errors."""
-    rows, width = problem.x.dense.shape
+    rows, width = len(problem.data), problem.x.width
     if not 0 < width < rows:
         return _carefully((problem, penalties))
     path, is_sound = _by_gram(problem, penalties)
@@ -64,12 +64,10 @@ def _by_gram(problem: Problem, penalties: Array) -> tuple[Solutions, Array]:
     level = weighted_mean(target, weight / total) * problem.intercept
     variation = dot(weight, (target - level) ** 2)
 
-    def moments(columns: Columns, weight: Array, score: Array) -> tuple[Array, Array]:
-        return gram(columns.z, weight), dot(columns.z, score)  # apart, outcomes can share the first
-
-    matrix, moment = scaling.columns(problem.x).sum_blocks(
-        moments, weight, weight * (target - level)
-    )
+    # Taken apart, so that replicates which differ only in their outcomes share the matrix.
+    columns = scaling.columns(problem.x)
+    matrix = columns.cross_products(weight, weight).matrix
+    moment = columns.collect(columns.by_cell.sum_blocks(Columns.sums, weight * (target - level)))
     mean = matrix[0, 1:] / total
     vectors, values = linalg.eigh(finite_or_zero(matrix[1:, 1:] - mean[:, None] * matrix[:1, 1:]))
     along, gains = (

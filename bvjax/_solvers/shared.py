@@ -1,45 +1,40 @@
-"""Many GLM fits on one design, for the price of two matrix products a pass.
+"""Many GLM fits on one design, without a Hessian for each.
 
-Every replicate starts at the fit to the pooled data, in coordinates where the pooled Hessian is
-the identity, and BFGS learns the rest. That needs no Hessian of its own. A replicate is accepted
-only if its gradient vanishes and its curvature is near the pooled one; Newton's method takes the
-others, and so gives every diagnosis. The levels of one coded factor follow each step, and then take
-a Newton step of their own.
+Every replicate starts at the fit to the pooled data, and a quasi-Newton method goes on from the
+pooled Hessian. A replicate is accepted only if its gradient vanishes and its curvature is near the
+pooled one. Newton's method takes the others, and so gives every diagnosis.
 """
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from bvjax._base.arrays import finite_or_zero
 from bvjax._base.pytree import evolve
 from bvjax._core.data import Data
-from bvjax._kernels.blocks import dot, total, vmap_axes
+from bvjax._kernels.blocks import dot, in_any_replicate, replace_where, vmap_axes
 from bvjax._kernels.linalg import diagonal
-from bvjax._solvers import lasso
-from bvjax._solvers.batch_gradient import batch_gradient, in_float32
-from bvjax._solvers.columns import Columns, Inputs, Standardized
+from bvjax._solvers.batch_gradient import Batch, batch_gradient
+from bvjax._solvers.inputs import Inputs
 from bvjax._solvers.newton import newton
-from bvjax._solvers.pooled import LEAST_CURVATURE, PooledFit, Preconditioner
+from bvjax._solvers.pooled import PooledFit
 from bvjax._solvers.problem import Penalty, Problem, Solution
+from bvjax._solvers.quasi_newton import BFGS, LimitedBFGS, Point, norm
+from bvjax._solvers.scaling import Standardized
 
+_MOST_COLUMNS_FOR_BFGS = 64
 _MAX_PASSES = 24
-_SWEEPS_PER_PASS = 8
+_MAX_PASSES_AMONG_FACTORS = 120  # whose overlap the pooled Hessian leaves out
+_LEAST_SHRINKAGE = 1e-4
 
 
 class _Search(NamedTuple):
-    """BFGS, with replicates along the last axis. All but `coef` is in whitened coordinates."""
-
     coef: Float[Array, "k+levels r"]
-    step: Float[Array, "k r"]  # the one that led to `coef`
-    gradient: Float[Array, "k r"]  # before that step
-    inverse: Float[Array, "k k r"]
+    method: BFGS | LimitedBFGS
     error: Float[Array, " r"]  # the distance left, in tolerances; NaN once abandoned
     passes: Int[Array, ""]
 
@@ -48,167 +43,102 @@ def solve_batch(
     problem: Problem, varies: Data[Inputs], design: Standardized, pooled_fit: PooledFit
 ) -> Solution:
     """Solve a batch whose leaves have a leading axis where `varies`. Its scaling is left out."""
+    return finish(
+        problem, varies, design, pooled_fit, *attempt(problem, varies, design, pooled_fit)
+    )
+
+
+def attempt(
+    problem: Problem, varies: Data[Inputs], design: Standardized, pooled_fit: PooledFit
+) -> tuple[Solution, Bool[Array, " r"]]:
+    """The solutions by the quasi-Newton method, and which of them it has not settled."""
+    columns, preconditioner = design.columns, pooled_fit.preconditioner
     is_valid = functools.partial(Data.is_valid, family=problem.likelihood.family, with_x=False)
-    eligible = jax.vmap(is_valid, [vmap_axes(varies)])(problem.data)
+    eligible = jax.vmap(is_valid, [vmap_axes(varies)])(problem.data) & preconditioner.is_clear
+    penalty = problem.penalty.scaled(design.scaling)
+    eligible &= ~(penalty.l1.any() & bool(columns.levels))
+    eligible &= preconditioner.shrinkage > _LEAST_SHRINKAGE
+
+    start = jnp.tile(pooled_fit.solution.coef[:, None], (1, len(eligible)))
+    has_l1 = problem.method.has_l1 and not columns.levels
+    is_small = columns.width <= _MOST_COLUMNS_FOR_BFGS and not (columns.levels or has_l1)
+    longest = 1.0 if problem.likelihood.is_unitless else np.inf
+    l1 = penalty.l1 if has_l1 else None
+    method = BFGS.init(start) if is_small else LimitedBFGS.init(start, l1, longest)
+    search = _Search(start, method, jnp.where(eligible, jnp.inf, jnp.nan), jnp.int32(0))
+    batch = Batch.of(columns, problem.data, problem.likelihood)
+    end = _converge(batch, penalty, pooled_fit, search)
+
+    is_settled = end.error <= 1
+    # BFGS itself sees the curvature collapse, unless a direction has no weight at all.
+    if varies.prior_weight or varies.count or not is_small:
+        is_settled &= preconditioner.holds_for(problem, columns, penalty.l2, end.coef.T)
+    each = evolve(pooled_fit.solution, coef=None, scaling=None, iterations=end.passes)
+    each = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(eligible), *leaf.shape)), each)
+    return evolve(each, coef=end.coef.T), ~is_settled
+
+
+def finish(
+    problem: Problem,
+    varies: Data[Inputs],
+    design: Standardized,
+    pooled_fit: PooledFit,
+    fits: Solution,
+    pending: Bool[Array, " r"],
+) -> Solution:
+    """`fits`, with those that are `pending` solved by Newton's method."""
+    if not problem.method.is_careful:
+        return fits.abandoned(pending | pooled_fit.solution.null.any())
 
     def solve_one(index: Array) -> Solution:
         rows = jax.tree.map(lambda leaf, each: leaf[index] if each else leaf, problem.data, varies)
         guess = pooled_fit.solution if design.columns.levels else None
         return evolve(newton(evolve(problem, data=rows), design, guess)[0], scaling=None)
 
-    if (preconditioner := pooled_fit.preconditioner) is None:
-        return lax.map(solve_one, jnp.arange(len(eligible)))
-    penalty = problem.penalty.scaled(design.scaling)
-    eligible &= preconditioner.is_clear & ~(penalty.l1.any() & bool(design.columns.levels))
-    if varies.prior_weight or varies.count:
-        eligible &= preconditioner.holds_for(problem.data, penalty.l2[: design.dense.width])
-
-    standardized = Problem(
-        problem.data.with_x(design.dense),
-        penalty,
-        problem.likelihood,
-        problem.intercept,
-        problem.method,
-    )
-    end = _search(standardized, pooled_fit.solution.coef, preconditioner, eligible)
-    each = evolve(pooled_fit.solution, coef=None, scaling=None, iterations=end.passes)
-    each = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(eligible), *leaf.shape)), each)
-    fits, pending = evolve(each, coef=end.coef.T), ~(end.error <= 1)
-    if not problem.method.is_careful:
-        return fits.abandoned(pending | pooled_fit.solution.null.any())
-    return _replace_where(pending, solve_one, fits)
+    return replace_where(pending, solve_one, fits)
 
 
-def _search(
-    problem: Problem[Columns], start: Array, preconditioner: Preconditioner, eligible: Array
-) -> _Search:
-    whitening, root, size = (
-        preconditioner.factor.whitening,
-        preconditioner.factor.root,
-        len(preconditioner.matrix),
-    )
-    curvature = jnp.abs(diagonal(preconditioner.matrix))
+def _converge(batch: Batch, penalty: Penalty, pooled_fit: PooledFit, search: _Search) -> _Search:
+    pooled, size, narrowed = pooled_fit.preconditioner, batch.columns.width, batch.in_float32()
+    root, curvature = pooled.factor.root, jnp.abs(diagonal(pooled.matrix))
     # How much rounding in the gradient grows in a step.
-    gain = jnp.sqrt(dot(curvature, whitening**2).max())
+    gain = jnp.sqrt(dot(curvature, pooled.factor.whitening**2).max())
+    is_eligible, l2 = search.error > 1, penalty.l2[:, None]
 
-    narrowed, zeros = in_float32(problem), jnp.zeros((size, len(eligible)))
+    def tolerance(slopes: Array, is_single: Array | bool) -> Array:
+        accuracy = jnp.where(is_single, 2e-6, 1e-8) * jnp.sqrt(pooled.shrinkage)
+        eps = jnp.where(is_single, float(np.finfo("f4").eps), float(np.finfo("f8").eps))
+        unit = norm(dot(root.T, slopes)[1:]) + batch.likelihood.is_unitless * root[0, 0]
+        rounding = gain * unit + 8 * jnp.sqrt(dot(curvature, slopes**2))
+        return accuracy * unit + eps * rounding + 1e-30
 
     def advance(search: _Search, is_single: Array | bool) -> _Search:
         single, double = (
-            functools.partial(batch_gradient, own, search.coef) for own in (narrowed, problem)
+            functools.partial(batch_gradient, own, search.coef) for own in (narrowed, batch)
         )
-        gradient, level_curvature = (
-            single() if is_single is True else lax.cond(is_single, single, double)
-        )
-        accuracy = jnp.where(is_single, 2e-6, 1e-8)
-        eps = jnp.where(is_single, float(np.finfo("f4").eps), float(np.finfo("f8").eps))
-        smoothly = functools.partial(
-            _quasi_newton_step, search, gradient, preconditioner.directions
-        )
-        if len(level_curvature):
-            moved, distance = _with_level_steps(
-                *smoothly(), gradient[size:], level_curvature, problem
-            )
-        elif problem.method.has_l1:
-            by_lasso = functools.partial(
-                _proximal_step, search, gradient, preconditioner, problem.penalty
-            )
-            moved, distance = lax.cond(problem.penalty.l1.any(), by_lasso, smoothly)
-        else:
-            moved, distance = smoothly()
-        # Sizes are root mean squares of η, weighted by the pooled curvature.
-        slopes = search.coef[:size]
-        unit = _norm(dot(root.T, slopes)[1:]) + problem.likelihood.is_unitless * root[0, 0]
-        rounding = gain * unit + 8 * jnp.sqrt(dot(curvature, slopes**2))
-        error = distance / (accuracy * unit + eps * rounding + 1e-30)
-        sound = jnp.isfinite(error) & ~jnp.isnan(search.error)
-        return moved._replace(
-            coef=jnp.where(sound, moved.coef, search.coef),
-            step=jnp.where(sound, moved.step, 0),
-            error=jnp.where(sound, error, jnp.nan),
-            passes=search.passes + 1,
-        )
+        gradient, by_level = single() if is_single is True else lax.cond(is_single, single, double)
+        is_open = search.error > 1
+        has_secant = is_open & (search.error < jnp.inf)
+        point = Point(search.coef, gradient + l2 * search.coef, by_level + l2[size:], has_secant)
+        method, coef, distance = search.method.step(point, pooled)
+        error = distance / tolerance(search.coef[:size], is_single)
+        error = jnp.where(is_open, error + 0 * error, search.error)  # infinity becomes NaN
+        coef = jnp.where((is_open & (error >= 0))[None], coef, search.coef)
+        return _Search(coef, method, error, search.passes + 1)
 
     def converge(search: _Search, is_single: Array | bool) -> _Search:
-        most = search.passes // 2 + _MAX_PASSES
-        if start.dtype != jnp.float32:  # on nearly collinear columns, float32 would not get close
-            most = jnp.where(is_single & ~(gain < 1e4), 0, most)
+        limit = _MAX_PASSES_AMONG_FACTORS if len(batch.columns.levels) > 1 else _MAX_PASSES
+        most = search.passes // 2 + limit
+        if search.coef.dtype != jnp.float32:  # on nearly collinear columns it would not get close
+            most = jnp.where(is_single & in_any_replicate(~(gain < 1e4)), 0, most)
         return lax.while_loop(
-            lambda search: (search.error > 1).any() & (search.passes < most),
+            lambda search: in_any_replicate(search.error > 1) & (search.passes < most),
             lambda search: advance(search, is_single),
-            search._replace(step=zeros, error=jnp.where(eligible, jnp.inf, jnp.nan)),
+            search._replace(error=jnp.where(is_eligible, jnp.inf, jnp.nan)),
         )
 
-    identity = jnp.eye(size)[:, :, None] + zeros[None]
-    search = _Search(start[:, None] + zeros[:1], zeros, zeros, identity, zeros[0], jnp.int32(0))
-    if start.dtype == jnp.float32:
+    if search.coef.dtype == jnp.float32:
         return converge(search, True)
     # Float32 is twice as fast, so it goes first. No secant may span two precisions, and what
     # overflowed in float32 gets a second chance.
     return lax.fori_loop(0, 2, lambda turn, search: converge(search, turn == 0), search)
-
-
-def _with_level_steps(
-    search: _Search, distance: Array, gradient: Array, curvature: Array, problem: Problem[Columns]
-) -> tuple[_Search, Array]:
-    longest = 1 if problem.likelihood.is_unitless else jnp.inf
-    step = jnp.clip(-gradient / curvature, -longest, longest)
-    moved = search._replace(coef=search.coef.at[-len(step) :].add(step))
-    return moved, jnp.hypot(distance, _norm(gradient * lax.rsqrt(curvature)))
-
-
-def _proximal_step(
-    search: _Search, gradient: Array, preconditioner: Preconditioner, penalty: Penalty
-) -> tuple[_Search, Array]:
-    """With `l1`: coordinate descent on the pooled Hessian, and the distance that was left."""
-    l1 = jnp.where(preconditioner.factor.clear, penalty.l1, jnp.inf)
-    coef = lasso.sweep(preconditioner.matrix, l1, search.coef, gradient, _SWEEPS_PER_PASS)
-    # The least subgradient, unlike a step, is not small merely because descent is slow.
-    price = penalty.l1[:, None]
-    at_zero = gradient - jnp.clip(gradient, -price, price)
-    least = jnp.where(search.coef == 0, at_zero, gradient + price * jnp.sign(search.coef))
-    return search._replace(coef=coef), _norm(dot(preconditioner.factor.whitening.T, least))
-
-
-def _quasi_newton_step(search: _Search, gradient: Array, whitening: Array) -> tuple[_Search, Array]:
-    """The next point, and the distance that was left."""
-    inverse, step = _update(search, gradient := dot(whitening.T, gradient))
-    # Curvature that collapses is the mark of separation, and may be as low where no step has been.
-    growth = jnp.sum(jnp.diagonal(inverse) - 1, axis=-1)
-    doubt = jnp.where(growth < 1 / LEAST_CURVATURE, jnp.maximum(growth, 1), jnp.nan)
-    coef = search.coef + dot(whitening, step)
-    moved = search._replace(coef=coef, step=step, gradient=gradient, inverse=inverse)
-    return moved, _norm(step) * doubt
-
-
-def _update(search: _Search, gradient: Array) -> tuple[Array, Array]:
-    """The BFGS update and its step. A last step that was lost in rounding teaches nothing."""
-    last, change = search.step, gradient - search.gradient
-    image = total(search.inverse * gradient[:, None])
-    mapped = image + last  # the inverse applied to the change, as last = −inverse·old gradient
-    curvature = total(last * change)
-    rho = jnp.where((curvature > 0) & (search.error > 1), 1 / curvature, 0)
-    length = (1 + rho * total(change * mapped)) / 2
-    other = finite_or_zero(rho[None] * (length[None] * last - mapped))
-    step = -(image + last * total(other * gradient)[None] + other * total(last * gradient)[None])
-    return search.inverse + last[:, None] * other[None] + other[:, None] * last[None], step
-
-
-def _norm(vectors: Array) -> Array:
-    return jnp.sqrt(total(vectors**2))
-
-
-def _replace_where(pending: Array, solve: Callable[[Array], Solution], batch: Solution) -> Solution:
-    """Solve the pending replicates one at a time, so that each pays only for itself."""
-
-    def replace_next(state: tuple[Array, Solution]) -> tuple[Array, Solution]:
-        pending, batch = state
-        index = pending.argmax()
-        batch = jax.tree.map(lambda leaves, leaf: leaves.at[index].set(leaf), batch, solve(index))
-        return pending.at[index].set(False), batch
-
-    def replace_all() -> Solution:
-        return lax.while_loop(lambda state: state[0].any(), replace_next, (pending, batch))[1]
-
-    # Without the branch, XLA hoists work out of the loop even when it never runs.
-    return lax.cond(pending.any(), replace_all, lambda: batch)

@@ -1,0 +1,102 @@
+"""A linear model's design in its own units: loose columns, and factors held as codes."""
+
+import functools
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from bvjax._base.pytree import Pytree, static
+
+_ROWS_TO_SAMPLE = 2**14
+_LEAST_WORK_FOR_TABLES = 2**26  # in a Hessian, below which they save less than they take to compile
+_LEAST_ROWS_PER_COLUMN = 16
+_MOST_CELLS = 256
+_MOST_CELLS_BY_LEVELS = 2**18
+
+
+class Inputs(Pytree):
+    """The factors with `dummies` come first among the `codes`, and then those with `levels`.
+
+    A code numbers its factor's columns or levels. One past the last stands for none of them: the
+    base level, or an unseen one. Of the factors with `levels`, the largest comes first.
+    """
+
+    loose: Float[Array, "n q"]
+    codes: tuple[Int[Array, " n"], ...] = ()
+    dummies: tuple[range, ...] = static(default=())  # where each factor's columns stand
+    levels: tuple[int, ...] = static(default=())
+    crossing: tuple[tuple[int, ...], ...] = static(default=())  # see `crossing_of`
+    has_dummies: bool = static(default=False)  # among the loose columns too
+
+    @property
+    def width(self) -> int:
+        return self.loose.shape[-1] + sum(map(len, self.dummies))
+
+    @property
+    def loose_places(self) -> np.ndarray:
+        return np.setdiff1d(np.arange(self.width), [i for own in self.dummies for i in own])
+
+    @property
+    def level_codes(self) -> tuple[Array, ...]:
+        return self.codes[len(self.dummies) :]
+
+    def dense(self, rows: Array | slice = slice(None)) -> Float[Array, "rows p"]:
+        """Every column, dummies too."""
+        loose, parts, done, used = self.loose[rows], [], 0, 0
+        for places, code in zip(self.dummies, self.codes, strict=False):
+            parts.append(loose[:, used : (used := used + places.start - done)])
+            parts.append(code[rows][:, None] == jnp.arange(len(places))[None])
+            done = places.stop
+        return jnp.concatenate([*parts, loose[:, used:]], axis=1)
+
+    def sample(self, weight: Array) -> tuple[Array, Array]:
+        """Enough rows to show each column's size. The heaviest of a run stands for it."""
+        if (every := len(weight) // _ROWS_TO_SAMPLE) < 2:
+            return self.dense(), weight
+        runs = weight[: every * _ROWS_TO_SAMPLE].reshape(-1, every)
+        return self.dense(runs.argmax(axis=1) + every * jnp.arange(len(runs))), runs.sum(axis=1)
+
+    def cells(self) -> tuple[tuple[Array, ...], tuple[int, ...]]:
+        """For each group of the `crossing`, every row's cell; and the numbers of cells."""
+
+        def finer(cell: Array | int, factor: int) -> Array:
+            return cell * (len(self.dummies[factor]) + 1) + self.codes[factor]
+
+        codes = tuple(functools.reduce(finer, group, jnp.int32(0)) for group in self.crossing)
+        return codes, tuple(math.prod(self._shape(group)) for group in self.crossing)
+
+    def table(self) -> np.ndarray:
+        """Each cell's dummies, as 1 or 0, with −1 in the columns of other groups."""
+        tables = []
+        for group in self.crossing:
+            codes = np.indices(self._shape(group)).reshape(len(group), -1)
+            tables.append(table := np.full((codes.shape[1], self.width), -1, np.int8))
+            for factor, code in zip(group, codes, strict=True):
+                table[:, self.dummies[factor]] = code[:, None] == range(len(self.dummies[factor]))
+        return np.vstack(tables)
+
+    def _shape(self, group: tuple[int, ...]) -> list[int]:
+        return [len(self.dummies[factor]) + 1 for factor in group]
+
+
+def crossing_of(x: Inputs) -> tuple[tuple[int, ...], ...]:
+    """Groups of factors, each to be read as one code; or none, where dense columns are quicker.
+
+    A code costs about as much as five columns, however many cells it numbers.
+    """
+    rows, sizes = len(x.loose), [len(own) + 1 for own in x.dummies]
+    is_large = rows * x.width**2 >= _LEAST_WORK_FOR_TABLES
+    if not is_large or rows < _LEAST_ROWS_PER_COLUMN * x.width or x.width < 2 * x.loose.shape[1]:
+        return ()
+    # A Hessian cross-tabulates each pair of codes, and no such table should dwarf the rows.
+    most = min(_MOST_CELLS, 2 * math.isqrt(rows), _MOST_CELLS_BY_LEVELS // max((1, *x.levels)))
+    groups: list[list[int]] = []
+    for factor in sorted(range(len(sizes)), key=lambda factor: -sizes[factor]):
+        roomy = (own for own in groups if math.prod(sizes[i] for i in [factor, *own]) <= most)
+        if (group := next(roomy, None)) is None:
+            groups.append(group := [])
+        group.append(factor)
+    return tuple(map(tuple, groups))

@@ -1,0 +1,161 @@
+"""Steps for a batch of fits, along the last axis, that learn how their Hessians differ.
+
+Each method starts from the pooled Hessian. `step` gives its next state, the next coefficients, and
+the distance that was left: a root sum of squares of η, weighted by curvature, or NaN to give up.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from bvjax._base.arrays import finite_or_zero
+from bvjax._base.pytree import Pytree, evolve, static
+from bvjax._kernels.blocks import dot, total
+from bvjax._solvers import lasso
+from bvjax._solvers.pooled import LEAST_CURVATURE, Preconditioner
+
+_MEMORY = 16
+
+
+class Point(NamedTuple):
+    coef: Float[Array, "k+levels r"]
+    gradient: Float[Array, "k+levels r"]  # of all but `l1`
+    level_curvature: Float[Array, "levels r"]
+    has_secant: Bool[Array, " r"]  # whether the last step was long enough to learn from
+
+
+class BFGS(Pytree):
+    """For a few columns. It works in coordinates where the pooled Hessian is the identity."""
+
+    last: Float[Array, "k r"]
+    gradient: Float[Array, "k r"]  # before the `last` step
+    inverse: Float[Array, "k k r"]
+
+    @classmethod
+    def init(cls, coef: Array) -> BFGS:
+        zeros = jnp.zeros_like(coef)
+        return cls(zeros, zeros, jnp.eye(len(coef))[:, :, None] + zeros[None])
+
+    def step(self, point: Point, pooled: Preconditioner) -> tuple[BFGS, Array, Array]:
+        gradient, last = dot(pooled.directions.T, point.gradient), self.last
+        change, image = gradient - self.gradient, total(self.inverse * gradient[:, None])
+        mapped = image + last  # the inverse applied to the change, as last = −inverse·old gradient
+        rho = _reciprocal(total(last * change), point.has_secant)
+        length = (1 + rho * total(change * mapped)) / 2
+        other = finite_or_zero(rho[None] * (length[None] * last - mapped))
+        step = -(
+            image + last * total(other * gradient)[None] + other * total(last * gradient)[None]
+        )
+        inverse = self.inverse + last[:, None] * other[None] + other[:, None] * last[None]
+        # Curvature that collapses marks separation, and may be as low where no step has been.
+        growth = jnp.sum(jnp.diagonal(inverse) - 1, axis=-1)
+        doubt = jnp.where(growth < 1 / LEAST_CURVATURE, jnp.maximum(growth, 1), jnp.nan)
+        return (
+            BFGS(finite_or_zero(step), gradient, inverse),
+            point.coef + dot(pooled.directions, step),
+            norm(step) * doubt,
+        )
+
+
+class LimitedBFGS(Pytree):
+    """For many columns, levels or a lasso. A level is scaled by its own curvature."""
+
+    coef: Float[Array, "k+levels r"]  # at the last point
+    gradient: Float[Array, "k+levels r"]
+    steps: Float[Array, "memory k+levels r"]
+    changes: Float[Array, "memory k+levels r"]  # in the gradient, along the `steps`
+    rho: Float[Array, "memory r"]
+    scale: Float[Array, " r"]  # of the pooled inverse: a fold has less weight than the pool
+    count: Int[Array, ""]
+    l1: Float[Array, " k"] | None
+    longest: float = static()  # of the steps of a level
+
+    @classmethod
+    def init(cls, coef: Array, l1: Array | None, longest: float) -> LimitedBFGS:
+        pairs = jnp.zeros((_MEMORY, *coef.shape))
+        blank = coef, pairs[0], pairs, pairs, pairs[:, 0], jnp.ones_like(coef[0]), jnp.int32(0)
+        return cls(*blank, l1, longest)
+
+    def step(self, point: Point, pooled: Preconditioner) -> tuple[LimitedBFGS, Array, Array]:
+        size, last = len(pooled.root), point.coef - self.coef
+        rho = _reciprocal(
+            total(last * (change := point.gradient - self.gradient)), point.has_secant
+        )
+        flatness = rho * norm(dot(pooled.root.T, last[:size])) ** 2  # against the pooled curvature
+        is_first = (self.count == 1) & (rho > 0) & (len(last) == size)
+
+        def remember(old: Array, new: Array) -> Array:
+            return lax.dynamic_update_index_in_dim(
+                old, finite_or_zero(new), self.count % _MEMORY, 0
+            )
+
+        self = evolve(
+            self,
+            coef=point.coef,
+            gradient=point.gradient,
+            steps=remember(self.steps, last),
+            changes=remember(self.changes, change),
+            rho=remember(self.rho, rho),
+            scale=jnp.where(is_first, jnp.clip(flatness, 0.5, 2), self.scale),
+            count=self.count + 1,
+        )
+        coef, distance = self._two_loops(point, pooled)
+        return self, coef, jnp.where(flatness < 1 / LEAST_CURVATURE, distance, jnp.nan)
+
+    def _two_loops(self, point: Point, pooled: Preconditioner) -> tuple[Array, Array]:
+        """Nocedal's recursion: along earlier steps, then a pooled step made conjugate to them."""
+        size, known = len(pooled.root), jnp.minimum(self.count - 1, _MEMORY)
+
+        def pair(age: Array) -> tuple[Array, ...]:
+            place = (self.count - 1 - age) % _MEMORY
+            return self.steps[place], self.changes[place], self.rho[place]
+
+        def slope(coef: Array, gradient: Array) -> Array:
+            return gradient if self.l1 is None else lasso.least_slope(self.l1, coef, gradient)
+
+        of_l1 = slope(point.coef, point.gradient) - point.gradient
+
+        def descend(age: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            (coef, gradient), (step, change, rho) = state, pair(age)
+            length = (rho * total(step * (gradient + of_l1)))[None]
+            return coef - length * step, gradient - length * change
+
+        def conjugate(turn: Array, move: Array) -> Array:
+            step, change, rho = pair(known - 1 - turn)
+            return move - (rho * total(change * move))[None] * step
+
+        base, gradient = lax.fori_loop(0, known, descend, (point.coef, point.gradient))
+        guess = self._pooled_step(base, gradient, point.level_curvature, pooled)
+        coef = base + lax.fori_loop(0, known, conjugate, guess - base)
+        if self.l1 is not None:
+            coef = jnp.where((self.l1[:, None] > 0) & (coef * guess <= 0), 0, coef)
+        limits = (point.coef[size:] + own for own in (-self.longest, self.longest))
+        coef = coef.at[size:].set(jnp.clip(coef[size:], *limits))
+        left = point.gradient + of_l1
+        # The gradient, unlike a step, is not small merely because descent is slow.
+        parts = dot(pooled.directions.T, left), left[size:] * lax.rsqrt(point.level_curvature)
+        return coef, norm(jnp.vstack(parts))
+
+    def _pooled_step(
+        self, coef: Array, gradient: Array, level_curvature: Array, pooled: Preconditioner
+    ) -> Array:
+        def smoothly() -> Array:
+            move = self.scale[None] * dot(pooled.directions, dot(pooled.directions.T, gradient))
+            size = len(pooled.root)
+            return coef - move.at[size:].add(gradient[size:] / level_curvature)
+
+        if (l1 := self.l1) is None:
+            return smoothly()
+        prices = jnp.where(pooled.factor.clear, l1, jnp.inf)[:, None] * self.scale[None]
+        arguments = pooled.matrix, prices, coef, gradient * self.scale[None]
+        return lax.cond(l1.any(), lambda: lasso.approach(*arguments), smoothly)
+
+
+def norm(vectors: Array) -> Array:
+    return jnp.sqrt(total(vectors**2))
+
+
+def _reciprocal(curvature: Array, is_known: Array) -> Array:
+    return jnp.where((curvature > 0) & is_known, 1 / curvature, 0)
