@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import bvjax as bv
-from benchmarks.cases import portfolios, rules
+from benchmarks.cases import portfolios, rules, tariffs
 from benchmarks.cases.draws import draws
 from benchmarks.cases.poisson import fits, redrawn_study, study
 from benchmarks.cases.smoothers import loess_study, polynomial_sweep, ridge_sweep, tree_study
@@ -49,6 +49,7 @@ CPU_ROWS = {
     "B7 numeric": Row(
         "with a numeric term", partial(portfolios.factor_tuning, "veh_value + "), None, 3, 25
     ),
+    "B7 cred": Row("four cred factors and two numbers", tariffs.credibility_tuning, None, 3, 25),
     "B8": Row("loess study", loess_study, 2000, 3, 10),
     "B9": _draws("Poisson", 0.5, 8, 2),
     "B9 rare": _draws("Poisson", 0.01, 0.3, 2),
@@ -59,6 +60,10 @@ CPU_ROWS = {
     "B11": Row("a tree of depth 5", _TREE, 400, 1, 3),
     "B11 forest": Row("forest of 50 trees", _FOREST, 16, 1, 3),
     "B11 boosting": Row("100 rounds of boosting", _BOOSTING, 16, 1, 3),
+    "B12": Row("bootstrap of eight factors", tariffs.filed_model, 200, 20, 50),
+    "B13": Row("bootstrap of three cred factors", tariffs.credibility, 200, 15, 40),
+    "B14": Row("30 lasso penalties on five folds", tariffs.lasso_path, None, 5, 10),
+    "B15": Row("bootstrap of Poisson boosting", tariffs.boosting, 8, 2, 7),
     "gradient 1": Row("of risk in one penalty", partial(rules.risk_gradient, 10), None, 1 / 3, 0.5),
     "gradient 100": Row("in 100", partial(rules.risk_gradient, 100), None, 1 / 3, 0.5),
     "tenfold rows": Row("40,000 rows", partial(rules.tenfold, 10, 1), None, 1 / 12, 0.1),

@@ -77,6 +77,11 @@ def once(values: Array) -> Array:
     return lax.div(values, ((bits | 1) & 1).astype(values.dtype))
 
 
+def stored[T](values: T) -> T:
+    """`values`, in a kernel of their own. On a CPU, much is slow when fused with a look-up."""
+    return lax.optimization_barrier(values) if is_cpu() else values
+
+
 @custom_vmap
 def in_any_replicate(condition: Array) -> Array:
     """`any`, over the axes of `vmap` too. A branch or loop on it stays one for the batch."""

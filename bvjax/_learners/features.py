@@ -18,7 +18,6 @@ from bvjax._solvers.inputs import Inputs, crossing_of
 # The Hessian has a column for each level of the smaller `cred` factors, up to so many in all.
 _MOST_LEVELS_TO_EXPAND = 320
 _MOST_LEVELS_TO_EXPAND_ALL = 64  # past which the largest factor is quicker to eliminate
-_LEAST_DUMMIES_TO_CODE = 3
 
 Setting = Array | Mapping[str, Array]
 
@@ -95,7 +94,7 @@ class Features(Pytree):
         if self.basis is None:
             picked = list(range(len(x.names)) if self.picked is None else self.picked)
             for number, run in enumerate(x.schema.runs):
-                if run[0] in picked and len(run) >= _LEAST_DUMMIES_TO_CODE:
+                if run[0] in picked:
                     first = picked.index(run[0])
                     dummies[range(first, first + len(run))] = x.codes[:, number] - 1
             coded = {place for own in dummies for place in own}

@@ -152,6 +152,9 @@ class GLM(LinearLearner):
     def lean(self) -> GLM:
         return evolve(self, _method=self._method._replace(is_careful=False))
 
+    def rough(self) -> GLM:
+        return evolve(self, _method=self._method._replace(is_rough=True))
+
     def _for_lasso(self, l1: list[Setting]) -> GLM:
         has_l1 = is_traced(l1) or any(np.asarray(own).any() for own in jax.tree.leaves(l1))
         return evolve(self, _method=self._method._replace(has_l1=has_l1))

@@ -23,7 +23,15 @@ from bvjax._kernels.entry import entry_point
 from bvjax._learners.lean import lean_first
 from bvjax._learners.search_space import SearchSpace, no_gradient
 
-_SHORTCUTS = {"init_warm_start", "blank_start", "specialized", "lean", "path_key", "as_path"}
+_SHORTCUTS = {
+    "init_warm_start",
+    "blank_start",
+    "specialized",
+    "lean",
+    "rough",
+    "path_key",
+    "as_path",
+}
 _SHORTCUTS |= {"merges_ties", "takes_padding", "is_linear", "most_parameters", "drawing_columns"}
 
 
@@ -87,6 +95,10 @@ class Learner(Configurable):
 
     def lean(self) -> Learner:
         """A copy without safeguards, whose fits fail where they would need one."""
+        return self
+
+    def rough(self) -> Learner:
+        """A copy whose fits need only be good enough for `init_warm_start`."""
         return self
 
     def setting(self, name: str) -> PyTree:

@@ -10,11 +10,13 @@ from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._core.data import Data
 from bvjax._families.links import Likelihood
 from bvjax._kernels.backend import block_size
-from bvjax._kernels.blocks import Block, dot, fold_blocks, inner, vmap_axes
-from bvjax._solvers.columns import Columns, look_up, parts_of
+from bvjax._kernels.blocks import Block, dot, fold_blocks, inner, stored, sum_of_few, vmap_axes
+from bvjax._kernels.codes import look_up, with_zero
+from bvjax._solvers.columns import Columns, parts_of
 
 _CELLS_PER_BLOCK = 2**17
 _CELLS_PER_CODED_BLOCK = 2**15
+_MOST_FUSED_COLUMNS = 8
 
 
 class Batch(Pytree):
@@ -43,17 +45,20 @@ class Batch(Pytree):
 def _batch_gradient(batch: Batch, coef: Float[Array, "k+levels r"]) -> tuple[Array, Array]:
     """The gradient of the deviance, and its curvature in each level.
 
-    There may be several coefficient vectors for each training set, whose number varies fastest.
+    There may be several coefficient vectors for each training set, side by side.
     """
     columns, likelihood, dtype = batch.columns, batch.likelihood, batch.rows.y.dtype
     axis, count = 0 if columns.codes else 1, coef.shape[1]
     expanded = columns.expand(coef.T).astype(dtype)
     slopes, *effects = (own.T for own in parts_of(expanded, (len(columns.z), *columns.sizes)))
 
+    tables = list(map(with_zero, effects))
+
     def for_each_fit(values: Array) -> Array:
-        sets = values.shape[1 - axis]
-        copies = 1 if sets == 1 else count // sets
-        return jnp.tile(values.astype(dtype), (copies, 1) if axis else (1, copies))
+        sets, values = values.shape[1 - axis], values.astype(dtype)
+        if sets in (1, count):
+            return values
+        return stored(jnp.repeat(stored(values), count // sets, 1 - axis))
 
     def add_block(sums: PyTree, block: Block) -> PyTree:
         rows, (z, codes) = block.of(batch.rows, axis), block.of((columns.z, columns.codes))
@@ -71,11 +76,16 @@ def _batch_gradient(batch: Batch, coef: Float[Array, "k+levels r"]) -> tuple[Arr
             pairs = zip(sums, codes, strict=True)
             return [own.at[code].add(values, mode="drop") for own, code in pairs]
 
-        eta += dot(z.T, slopes) + sum(look_up(*own, 0) for own in zip(effects, codes, strict=True))
+        z, codes, y = stored((z, codes, y))
+        is_few = len(z) <= _MOST_FUSED_COLUMNS
+        eta += sum_of_few(z[:, :, None] * slopes[:, None]) if is_few else dot(z.T, slopes)
+        eta += look_up(tables, codes)
         score = weighted(likelihood.score(y, eta))
         curvature = weighted(likelihood.observed_curvature(y, eta))
         by_level = added(sums[2], codes[columns.tabled :], curvature)
-        return sums[0] + dot(z, score), added(sums[1], codes, score), by_level
+        # A product of one row would miss XLA's fast routines.
+        dense = dot(z if len(z) > 1 else jnp.tile(z, (2, 1)), score)[: len(z)]
+        return sums[0] + dense, added(sums[1], codes, score), by_level
 
     zeros = list(map(jnp.zeros_like, effects))
     blank = jnp.zeros_like(slopes, coef.dtype), zeros, zeros[columns.tabled :]
@@ -94,6 +104,6 @@ def _under_several_penalties(size: int, batched: list[PyTree], batch: Batch, coe
     """Further coefficients for the same training sets join the same pass."""
     if any(jax.tree.leaves(batched[0])):
         return jax.vmap(_batch_gradient, vmap_axes(batched))(batch, coef), (True, True)
-    found = batch_gradient(batch, coef.swapaxes(0, 1).reshape(coef.shape[1], -1))
-    shape = size, coef.shape[2]
-    return tuple(own.reshape(len(own), *shape).swapaxes(0, 1) for own in found), (True, True)
+    found = batch_gradient(batch, jnp.moveaxis(coef, 0, 2).reshape(coef.shape[1], -1))
+    shape = coef.shape[2], size
+    return tuple(jnp.moveaxis(own.reshape(len(own), *shape), 2, 0) for own in found), (True, True)

@@ -16,6 +16,7 @@ from jaxtyping import Float, Int, PyTree
 
 from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._kernels.blocks import dot, inner, sum_short_blocks
+from bvjax._kernels.codes import sum_of_effects
 
 ROWS_PER_BLOCK = 4096
 _MOST_ROWS_PER_CROSS_TABLE = 2**14
@@ -172,17 +173,6 @@ class Columns(Pytree):
 def parts_of(values: Array, sizes: Sequence[int]) -> list[Array]:
     """Runs of these sizes along the last axis."""
     return jnp.split(values, np.cumsum(sizes, dtype=int), axis=-1)[:-1]
-
-
-def sum_of_effects(effects: Sequence[Array], codes: Sequence[Array]) -> Array | int:
-    """What the factors add to each row, given each one's effects along the last axis."""
-    pairs = zip(effects, codes, strict=True)
-    return sum(look_up(own, code, axis=-1) for own, code in pairs)
-
-
-def look_up(effects: Array, code: Array, axis: int) -> Array:
-    padding = [(0, i == axis % effects.ndim) for i in range(effects.ndim)]
-    return jnp.take(jnp.pad(effects, np.array(padding, int)), code, axis=axis, mode="clip")
 
 
 def gram(z: Float[Array, "k n"], weight: Float[Array, " n"]) -> Float[Array, "k k"]:

@@ -12,6 +12,9 @@ from bvjax._solvers.step import Step
 
 def is_last(objective: Objective, step: Step, eta: Array) -> Array:
     """Whether η moves so little that the error after it, about its square, is rounding."""
+    if objective.method.is_rough:
+        move, weight = step.move / objective.unit(eta), jnp.abs(step.hessian.weight)
+        return (dot(weight, move**2) <= 1e-4 * weight.sum()) & (jnp.abs(move) <= 0.3).all()
     eps = jnp.finfo(eta.dtype).eps
     noise = jnp.minimum(eps * jnp.sqrt(step.inverse.cancellation().max()), trust.MOST_ROUNDING)
     tolerance = (jnp.sqrt(eps) + noise) * objective.unit(eta) + 16 * eps * jnp.abs(eta)

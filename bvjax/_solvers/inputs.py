@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from bvjax._base.pytree import Pytree, static
 
 _ROWS_TO_SAMPLE = 2**14
-_LEAST_WORK_FOR_TABLES = 2**26  # in a Hessian, below which they save less than they take to compile
+_LEAST_WORK_FOR_TABLES = 2**24  # in a Hessian, below which they save less than they take to compile
 _LEAST_ROWS_PER_COLUMN = 16
 _MOST_CELLS = 256
 _MOST_CELLS_BY_LEVELS = 2**18

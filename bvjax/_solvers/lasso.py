@@ -1,21 +1,26 @@
 """The minimum of a quadratic plus Σ l1·|β|."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from bvjax._kernels.blocks import dot
+from bvjax._kernels.blocks import dot, in_any_replicate
 from bvjax._kernels.linalg import diagonal
 from bvjax._solvers.factor import factorize
 
 _SWEEPS_PER_ROUND = 5
-_PROXIMAL_STEPS = 64
+_PROXIMAL_STEPS_PER_ROUND, _MOST_PROXIMAL_STEPS = 32, 768
 
 
-def approach(matrix: Array, l1: Array, start: Array, gradient: Array) -> Array:
+def approach(
+    matrix: Array, l1: Array, start: Array, gradient: Array, is_far: Callable[[Array], Array]
+) -> Array:
     """Points near the minima of a batch, along the last axis, by FISTA (Beck and Teboulle, 2009).
 
     The quadratic has this gradient at `start`. A coordinate whose `l1` is infinite stays at 0.
+    `is_far` judges the points by their `least_slope`.
     """
     # Any positive vector gives a diagonal that bounds the matrix, and power steps tighten it.
     size, curvature = jnp.abs(matrix), jnp.where(diagonal(matrix) > 0, diagonal(matrix), 1)
@@ -30,13 +35,21 @@ def approach(matrix: Array, l1: Array, start: Array, gradient: Array) -> Array:
         moved = _shrunk(ahead - reach * slope, reach * l1)
         return moved, moved + turn.astype(moved.dtype) / (turn + 3) * (moved - point)
 
-    return lax.fori_loop(jnp.int32(0), jnp.int32(_PROXIMAL_STEPS), advance, (start, start))[0]
+    def goes_on(state: tuple[Array, tuple[Array, Array]]) -> Array:
+        turns, (point, _) = state
+        slope = least_slope(l1, point, gradient + dot(matrix, point - start))
+        return (turns == 0) | (turns < _MOST_PROXIMAL_STEPS) & in_any_replicate(is_far(slope))
+
+    def take_round(state: tuple[Array, tuple[Array, Array]]) -> tuple[Array, tuple[Array, Array]]:
+        until = state[0] + _PROXIMAL_STEPS_PER_ROUND
+        return until, lax.fori_loop(state[0], until, advance, state[1])
+
+    return lax.while_loop(goes_on, take_round, (jnp.int32(0), (start, start)))[1][0]
 
 
-def least_slope(l1: Array, points: Array, gradient: Array) -> Array:
-    """The shortest subgradient, for a batch along the last axis."""
-    price = l1[:, None]
-    return jnp.where(points == 0, _shrunk(gradient, price), gradient + price * jnp.sign(points))
+def least_slope(l1: Array, point: Array, gradient: Array) -> Array:
+    """The shortest subgradient."""
+    return jnp.where(point == 0, _shrunk(gradient, l1), gradient + l1 * jnp.sign(point))
 
 
 def _shrunk(values: Array, threshold: Array) -> Array:

@@ -66,6 +66,7 @@ class Method(NamedTuple):
 
     has_l1: bool = True
     is_careful: bool = True  # if not, a fit that needs a safeguard ends as NOT_CONVERGED
+    is_rough: bool = False  # if so, Newton stops as soon as other fits could start from there
 
 
 class Problem[X = Inputs](Pytree):

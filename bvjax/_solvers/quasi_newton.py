@@ -4,6 +4,7 @@ Each method starts from the pooled Hessian. `step` gives its next state, the nex
 the distance that was left: a root sum of squares of η, weighted by curvature, or NaN to give up.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -23,7 +24,8 @@ class Point(NamedTuple):
     coef: Float[Array, "k+levels r"]
     gradient: Float[Array, "k+levels r"]  # of all but `l1`
     level_curvature: Float[Array, "levels r"]
-    has_secant: Bool[Array, " r"]  # whether the last step was long enough to learn from
+    is_open: Bool[Array, " r"]
+    has_secant: Bool[Array, " r"]  # whether the last step can be learned from
 
 
 class BFGS(Pytree):
@@ -112,10 +114,12 @@ class LimitedBFGS(Pytree):
             place = (self.count - 1 - age) % _MEMORY
             return self.steps[place], self.changes[place], self.rho[place]
 
-        def slope(coef: Array, gradient: Array) -> Array:
-            return gradient if self.l1 is None else lasso.least_slope(self.l1, coef, gradient)
-
-        of_l1 = slope(point.coef, point.gradient) - point.gradient
+        slope = point.gradient
+        if self.l1 is not None:
+            slope = lasso.least_slope(self.l1[:, None], point.coef, slope)
+        # The slope, unlike a step, is not small merely because descent is slow.
+        parts = dot(pooled.directions.T, slope), slope[size:] * lax.rsqrt(point.level_curvature)
+        distance, of_l1 = norm(jnp.vstack(parts)), slope - point.gradient
 
         def descend(age: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             (coef, gradient), (step, change, rho) = state, pair(age)
@@ -127,30 +131,30 @@ class LimitedBFGS(Pytree):
             return move - (rho * total(change * move))[None] * step
 
         base, gradient = lax.fori_loop(0, known, descend, (point.coef, point.gradient))
-        guess = self._pooled_step(base, gradient, point.level_curvature, pooled)
+        guess = self._pooled_step(point._replace(coef=base, gradient=gradient), distance, pooled)
         coef = base + lax.fori_loop(0, known, conjugate, guess - base)
         if self.l1 is not None:
             coef = jnp.where((self.l1[:, None] > 0) & (coef * guess <= 0), 0, coef)
         limits = (point.coef[size:] + own for own in (-self.longest, self.longest))
-        coef = coef.at[size:].set(jnp.clip(coef[size:], *limits))
-        left = point.gradient + of_l1
-        # The gradient, unlike a step, is not small merely because descent is slow.
-        parts = dot(pooled.directions.T, left), left[size:] * lax.rsqrt(point.level_curvature)
-        return coef, norm(jnp.vstack(parts))
+        return coef.at[size:].set(jnp.clip(coef[size:], *limits)), distance
 
-    def _pooled_step(
-        self, coef: Array, gradient: Array, level_curvature: Array, pooled: Preconditioner
-    ) -> Array:
+    def _pooled_step(self, point: Point, distance: Array, pooled: Preconditioner) -> Array:
+        size, gradient = len(pooled.root), point.gradient * self.scale[None]
+
         def smoothly() -> Array:
-            move = self.scale[None] * dot(pooled.directions, dot(pooled.directions.T, gradient))
-            size = len(pooled.root)
-            return coef - move.at[size:].add(gradient[size:] / level_curvature)
+            move = dot(pooled.directions, dot(pooled.directions.T, gradient))
+            return point.coef - move.at[size:].add(gradient[size:] / point.level_curvature)
+
+        def is_far(slope: Array) -> Array:
+            return point.is_open & (norm(dot(pooled.directions.T, slope)) > 0.03 * distance)
 
         if (l1 := self.l1) is None:
             return smoothly()
         prices = jnp.where(pooled.factor.clear, l1, jnp.inf)[:, None] * self.scale[None]
-        arguments = pooled.matrix, prices, coef, gradient * self.scale[None]
-        return lax.cond(l1.any(), lambda: lasso.approach(*arguments), smoothly)
+        by_lasso = functools.partial(
+            lasso.approach, pooled.matrix, prices, point.coef, gradient, is_far
+        )
+        return lax.cond(l1.any(), by_lasso, smoothly)
 
 
 def norm(vectors: Array) -> Array:

@@ -11,7 +11,8 @@ from jaxtyping import Float
 from bvjax._base.arrays import NON_NEGATIVE, aligned, finite_or_zero
 from bvjax._base.pytree import Pytree, static
 from bvjax._kernels.blocks import dot, inner, once, sum_short_blocks
-from bvjax._solvers.columns import ROWS_PER_BLOCK, Columns, parts_of, sum_of_effects
+from bvjax._kernels.codes import sum_of_effects
+from bvjax._solvers.columns import ROWS_PER_BLOCK, Columns, parts_of
 from bvjax._solvers.inputs import Inputs
 
 

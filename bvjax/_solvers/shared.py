@@ -118,8 +118,8 @@ def _converge(batch: Batch, penalty: Penalty, pooled_fit: PooledFit, search: _Se
         )
         gradient, by_level = single() if is_single is True else lax.cond(is_single, single, double)
         is_open = search.error > 1
-        has_secant = is_open & (search.error < jnp.inf)
-        point = Point(search.coef, gradient + l2 * search.coef, by_level + l2[size:], has_secant)
+        flags = is_open, is_open & (search.error < jnp.inf)
+        point = Point(search.coef, gradient + l2 * search.coef, by_level + l2[size:], *flags)
         method, coef, distance = search.method.step(point, pooled)
         error = distance / tolerance(search.coef[:size], is_single)
         error = jnp.where(is_open, error + 0 * error, search.error)  # infinity becomes NaN

@@ -180,7 +180,7 @@ def run_fits(reducer: Reducer, plan: Plan, outcomes: Callable[[PyTree], Array]) 
 @bare_jit
 def _init_warm_start(work: tuple[Learner, Data, Array, PyTree]) -> tuple[Array | None, PyTree]:
     learner, data, key, earlier = lax.stop_gradient(work)
-    model, warm_start = learner.init_warm_start(data, key, earlier)
+    model, warm_start = learner.rough().init_warm_start(data, key, earlier)
     return None if warm_start is None else model.status, warm_start
 
 

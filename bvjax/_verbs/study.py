@@ -145,6 +145,8 @@ class _PooledFits(NamedTuple):
 def _fit_pooled(work: tuple[Path, Sampler, Array]) -> _PooledFits:
     path, sampler, key = work
     assert sampler.pooled is not None
+    if not sampler.has_reference:
+        path = evolve(path, learner=path.learner.rough())
     fits, warm_start = path.init_warm_start(sampler.pooled, key)
     if not sampler.has_reference:
         return _PooledFits(None if warm_start is None else fits.status, None, warm_start)

@@ -4,20 +4,21 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from bvjax._base.arrays import finite_or_zero
 from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, evolve
 from bvjax._base.status import Status
 from bvjax._core.moments import Estimate, Estimates, cause_of, count_causes, mean_of_groups
 from bvjax._engine.reducer import Sum
 from bvjax._kernels.backend import block_size
-from bvjax._kernels.blocks import Block, fold_blocks, map_items
+from bvjax._kernels.blocks import Block, fold_blocks, map_items, stored, sum_of_few
 from bvjax._kernels.compiling import numpy_if_small
 from bvjax._results.terms import Scoring, Statistics, Validation
 from bvjax._verbs.deviance import deviances, scoring_of
 from bvjax._verbs.plan import PathReducer
 
 _MOST_GROUPS = 8  # of repeats, whose scatter gives the error from shuffling
-_ROWS_PER_BLOCK = 4096
+_ROWS_PER_BLOCK = 1024
 
 
 class _Sums(Pytree):
@@ -39,41 +40,45 @@ class Validator(PathReducer, Sum):
     def summand(self, indices: Array, wanted: Array) -> _Sums:
         assert self.sampler.partitions is not None
         groups, folds = self.groups, self.sampler.partitions[1]
-        status, deviance, is_held, train_error = map_items(
+        status, deviance, is_held, (held_sum, train_error) = map_items(
             self._replicate, indices, self.path.learner.batch_size
         )
-        cause = cause_of(status, jnp.isfinite(deviance.sum(axis=-1)))
+        cause = cause_of(status, jnp.isfinite(held_sum))
         ok = wanted[:, None] & (cause == Status.OK)
-        members = (indices[None] // folds % groups == jnp.arange(groups)[:, None]).astype(
-            deviance.dtype
-        )
+        members = indices[None] // folds % groups == jnp.arange(groups)[:, None]
+        counted = (members[..., None] & ok[None]).astype(deviance.dtype)
 
-        def by_group(counts: Array, values: Array | float) -> Array:
-            return jnp.tensordot(members, jnp.where(counts, values, 0), 1, precision="highest")
+        def by_group(values: Array) -> Array:
+            return sum_of_few(counted.swapaxes(0, 1)[..., None] * values[:, None])
 
-        scored = ok[..., None] & is_held[:, None]
         return _Sums(
-            by_group(scored, deviance),
-            by_group(scored, 1.0),
-            by_group(ok, train_error),
-            by_group(ok, 1.0),
+            by_group(deviance),
+            by_group(is_held[:, None]),
+            by_group(jnp.where(ok, train_error, 0)[..., None])[..., 0],
+            counted.sum(axis=1),
             count_causes(jnp.where(wanted[:, None], cause, -1)),
         )
 
-    def _replicate(self, index: Array) -> tuple[Array, Array, Array, Array]:
+    def _replicate(self, index: Array) -> tuple[Array, Array, Array, tuple[Array, Array]]:
+        """Each held-out row's deviance, which is 0 where their sum shows a failure."""
         data, key = self.streams.draw(self.sampler, index)
         fits, rows = self.path.fit(data, key, self.warm_start), self.sampler.test
+        is_held, share = self.sampler.scored(index).weight > 0, data.share
 
-        def add_block(found: Array, block: Block) -> Array:
-            return block.add(found, deviances(self.loss, fits.mean, block.of(rows, axis=0)))
+        def add_block(
+            found: tuple[Array, Array, Array], block: Block
+        ) -> tuple[Array, Array, Array]:
+            own = stored(deviances(self.loss, fits.mean, block.of(rows, axis=0)))
+            held, weight = block.of(is_held)[None], (block.of(share) * block.fresh)[None]
+            return (
+                block.put(found[0], jnp.where(held, finite_or_zero(own), 0)),
+                found[1] + jnp.where(held, own, 0).sum(axis=-1),
+                found[2] + jnp.where(held, 0, own * weight).sum(axis=-1),
+            )
 
-        blank = jnp.zeros((self.path.size, len(rows)))
-        deviance = fold_blocks(add_block, blank, len(rows), block_size(_ROWS_PER_BLOCK))
-        is_held = self.sampler.scored(index).weight > 0
-        train_error = (
-            jnp.where(is_held, 0, deviance * data.weight[None]).sum(-1) / data.weight.sum()
-        )
-        return fits.status, jnp.where(is_held, deviance, 0), is_held, train_error
+        blank = jnp.zeros((self.path.size, len(rows))), *jnp.zeros((2, self.path.size))
+        deviance, *sums = fold_blocks(add_block, blank, len(rows), block_size(_ROWS_PER_BLOCK))
+        return fits.status, deviance, is_held, tuple(sums)
 
     def statistics(self, sums: _Sums) -> Statistics:
         return _statistics(scoring_of(self.sampler, self.loss), sums)
