@@ -43,6 +43,11 @@ def batch_size(on_cpu: int) -> int | None:
     return on_cpu if is_cpu() else None
 
 
+def vector_width() -> int:
+    """A short last axis should be a multiple of this, or a CPU takes its end an entry at a time."""
+    return 8 if is_cpu() else 1
+
+
 def unrolling(turns: int) -> int:
     """How many turns of a loop of small steps to write out. Each costs an accelerator launches."""
     return 1 if is_cpu() else min(turns, 12)

@@ -9,7 +9,7 @@ from jaxtyping import Float, PyTree
 from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._core.data import Data
 from bvjax._families.links import Likelihood
-from bvjax._kernels.backend import block_size
+from bvjax._kernels.backend import block_size, vector_width
 from bvjax._kernels.blocks import Block, dot, fold_blocks, inner, stored, sum_of_few, vmap_axes
 from bvjax._kernels.codes import look_up, with_zero
 from bvjax._solvers.columns import Columns, parts_of
@@ -49,16 +49,18 @@ def _batch_gradient(batch: Batch, coef: Float[Array, "k+levels r"]) -> tuple[Arr
     """
     columns, likelihood, dtype = batch.columns, batch.likelihood, batch.rows.y.dtype
     axis, count = 0 if columns.codes else 1, coef.shape[1]
-    expanded = columns.expand(coef.T).astype(dtype)
+    spare = -count % vector_width() if columns.codes and count > 2 else 0
+    expanded = jnp.pad(columns.expand(coef.T).astype(dtype), ((0, spare), (0, 0)))
     slopes, *effects = (own.T for own in parts_of(expanded, (len(columns.z), *columns.sizes)))
 
     tables = list(map(with_zero, effects))
 
     def for_each_fit(values: Array) -> Array:
         sets, values = values.shape[1 - axis], values.astype(dtype)
-        if sets in (1, count):
+        if sets in (1, count + spare):
             return values
-        return stored(jnp.repeat(stored(values), count // sets, 1 - axis))
+        values = jnp.repeat(stored(values), count // sets, 1 - axis)
+        return stored(jnp.pad(values, ((0, 0), (0, spare))))
 
     def add_block(sums: PyTree, block: Block) -> PyTree:
         rows, (z, codes) = block.of(batch.rows, axis), block.of((columns.z, columns.codes))
@@ -92,8 +94,8 @@ def _batch_gradient(batch: Batch, coef: Float[Array, "k+levels r"]) -> tuple[Arr
     cells = block_size(_CELLS_PER_CODED_BLOCK if columns.codes else _CELLS_PER_BLOCK)
     most = max(cells // (len(slopes) + count), 256 if columns.codes else 1024)
     dense, by_code, curvature = fold_blocks(add_block, blank, columns.z.shape[1], most)
-    gradient = columns.collect(jnp.vstack([dense, *by_code]).T).T
-    return gradient, jnp.maximum(jnp.vstack([coef[:0], *curvature]), 0)
+    gradient = columns.collect(jnp.vstack([dense, *by_code])[:, :count].T).T
+    return gradient, jnp.maximum(jnp.vstack([dense[:0], *curvature])[:, :count], 0)
 
 
 batch_gradient = custom_vmap(_batch_gradient)

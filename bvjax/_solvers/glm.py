@@ -25,6 +25,7 @@ from bvjax._solvers.scaling import Scaling, Standardized
 
 _REPLICATES_PER_BLOCK = 128
 _CELLS_PER_BLOCK = 2**18
+_MOST_COLUMNS_TO_TABULATE = 96  # in each replicate's own Hessian, for a gradient
 
 
 # What fits to one design under one penalty can share.
@@ -104,7 +105,8 @@ def _response(
 
     def solve(_: Any, vector: Array) -> Array:
         vector = jnp.where(active, vector, 0)
-        if warm_start is None or design.columns.levels:
+        is_cheap = design.columns.tabled and size <= _MOST_COLUMNS_TO_TABULATE
+        if warm_start is None or design.columns.levels or is_cheap:
             return by_own_hessian(vector)
         preconditioner = warm_start[1].preconditioner
 

@@ -29,9 +29,13 @@ def approach(
         vector += dot(size, vector) / curvature
     reach = (vector / jnp.maximum(dot(size, vector), curvature * vector))[:, None]
 
+    # The caller's next gradient mends what float32 loses here.
+    root = jnp.sqrt(curvature)
+    narrow = (matrix / root[:, None]).astype(jnp.float32)
+
     def advance(turn: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         point, ahead = state
-        slope = gradient + dot(matrix, ahead - start)
+        slope = gradient + dot(narrow, (ahead - start).astype(narrow.dtype)) * root[:, None]
         moved = _shrunk(ahead - reach * slope, reach * l1)
         return moved, moved + turn.astype(moved.dtype) / (turn + 3) * (moved - point)
 
