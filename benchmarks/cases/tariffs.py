@@ -73,7 +73,7 @@ def boosting(replicates):
         name: functools.partial(by_library.boosted_refits, own, x, np.asarray(data.y, float))
         for name, own in names.items()
     }
-    learner = bv.Boosting(bv.Tree(4, min_leaf=20), 50, family=bv.Poisson())
+    learner = bv.Boosting(bv.Tree(4), 50, family=bv.Poisson())
     return _bootstrap(learner, data, replicates, peers)
 
 

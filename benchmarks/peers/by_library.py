@@ -56,12 +56,14 @@ def boosted_refits(library, x, y, rows):
     if library == "LightGBM":
         from lightgbm import LGBMRegressor
 
-        model = LGBMRegressor(objective="poisson", n_estimators=50, max_depth=4, verbose=-1)
+        model = LGBMRegressor(
+            objective="poisson", n_estimators=50, max_depth=4, min_child_samples=1, verbose=-1
+        )
     else:
         from sklearn.ensemble import HistGradientBoostingRegressor
 
         model = HistGradientBoostingRegressor(
-            loss="poisson", max_iter=50, max_depth=4, early_stopping=False
+            loss="poisson", max_iter=50, max_depth=4, min_samples_leaf=1, early_stopping=False
         )
 
     def refit(weight):

@@ -219,6 +219,23 @@ def running_sum(values: Array) -> Array:
     return (within + before[..., None]).reshape(padded.shape)[..., :length]
 
 
+def sums_on_both_sides(values: Array) -> tuple[Array, Array]:
+    """Up to each entry of the last axis, and after it. A small one keeps its digits."""
+    length, runs = values.shape[-1], values.reshape(*values.shape[:-1], -1, _RUN)
+
+    def within(values: Array, first_diagonal: int) -> tuple[Array, Array]:
+        ones = jnp.ones(2 * values.shape[-1:], values.dtype)
+        return dot(values, jnp.triu(ones, first_diagonal)), dot(values, jnp.tril(ones, -1))
+
+    inside = within(runs, 0)
+    outside = within(stored(inside[0][..., -1]), 1)
+    left, right = (
+        (a + b[..., None]).reshape(*values.shape[:-1], length)
+        for a, b in zip(inside, outside, strict=True)
+    )
+    return left, right
+
+
 def map_blocks[T](function: Callable[[PyTree], T], batch: PyTree, most: int) -> T:
     """Apply `function`, which keeps the leading axis, to blocks of the tree `batch`.
 

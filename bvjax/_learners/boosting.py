@@ -1,5 +1,6 @@
 """Boosting, by Newton steps on the link scale."""
 
+import functools
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -153,7 +154,7 @@ def _boost(boosting: Boosting, data: Data, key: Array | None) -> BoostingModel:
         boosting.inner_warm_start(working(start, 0 * y), key),
     )
 
-    @jax.checkpoint
+    @functools.partial(jax.checkpoint, prevent_cse=False)
     def advance(steps: Array, number: Array) -> tuple[Array, Member]:
         own, fit_key = working(start, steps), None
         if key is not None:

@@ -1,5 +1,6 @@
 """What bagging and boosting share: an inner learner, and members on some rows and columns."""
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar, Self
@@ -60,7 +61,7 @@ class EnsembleModel(Model):
         counts = np.array(sizes)[:, None]
 
         # Summed around the first member, so that float32 keeps the others' differences.
-        @jax.checkpoint
+        @functools.partial(jax.checkpoint, prevent_cse=False)
         def add(state: tuple[Array, Array], each: tuple[Member, Array]) -> tuple[Any, None]:
             (first, sums), own = state, term(each[0])[None]
             first = jnp.where(each[1] == 0, lax.stop_gradient(own), first)
@@ -118,6 +119,9 @@ class Ensemble(Learner):
 
     def check_settings(self, x: Points) -> None:
         self.learner.check_settings(x)
+
+    def for_design(self, x: Points) -> Self:
+        return evolve(self, learner=self.learner.for_design(x))
 
     def _inner(self, name: str) -> str | None:
         is_inner = name in self.setting_names() and name not in self.parameter_names()

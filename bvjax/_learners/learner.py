@@ -23,15 +23,8 @@ from bvjax._kernels.entry import entry_point
 from bvjax._learners.lean import lean_first
 from bvjax._learners.search_space import SearchSpace, no_gradient
 
-_SHORTCUTS = {
-    "init_warm_start",
-    "blank_start",
-    "specialized",
-    "lean",
-    "rough",
-    "path_key",
-    "as_path",
-}
+_SHORTCUTS = {"init_warm_start", "blank_start", "path_key", "as_path"}
+_SHORTCUTS |= {"specialized", "for_design", "lean", "rough"}
 _SHORTCUTS |= {"merges_ties", "takes_padding", "is_linear", "most_parameters", "drawing_columns"}
 
 
@@ -55,7 +48,11 @@ class Learner(Configurable):
         """
         self.check(as_data(data, "data"))
         self.check_settings(data.x)
-        work = current(self).specialized(), data, None if key is None else as_key(key)
+        work = (
+            current(self).specialized().for_design(data.x),
+            data,
+            None if key is None else as_key(key),
+        )
         model = lean_first(_solve, work, lambda model: model.status)
         if not is_traced(model.status) and (status := Status(int(model.status))) != Status.OK:
             cause, remedy = CAUSES[status]
@@ -91,6 +88,10 @@ class Learner(Configurable):
 
     def specialized(self) -> Learner:
         """A copy that does not compile what its concrete settings leave unused. They must stay."""
+        return self
+
+    def for_design(self, x: Points) -> Learner:
+        """A copy that may use what concrete predictors show, and must then be fitted to those."""
         return self
 
     def lean(self) -> Learner:

@@ -8,24 +8,27 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Int, PyTree
 
-from bvjax._base.arrays import SAFE, as_count, finite_or_zero, to_device
+from bvjax._base.arrays import SAFE, as_count, finite_or_zero, is_traced, to_device
 from bvjax._base.pytree import evolve, signature, static
 from bvjax._base.status import Status
 from bvjax._core.data import Data
-from bvjax._core.design import Points
+from bvjax._core.design import Points, stored_values
 from bvjax._core.layout import Layout
 from bvjax._core.model import Model
 from bvjax._families.families import Gaussian, PowerFamily
 from bvjax._families.family import Family, as_family
 from bvjax._kernels import backend
-from bvjax._kernels.blocks import map_each, sum_by_level
-from bvjax._kernels.sorting import argsort
+from bvjax._kernels.blocks import map_each, standard_size, sum_by_level
 from bvjax._kernels.tangents import with_absent_rows
 from bvjax._learners.learner import Fits, Learner, Path, columns_drawn
-from bvjax._solvers.tree import Grower, Splits
+from bvjax._solvers.trees.histogram import Histogram
+from bvjax._solvers.trees.sorted_rows import SortedRows
+from bvjax._solvers.trees.splits import Rule, Splits, parents
 
 _MOST_DEPTH = 64
 _MOST_ROWS = 2**24  # float32 counts them exactly
+
+Index = SortedRows | Histogram  # of the values of `x`, which all fits to it can share
 
 
 class TreeModel(Model):
@@ -60,11 +63,12 @@ class Tree(Learner):
     family: Family = static()
     min_leaf: int = static()
     _features: float = static()
+    _bins: int | None = static()  # no column has more distinct values
 
     def __init__(self, depth: int = 3, *, family: Family = Gaussian(), min_leaf: int = 1) -> None:
         depth = as_count(depth, "depth", least=0, most=_MOST_DEPTH)
         family, min_leaf = as_family(family, "family"), as_count(min_leaf, "min_leaf", least=1)
-        self._set(depth=depth, family=family, min_leaf=min_leaf, _features=1.0)
+        self._set(depth=depth, family=family, min_leaf=min_leaf, _features=1.0, _bins=None)
 
     @property
     def loss(self) -> Family:
@@ -82,9 +86,25 @@ class Tree(Learner):
 
     def init_warm_start(
         self, data: Data, key: Array | None, earlier: PyTree = None
-    ) -> tuple[Model, Array]:
-        order = _order(data)
-        return self.solve(data, key, order), order
+    ) -> tuple[Model, Index]:
+        index = self._index(data)
+        return self.solve(data, key, index), index
+
+    def for_design(self, x: Points) -> Tree:
+        if is_traced(x):
+            return self
+        bins = 0
+        for column in np.asarray(stored_values(x)).reshape(len(x), -1).T:
+            bins = max(bins, len(np.unique(column)))
+            if not _suit_histograms(bins, self.depth, len(x)):
+                return self
+        return evolve(self, _bins=standard_size(max(bins, 2)))
+
+    def _index(self, data: Data) -> Index:
+        x = finite_or_zero(_matrix(Layout.of(data.x), data.x))
+        if self._bins is not None and _suit_histograms(self._bins, self.depth, len(x)):
+            return Histogram.of(x, self._bins)
+        return SortedRows.of(x)
 
     def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> TreeModel:
         return self._grow(data, key, warm_start)
@@ -98,7 +118,7 @@ class Tree(Learner):
         return _Depths(evolve(self, depth=max(depths)), len(depths), to_device(np.array(depths)))
 
     def _grow(
-        self, data: Data, key: Array | None, order: Array | None, depths: Array | None = None
+        self, data: Data, key: Array | None, index: Index | None, depths: Array | None = None
     ) -> TreeModel:
         """The tree, or a stack of its tops down to each of `depths`."""
         if len(data) > _MOST_ROWS:
@@ -110,15 +130,15 @@ class Tree(Learner):
         level = lax.stop_gradient(y[weight.argmax()]) * (self.family == Gaussian())
         y -= level
         rows = lax.stop_gradient((x, y, weight, jnp.where(weight > 0, data.copies, 0)))
-        grower = Grower(*rows, self.family, self.depth, self.min_leaf, tried)
-        order = _order(data) if order is None else order
-        splits, leaf = grower.grow(order, key if tried < x.shape[1] else None)
+        rule = Rule(*rows, self.family, self.depth, self.min_leaf, tried)
+        keys = None if key is None or tried == x.shape[1] else jax.random.split(key, self.depth)
+        splits, leaf = (index or self._index(data)).grow(rule, keys)
 
         def leaf_sums(rows: tuple[Splits, Array, Array], weight: Array) -> Array:
-            return _sums(rows[2], weight, rows[0].leaves(rows[1]), grower.nodes)
+            return _sums(rows[2], weight, rows[0].leaves(rows[1]), rule.nodes)
 
         def model(splits: Splits, leaf: Array) -> TreeModel:
-            sums = _sums(y, jnp.where(weight > 0, weight, 0), leaf, grower.nodes)
+            sums = _sums(y, jnp.where(weight > 0, weight, 0), leaf, rule.nodes)
             size, total = with_absent_rows(leaf_sums, sums, (splits, x, y), weight)
             means = jnp.where(size > 0, level + total / jnp.where(size > 0, size, 1), SAFE)
             is_inside = self.family.means.holds(means).all()
@@ -153,8 +173,8 @@ class _Depths(Path[Tree]):
         models = self.learner._grow(data, key, warm_start, self.depths)
         return Fits(models.status, lambda *rows: map_each(lambda one: one.mean(*rows), models))
 
-    def init_warm_start(self, data: Data, key: Array) -> tuple[Fits, Array]:
-        return self.fit(data, key, order := _order(data)), order
+    def init_warm_start(self, data: Data, key: Array) -> tuple[Fits, Index]:
+        return self.fit(data, key, index := self.learner._index(data)), index
 
 
 def _sums(y: Array, weight: Array, leaf: Array, nodes: int) -> Array:
@@ -177,5 +197,5 @@ def _matrix(layout: Layout, x: Points) -> Array:
     return matrix if matrix.shape[1] else jnp.zeros((len(x), 1))
 
 
-def _order(data: Data) -> Array:
-    return jax.vmap(argsort)(finite_or_zero(_matrix(Layout.of(data.x), data.x)).T)
+def _suit_histograms(bins: int, depth: int, rows: int) -> bool:
+    return bins * parents(depth) <= rows

@@ -64,6 +64,8 @@ class Refits(Reducer):
     def warm_started(self, learner: Learner) -> Self:
         """For `learner`, with a warm start that is found from any earlier one."""
         learner, warm_start = learner.specialized(), None
+        if self.sampler.pooled is not None:
+            learner = learner.for_design(self.sampler.pooled.x)
         if self.sampler.pooled is not None and learner.has_warm_start:
             work = learner, self.sampler.pooled, self.streams.init_key, self.warm_start
             warm_start = lean_first(_init_warm_start, work, lambda found: found[0])[1]

@@ -59,6 +59,8 @@ class Study:
             )
         if learners[0].takes_padding and not is_transformed((learners, sampler, streams)):
             sampler = sampler.padded()
+        if sampler.pooled is not None:
+            path = evolve(path, learner=path.learner.for_design(sampler.pooled.x))
         kind = Scorer if sampler.partitions is None else Validator
         reducer = kind(path, None, sampler, streams, loss, seeds)
         memory.require_memory(

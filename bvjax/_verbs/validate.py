@@ -76,9 +76,12 @@ class Validator(PathReducer, Sum):
                 found[2] + jnp.where(held, 0, own * weight).sum(axis=-1),
             )
 
-        blank = jnp.zeros((self.path.size, len(rows))), *jnp.zeros((2, self.path.size))
-        deviance, *sums = fold_blocks(add_block, blank, len(rows), block_size(_ROWS_PER_BLOCK))
-        return fits.status, deviance, is_held, tuple(sums)
+        zeros = jnp.zeros(self.path.size)
+        blank = jnp.zeros((self.path.size, len(rows))), zeros, zeros
+        deviance, held_sum, train_error = fold_blocks(
+            add_block, blank, len(rows), block_size(_ROWS_PER_BLOCK)
+        )
+        return fits.status, deviance, is_held, (held_sum, train_error)
 
     def statistics(self, sums: _Sums) -> Statistics:
         return _statistics(scoring_of(self.sampler, self.loss), sums)

@@ -1,0 +1,1 @@
+"""Growing a regression tree a whole level at a time, with exact splits."""
