@@ -74,6 +74,22 @@ def test_large_fits_and_their_gradients_are_the_same(as_accelerator, key, by_cel
     trees_close(run(), expected, 1e-7)
 
 
+@pytest.mark.thorough
+def test_histograms_and_hard_replicates_are_the_same(as_accelerator, key):
+    frame = pd.DataFrame(bv.motor_portfolio(3000)).assign(Rare=np.arange(3000) < 40)
+    data = bv.Data.from_frame(frame, "ClaimNb ~ Area + DrivAge + Rare", exposure="Exposure")
+
+    def run():
+        learners, source = (bv.Tree(3, min_leaf=9), bv.GLM(bv.Poisson())), bv.Bootstrap(data, data)
+        models = [bv.replicate(own, source, key=key, replicates=40) for own in learners]
+        assert 0 < np.count_nonzero(models[1].status) < 30
+        return [(own.status, own.predict(data.x)) for own in models]
+
+    expected = run()
+    as_accelerator()
+    trees_close(run(), expected, 1e-6)
+
+
 def paths(key):
     """Between them: each learner, family and source, and each verb that can be traced."""
     run = {"key": key, "replicates": 8, "devices": jax.devices()[:1]}

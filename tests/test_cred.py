@@ -9,12 +9,18 @@ import pytest
 from support import close
 
 import bvjax as bv
+from bvjax._learners import features
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*gets the complement")
 
 K = {"zone": 4.0, "town": 9.0, "make": 2.0, "zone:make": 15.0}
 # Small factors become columns, the largest is eliminated, and any others take conjugate gradients.
 FACTORS = {"small": ["zone"], "large": ["zone", "town"], "several": list(K)}
+
+
+@pytest.fixture(autouse=True)
+def _few_levels_expand(monkeypatch):
+    monkeypatch.setattr(features, "_MOST_LEVELS_TO_EXPAND", 64)
 
 
 @pytest.fixture(scope="module")

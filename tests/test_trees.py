@@ -27,6 +27,41 @@ def test_a_tree_equals_scikit_learns(depth, min_leaf, precision):
     close(model.predict(points), peer.predict(points), atol=precision)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "learner",
+    [
+        bv.Tree(4, min_leaf=15),
+        bv.Tree(3, family=bv.Poisson()),
+        bv.Bagging(bv.Tree(3), 4, features=0.5),
+        bv.Boosting(bv.Tree(3), 5, family=bv.Poisson(), rows=0.7),
+    ],
+    ids=repr,
+)
+def test_histograms_give_the_splits_of_sorted_rows(learner, key, precision):
+    x = np.c_[X.round(1), X[:, 3]]  # the last two columns tie
+    data = bv.Data(x, COUNTS, WEIGHT * (np.arange(600) % 7 > 0))
+    assert jax.tree.structure(learner.for_design(x)) != jax.tree.structure(learner)
+    by_sorting = jax.jit(learner.fit)(data, key)  # a traced design cannot be counted
+    points = np.c_[NEW, -NEW[:, 3]]
+    close(learner.fit(data, key).predict(points), by_sorting.predict(points), precision)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("decimals", [1, 7])
+def test_a_large_tree_is_right_in_float32(decimals):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(size=(300_000, 3)).round(decimals).astype(np.float32)
+    y, weight = (
+        1000 + (x[:, 0] > 0.33) * (1 + x[:, 1]) + rng.normal(size=len(x)),
+        np.full(len(x), 0.1),
+    )
+    expected = bv.Tree(2).fit(bv.Data(x, y, weight)).predict(x)
+    with jax.enable_x64(False):
+        found = bv.Tree(2).fit(bv.Data(x, y, weight)).predict(x)
+    assert np.mean(abs(np.asarray(found) - expected)) < 0.01
+
+
 def test_a_poisson_tree_equals_scikit_learns(precision):
     model = bv.Tree(4, family=bv.Poisson(), min_leaf=10).fit(bv.Data(X, COUNTS, WEIGHT))
     peer = DecisionTreeRegressor(criterion="poisson", max_depth=4, min_samples_leaf=10)

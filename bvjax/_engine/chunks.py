@@ -11,11 +11,11 @@ from bvjax._kernels.blocks import even_size
 
 _FEW = 12
 _WIDE_ENOUGH = 100  # replicates, for a product with a shared design to run at full speed
-_MOST_AT_ONCE = 2**17
+_MOST_AT_ONCE = 2**19
 _CELLS_IN_CACHE = 2**17
 _CELLS_IN_MEMORY = 2**26
 _CELLS_IF_SHORT = 2**28
-_BYTES_PER_CELL = 128  # on an accelerator, where few temporaries are cut into blocks
+_BYTES_PER_CELL = 64  # on an accelerator, where few temporaries are cut into blocks
 _MEMORY_ON_ANY_HOST = 2**33  # hosts must choose one chunk, whatever their own memory
 
 

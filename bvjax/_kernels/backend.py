@@ -43,6 +43,11 @@ def batch_size(on_cpu: int) -> int | None:
     return on_cpu if is_cpu() else None
 
 
+def columns_per_code() -> int:
+    """How many dense columns cost as much as a sum by code. An accelerator's is atomic."""
+    return 2 if is_cpu() else 48
+
+
 def vector_width() -> int:
     """A short last axis should be a multiple of this, or a CPU takes its end an entry at a time."""
     return 8 if is_cpu() else 1

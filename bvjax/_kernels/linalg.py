@@ -2,6 +2,7 @@
 
 import functools
 
+import jax.numpy as jnp
 from jax import Array, lax
 
 from bvjax._kernels.backend import is_cpu
@@ -11,6 +12,16 @@ from bvjax._kernels.blocks import in_turn_on_cpu
 def diagonal(matrix: Array) -> Array:
     """For a square or wide matrix. `jnp.diagonal` is a gather, which takes three kernels."""
     return lax.slice(matrix.ravel(), [0], [matrix.size], [matrix.shape[1] + 1])
+
+
+def whitening(matrix: Array) -> Array:
+    """The transposed inverse of a Cholesky factor; NaN unless the matrix is positive definite."""
+
+    def invert(matrix: Array) -> Array:
+        root, identity = lax.linalg.cholesky(matrix, symmetrize_input=False), jnp.eye(len(matrix))
+        return lax.linalg.triangular_solve(root, identity, left_side=True, lower=True).T
+
+    return in_turn_on_cpu(invert)(matrix)
 
 
 def eigh(matrix: Array) -> tuple[Array, Array]:

@@ -149,9 +149,6 @@ class GLM(LinearLearner):
     def specialized(self) -> GLM:
         return self._for_lasso([self.l1])
 
-    def lean(self) -> GLM:
-        return evolve(self, _method=self._method._replace(is_careful=False))
-
     def rough(self) -> GLM:
         return evolve(self, _method=self._method._replace(is_rough=True))
 
@@ -178,8 +175,9 @@ class GLM(LinearLearner):
             )
         l1 = self.l1 if self._method.has_l1 else jax.tree.map(jnp.zeros_like, self.l1)
         penalty = penalty_of(features, self.penalty, l1, self.k)
-        problem = pose(data, features, penalty, self.likelihood, self.intercept)
-        return features, evolve(problem, method=self._method)
+        return features, pose(
+            data, features, penalty, self.likelihood, self.intercept, self._method
+        )
 
     def path_key(self) -> Hashable:
         """A model of some plain terms is that of them all, with the others held at 0."""

@@ -1,7 +1,7 @@
 """The model that `GLM` and `Ridge` both make."""
 
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ from bvjax._learners.summary import Summary, goodness_of_fit
 from bvjax._solvers import inference
 from bvjax._solvers.hessian import Hessian, Inverse
 from bvjax._solvers.inputs import Inputs
-from bvjax._solvers.problem import Penalty, Problem, Solution
+from bvjax._solvers.problem import Method, Penalty, Problem, Solution
 from bvjax._solvers.scaling import Standardized
 
 
@@ -41,10 +41,15 @@ def penalty_of(features: Features, l2: Setting, l1: Setting, k: Setting | None) 
 
 
 def pose(
-    data: Data, features: Features, penalty: Penalty, likelihood: Likelihood, intercept: bool
+    data: Data,
+    features: Features,
+    penalty: Penalty,
+    likelihood: Likelihood,
+    intercept: bool,
+    method: Method,
 ) -> Problem:
     rows = evolve(data.with_x(features.inputs(data.x)), groups=None)
-    return Problem(rows, penalty, likelihood, intercept)
+    return Problem(rows, penalty, likelihood, intercept, method)
 
 
 class LinearModel(Model):
@@ -164,7 +169,9 @@ class LinearModel(Model):
 
     def summarize(self, data: Data) -> Summary:
         scaling, coef, count = self._solution.scaling, self._solution.coef, len(self._names)
-        problem = pose(data, self._features, self._penalty, self._likelihood, scaling.intercept)
+        problem = pose(
+            data, self._features, self._penalty, self._likelihood, scaling.intercept, Method()
+        )
         columns = Standardized.of(problem.x, scaling).columns
         hessian = problem.hessian(scaling, columns, coef, expected=True)
         active = self._penalty.scaled(scaling).is_smooth_at(coef)[: columns.width]
@@ -219,12 +226,16 @@ class LinearLearner(Learner):
     if TYPE_CHECKING:  # each declares them itself, to keep the order of its fields
         intercept: bool
         basis: Callable[[Array], Array] | None
+        _method: Method
 
     def features(self, x: Points) -> Features:
         raise NotImplementedError
 
     def pose(self, data: Data) -> tuple[Features, Problem]:
         raise NotImplementedError
+
+    def lean(self) -> Self:
+        return evolve(self, _method=self._method._replace(is_careful=False))
 
     @property
     def merges_ties(self) -> bool:

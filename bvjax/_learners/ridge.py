@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
-from bvjax._base.arrays import NON_NEGATIVE, Numbers, as_scalar
+from bvjax._base.arrays import NON_NEGATIVE, Numbers, as_floats, as_scalar
 from bvjax._base.pytree import stack, static
 from bvjax._core.data import Data
 from bvjax._core.design import Points, refuse_factors
@@ -18,8 +18,8 @@ from bvjax._learners.learner import Fits, Path
 from bvjax._learners.linear import LinearLearner, LinearModel, penalty_of, pose
 from bvjax._learners.penalties import null_sizes, penalty_space
 from bvjax._learners.search_space import SearchSpace
-from bvjax._solvers import ridge, ridge_path
-from bvjax._solvers.problem import Problem
+from bvjax._solvers import ridge_path
+from bvjax._solvers.problem import Method, Problem
 
 _LEAST_SQUARES = Likelihood(Gaussian(), "identity")
 
@@ -33,6 +33,7 @@ class Ridge(LinearLearner):
     penalty: Array
     intercept: bool = static()
     basis: Callable[[Array], Array] | None
+    _method: Method = static()
 
     def __init__(
         self,
@@ -45,6 +46,7 @@ class Ridge(LinearLearner):
             penalty=as_scalar(penalty, "penalty", NON_NEGATIVE),
             intercept=bool(intercept),
             basis=None if basis is None else watched(basis, "basis"),
+            _method=Method(),
         )
 
     @property
@@ -53,7 +55,8 @@ class Ridge(LinearLearner):
 
     def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> LinearModel:
         features, problem = self.pose(data)
-        return LinearModel.of(data.x, features, problem, ridge.solve(problem))
+        solutions, _ = ridge_path.solve(problem, as_floats(self.penalty, "penalty")[None])
+        return LinearModel.of(data.x, features, problem, ridge_path.only_one(solutions))
 
     def search_space(self, name: str, data: Data) -> SearchSpace:
         if name != "penalty":
@@ -68,7 +71,7 @@ class Ridge(LinearLearner):
         refuse_factors(data.x, "Ridge")
         features = self.features(data.x)
         penalty = penalty_of(features, self.penalty, jnp.zeros(()), None)
-        return features, pose(data, features, penalty, _LEAST_SQUARES, self.intercept)
+        return features, pose(data, features, penalty, _LEAST_SQUARES, self.intercept, self._method)
 
     def as_path(self, learners: Sequence[Ridge]) -> Path:
         return _Penalties(self, len(learners), stack([learner.penalty for learner in learners]))

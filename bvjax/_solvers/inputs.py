@@ -9,6 +9,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from bvjax._base.pytree import Pytree, static
+from bvjax._kernels import backend
 
 _ROWS_TO_SAMPLE = 2**14
 _LEAST_WORK_FOR_TABLES = 2**24  # in a Hessian, below which they save less than they take to compile
@@ -83,10 +84,7 @@ class Inputs(Pytree):
 
 
 def crossing_of(x: Inputs) -> tuple[tuple[int, ...], ...]:
-    """Groups of factors, each to be read as one code; or none, where dense columns are quicker.
-
-    A code costs about as much as five columns, however many cells it numbers.
-    """
+    """Groups of factors, each to be read as one code; or none, where dense columns are quicker."""
     rows, sizes = len(x.loose), [len(own) + 1 for own in x.dummies]
     is_large = rows * x.width**2 >= _LEAST_WORK_FOR_TABLES
     if not is_large or rows < _LEAST_ROWS_PER_COLUMN * x.width or x.width < 2 * x.loose.shape[1]:
@@ -99,4 +97,5 @@ def crossing_of(x: Inputs) -> tuple[tuple[int, ...], ...]:
         if (group := next(roomy, None)) is None:
             groups.append(group := [])
         group.append(factor)
-    return tuple(map(tuple, groups))
+    pays = x.width - x.loose.shape[1] >= backend.columns_per_code() * len(groups)
+    return tuple(map(tuple, groups)) if pays else ()

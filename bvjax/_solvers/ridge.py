@@ -3,6 +3,7 @@
 So under `jax.vmap` one decomposition serves every penalty, and on a fixed design every outcome.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -163,6 +164,21 @@ def _untrusted(
     return off | jnp.append(False, lost_in_rounding | is_cancelling(terms[1:], variation))
 
 
+def response(
+    problem: Problem,
+    solution: Solution,
+    solve: Callable[[Array], Array],
+    change: Callable[..., Array],
+) -> Array:
+    """−H⁻¹·dg, given a function that applies H⁻¹."""
+    return -lax.custom_linear_solve(
+        functools.partial(_times_hessian, problem, solution.scaling),
+        change(lambda problem: problem.gradient(solution.scaling, solution.coef)),
+        lambda _, vector: solve(vector),
+        symmetric=True,
+    )
+
+
 def _response(
     problem: Problem, solution: Solution, spectrum: _Spectrum, change: Callable[..., Array]
 ) -> Array:
@@ -171,19 +187,13 @@ def _response(
     if spectrum.is_wide:
         return change(lambda own: _by_rows(spectrum, own) + _effect_of_absent(spectrum, coef, own))
 
-    def curvature(problem: Problem, vector: Array) -> Array:
-        return _without_outcomes(problem).gradient(scaling, vector)
-
-    moved = -lax.custom_linear_solve(
-        lambda vector: curvature(problem, vector),
-        change(lambda problem: problem.gradient(scaling, coef)),
-        lambda _, vector: spectrum.solve(penalty, vector),
-        symmetric=True,
-    )
+    moved = response(problem, solution, functools.partial(spectrum.solve, penalty), change)
     # The minimum-norm solution stays in the row space, so it turns as that space does.
     source = spectrum.solve(penalty, coef.at[0].set(0))
     unpenalized = Penalty(0 * coef[1:], 0 * coef[1:])
-    turn = change(lambda problem: curvature(evolve(problem, penalty=unpenalized), source))
+    turn = change(
+        lambda problem: _times_hessian(evolve(problem, penalty=unpenalized), scaling, source)
+    )
     turn = turn[1:] - spectrum.mean * turn[0]
     turn -= dot((spectrum.gains(penalty) > 0) * dot(spectrum.vt, turn), spectrum.vt)
     return moved + spectrum.with_level(
@@ -224,9 +234,9 @@ def _effect_of_absent(spectrum: _Spectrum, coef: Array, problem: Problem) -> Arr
     return -spectrum.solve(penalty, gradient) - spectrum.with_level(jnp.zeros(()), give * outside)
 
 
-def _without_outcomes(problem: Problem) -> Problem:
-    """The quadratic part of a problem, whose gradient at a vector is H·vector."""
-    return evolve(problem, data=evolve(problem.data, y=jnp.zeros(len(problem.data)), offset=None))
+def _times_hessian(problem: Problem, scaling: Scaling, vector: Array) -> Array:
+    data = evolve(problem.data, y=jnp.zeros(len(problem.data)), offset=None)
+    return evolve(problem, data=data).gradient(scaling, vector)
 
 
 def _penalty(problem: Problem) -> Array:

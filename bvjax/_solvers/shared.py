@@ -30,6 +30,7 @@ _MOST_COLUMNS_FOR_BFGS = 64
 _MAX_PASSES = 24
 _MAX_PASSES_AMONG_FACTORS = 120  # whose overlap the pooled Hessian leaves out
 _LEAST_SHRINKAGE = 1e-4
+_VECTORS_IN_NEWTON = 8
 
 
 class _Search(NamedTuple):
@@ -95,7 +96,9 @@ def finish(
         guess = pooled_fit.solution if design.columns.levels else None
         return evolve(newton(evolve(problem, data=rows), design, guess)[0], scaling=None)
 
-    return replace_where(pending, solve_one, fits)
+    rows = max(design.columns.z.shape[1], len(pooled_fit.solution.coef))
+    cells = rows * (design.columns.width + _VECTORS_IN_NEWTON)
+    return replace_where(pending, solve_one, fits, cells)
 
 
 def _converge(batch: Batch, penalty: Penalty, pooled_fit: PooledFit, search: _Search) -> _Search:

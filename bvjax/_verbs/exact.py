@@ -10,6 +10,7 @@ from bvjax._base.arrays import as_key, finite_or_zero, is_traced
 from bvjax._base.pytree import evolve
 from bvjax._core.data import Data
 from bvjax._core.functions import current
+from bvjax._core.model import Model
 from bvjax._core.moments import Estimates
 from bvjax._families.families import Gaussian
 from bvjax._kernels.blocks import dot
@@ -53,16 +54,46 @@ def _response(learner: Learner, design: Data, weight: Array) -> Array:
     def parameters(y: Array) -> Array:
         return learner.solve(evolve(design, y=y, prior_weight=weight, count=None), None).parameters
 
-    return jax.jacrev(parameters)(design.y)
+    is_wide = jax.eval_shape(parameters, design.y).size > len(design)
+    return (jax.jacfwd if is_wide else jax.jacrev)(parameters)(design.y)
 
 
-def _covariance_from_absent(known: tuple[Learner, Data, Array], weight: Array) -> Array:
+def _changes(model: Model, rows: Data, directions: Array) -> Array:
+    """How each row's mean moves along each column of `directions` of the parameters."""
+
+    def mean(amounts: Array) -> Array:
+        moved = model.with_parameters(model.parameters + dot(directions, amounts))
+        return moved.mean(rows.x, rows.offset)
+
+    return jax.jacfwd(mean)(jnp.zeros(directions.shape[1]))
+
+
+def _variance_from_absent(known: tuple[Learner, Data, Array, Data], weight: Array) -> Array:
     """A light row's response grows as its weight w, and its variance as 1 / w."""
-    learner, design, unit_variance = known
+    learner, design, unit_variance, rows = known
     is_absent = (design.weight == 0).astype(weight.dtype)
     response = functools.partial(_response, learner, design)
     per_weight = jax.jvp(response, (design.weight,), (is_absent,))[1]
-    return dot(per_weight * (weight * unit_variance)[None], per_weight.T)
+    return _moments(learner.solve(design, None), per_weight, weight * unit_variance, rows)[0]
+
+
+def _moments(
+    model: Model, response: Array, variance: Array, rows: Data
+) -> tuple[Array, Array | None]:
+    """The variance of the means at `rows`; and their leverage, if they are the design's.
+
+    The smoother may be too large to hold. It is then a product of two thin matrices: from outcomes
+    to the model's parameters, and from those to predictions.
+    """
+    size, count = response.shape
+    is_square = len(rows) == count
+    if size > count:
+        smoother = _changes(model, rows, response)
+        return dot(smoother**2, variance), jnp.diagonal(smoother) if is_square else None
+    columns = _changes(model, rows, jnp.eye(size))
+    covariance = dot(response * variance[None], response.T)
+    leverage = jnp.sum(columns * response.T, axis=1) if is_square else None
+    return jnp.sum(dot(columns, covariance) * columns, axis=1), leverage
 
 
 @jax.jit
@@ -72,22 +103,17 @@ def _statistics(learner: Learner, sampler: Sampler) -> Statistics:
     live = design.weight > 0
     outcome_variance = finite_or_zero(outcome_variance) * jnp.where(learner.is_linear, 1, jnp.nan)
 
-    # The smoother, which may be too large to hold, is a product of two thin matrices: from
-    # outcomes to the model's parameters, and from those to predictions.
-    model = learner.solve(design, None)
-    coef, response = model.parameters, _response(learner, design, design.weight)
-    covariance = dot(response * jnp.where(live, outcome_variance, 0)[None], response.T)
-    known = learner, design, outcome_variance
-    covariance = with_absent_rows(_covariance_from_absent, covariance, known, design.weight)
+    model, response = learner.solve(design, None), _response(learner, design, design.weight)
 
-    def moments(rows: Data) -> tuple[Array, Array, Array]:
-        x, offset = rows.x, rows.offset
-        columns = jax.jacfwd(lambda coef: model.with_parameters(coef).mean(x, offset))(coef)
-        variance = jnp.sum(dot(columns, covariance) * columns, axis=1)
-        return model.unless_failed(model.mean(x, offset)), model.unless_failed(variance), columns
+    def moments(rows: Data) -> tuple[Array, Array, Array | None]:
+        variance, leverage = _moments(model, response, jnp.where(live, outcome_variance, 0), rows)
+        known = learner, design, outcome_variance, rows
+        variance = with_absent_rows(_variance_from_absent, variance, known, design.weight)
+        mean = model.mean(rows.x, rows.offset)
+        return model.unless_failed(mean), model.unless_failed(variance), leverage
 
-    fitted, variance, columns = moments(jax.tree.map(finite_or_zero, design))
-    leverage = jnp.sum(columns * response.T, axis=1)
+    fitted, variance, leverage = moments(jax.tree.map(finite_or_zero, design))
+    assert leverage is not None
     residual = jnp.where(live, fitted - design.y, 0)
     squares = residual**2 + finite_or_zero(variance) + (1 - 2 * leverage) * outcome_variance
     train_error = jnp.sum(design.weight * squares) / design.weight.sum()
