@@ -22,7 +22,7 @@ def bootstrap(rows=150, x=X, groups=None):
 
 def test_sound_fits_compile_neither_the_lasso_nor_a_diagnosis(key, monkeypatch):
     jax.clear_caches()
-    for module, name in [(lasso, "sweep"), (diagnosis, "running_away")]:
+    for module, name in [(lasso, "minimize"), (diagnosis, "running_away")]:
         monkeypatch.setattr(module, name, chex.assert_max_traces(getattr(module, name), n=0))
     source = bootstrap(140, X[:, :2])
     assert bv.decompose(POISSON, source, key=key, replicates=20).failed == 0

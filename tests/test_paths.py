@@ -9,7 +9,7 @@ import pytest
 from support import figures, trees_close
 
 import bvjax as bv
-from bvjax._solvers.tree import Grower
+from bvjax._solvers.trees.histogram import Histogram
 
 FRAME = pd.DataFrame(bv.motor_portfolio(3000))
 
@@ -39,7 +39,7 @@ def test_depths_of_a_tree(key, monkeypatch):
     data = bv.Data(FRAME[["DrivAge", "VehAge"]], FRAME.ClaimNb / FRAME.Exposure, FRAME.Exposure)
     learner, source = bv.Tree(family=bv.Poisson()), bv.Bootstrap(*data.split(key))
     with monkeypatch.context() as patch:  # once for the data, and once for a chunk
-        patch.setattr(Grower, "grow", chex.assert_max_traces(Grower.grow, n=2))
+        patch.setattr(Histogram, "grow", chex.assert_max_traces(Histogram.grow, n=2))
         swept = bv.sweep(learner, source, {"depth": [2, 4, 1, 0]}, key=key, replicates=20)
     each_is_as_alone(swept, [(learner.replace(**own), source) for own in swept.settings], key)
 

@@ -12,6 +12,7 @@ from jax import Array
 from bvjax._cli.output import show
 from bvjax._core.data import Data
 from bvjax._core.design import Design
+from bvjax._engine.threads import beside
 from bvjax._families.families import Poisson
 from bvjax._host.portfolio import motor_portfolio
 from bvjax._host.schema import CredTerm, Schema
@@ -20,6 +21,7 @@ from bvjax._learners.polynomial import Polynomial
 from bvjax._plots.replicates import fits
 from bvjax._report import sections
 from bvjax._report.page import Page
+from bvjax._results.sweep import Sweep
 from bvjax._sources.simulation import Simulation
 from bvjax._verbs.decompose import sweep
 
@@ -36,14 +38,19 @@ _PORTFOLIO = (
 def run(options: argparse.Namespace) -> Page | None:
     key = jax.random.key(options.seed)
     curve = Simulation(_curve, np.linspace(-1, 1, 30), dispersion=0.25)
-    degrees = sweep(Polynomial(), curve, {"degree": range(1, 11)}, key=key, replicates=100_000)
-    show(_CURVE, f"{degrees}\n")
-
     columns, learner = motor_portfolio(), GLM(Poisson())
     data = Data(_design(columns), columns["ClaimNb"] / columns["Exposure"], columns["Exposure"])
     rates = jnp.asarray(columns["Frequency"])
     world = Simulation(lambda _: rates, data.x, family=Poisson(), weight=data.weight)
-    shrunk = sweep(learner, world, {"k": [1, 10, 30, 100, 1000]}, key=key, replicates=200)
+
+    def of_curve() -> Sweep:
+        found = sweep(Polynomial(), curve, {"degree": range(1, 11)}, key=key, replicates=100_000)
+        show(_CURVE, f"{found}\n")
+        return found
+
+    with beside(of_curve) as first:
+        shrunk = sweep(learner, world, {"k": [1, 10, 30, 100, 1000]}, key=key, replicates=200)
+    degrees = first.result()
     show(_PORTFOLIO, shrunk)
     if options.report is None:
         return None

@@ -16,6 +16,7 @@ from bvjax._cli.output import show, show_json
 from bvjax._core.data import Data
 from bvjax._core.model import Model
 from bvjax._core.ties import merge_ties
+from bvjax._engine.threads import beside
 from bvjax._families.family import Family
 from bvjax._families.links import Likelihood
 from bvjax._host.tables import Table, number, plus_minus
@@ -44,9 +45,16 @@ def run(options: argparse.Namespace) -> Page | None:
         raise ValueError('The formula has no factor to tune. Mark one, as in "y ~ cred(Region)".')
     split_key, key = bits.split(jax.random.key(options.seed), 2)
     train, test, held = loading.split(frame, data, split_key)
-    found = model.tune_k(learner, train, key)
-    fitted = found.learner.fit(cells := merge_ties(train)[0])
-    tuned, ratings = _held_out(fitted, test), fitted.ratings(train)
+    cells = merge_ties(train)[0]
+
+    def rate(learner: GLM) -> tuple[np.ndarray, dict[str, Rating]]:
+        return _held_out(fitted := learner.fit(cells), test), fitted.ratings(train)
+
+    # Any k compiles what the tuned one will need.
+    any_k = {factor.name: 100.0 for factor in learner.features(data.x).factors}
+    with beside(functools.partial(rate, learner.replace(k=any_k))):
+        found = model.tune_k(learner, train, key)
+    tuned, ratings = rate(found.learner)
     figures = {
         "k": found.learner.k,
         "risk": found.risk,

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
-from bvjax._base.arrays import Numbers, aligned, as_points, float_type, to_device
+from bvjax._base.arrays import Numbers, aligned, as_points, float_type, to_device, to_host
 from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, static
 from bvjax._host.labels import Frame
@@ -75,7 +75,7 @@ class Design(Pytree):
         return jax.tree.map(lambda leaf: leaf[index], self) if is_rows else values_of(self)[index]
 
     def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
-        stored = jax.tree.map(np.asarray, self).pick(np.arange(len(self.names)))
+        stored = to_host(self).pick(np.arange(len(self.names)))
         return np.asarray(stored + self.schema.origin, dtype)
 
 

@@ -1,6 +1,5 @@
 """Whether a run fits in memory, and whether its shards may run at once."""
 
-import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -8,10 +7,9 @@ import jax
 from jax.extend import core
 from jaxtyping import PyTree
 
-from bvjax._base.pytree import signature
 from bvjax._host.messages import size_in_bytes
 from bvjax._kernels import backend
-from bvjax._kernels.entry import PROGRAMS
+from bvjax._kernels.entry import notes_on
 
 _USABLE = 0.8  # of a device's memory
 _COPIES = 3  # of a state: in the shards, merged, and summarized
@@ -40,20 +38,13 @@ def require_memory(size: int, what: str, remedy: str) -> None:
 
 def needs(program: Any, statics: Hashable, *arguments: PyTree) -> Needs:
     """Compile `program`, once rather than in every shard, and ask the compiler."""
-    settings = jax.config.read("jax_enable_x64"), PROGRAMS.clearings
-    known = _known(program, statics, signature(arguments), settings)
-    if not known:
+    if "needs" not in (notes := notes_on(arguments, program, statics)):
         traced = program.trace(*arguments)
         stats = traced.lower().compile().memory_analysis()
         shared = stats.argument_size_in_bytes - stats.alias_size_in_bytes if stats else 0
         own = stats.temp_size_in_bytes + stats.output_size_in_bytes if stats else 0
-        known.append(Needs(shared, own, _has_batched_lapack(traced.jaxpr)))
-    return known[0]
-
-
-@functools.lru_cache(maxsize=256)
-def _known(*kind: Hashable) -> list[Needs]:
-    return []
+        notes["needs"] = Needs(shared, own, _has_batched_lapack(traced.jaxpr))
+    return notes["needs"]
 
 
 def _has_batched_lapack(jaxpr: core.Jaxpr) -> bool:

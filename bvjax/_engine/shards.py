@@ -54,8 +54,11 @@ def program_of(reducer: Reducer, plan: Plan) -> jax.stages.Traced:
     if plan.chunk == plan.replicates:
         return _one_chunk.trace(reducer, plan.replicates, plan.chunk)
     state = _start.trace(reducer, plan.span(count(None)) * plan.chunk).out_info
-    program = _ADVANCE[count(None) == machine.cores()]
-    return program.trace(reducer, plan.replicates, plan.chunk, state, 0, 0, 0)
+    return _program_for_cores().trace(reducer, plan.replicates, plan.chunk, state, 0, 0, 0)
+
+
+def _program_for_cores() -> Any:
+    return _ADVANCE[count(None) == machine.cores()]
 
 
 class _TooLarge(Exception):
@@ -88,7 +91,7 @@ def _at_once(reducer: Reducer, plan: Plan) -> PyTree:
 def _on_cores(reducer: Reducer, plan: Plan) -> PyTree:
     span = plan.span(count(None))
     firsts = range(0, plan.chunks, span)
-    program = _ADVANCE[count(None) == machine.cores()]
+    program = _program_for_cores()
     shards = _separate_shards(program, reducer, plan, firsts, span)
     arguments = reducer, plan.replicates, plan.chunk, shards[0].state, 0, 0, 0
     takes_turns = _check_memory(program, plan, len(shards), *arguments)

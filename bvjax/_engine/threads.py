@@ -3,11 +3,13 @@
 import concurrent.futures
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 
+from bvjax._engine.reducer import Reducer
 from bvjax._host import machine
+from bvjax._kernels.entry import notes_on
 
 # Contexts that the caller may have set, which change results and do not reach new threads.
 _SETTINGS = (
@@ -33,6 +35,19 @@ def submit[T](
             return work()
 
     return pool.submit(contextvars.copy_context().run, as_caller)
+
+
+@contextlib.contextmanager
+def beside[T](work: Callable[[], T]) -> Iterator[concurrent.futures.Future[T]]:
+    """`work` on another thread. Tracing leaves a core idle, on which the other can compile."""
+    pool = concurrent.futures.ThreadPoolExecutor(1)
+    yield submit(pool, work)
+    pool.shutdown()
+
+
+def is_new(reducer: Reducer, chunk: int) -> bool:
+    """True the first time that it is asked of such work, whose programs are yet to compile."""
+    return notes_on(reducer, chunk).setdefault("asked by", own := object()) is own
 
 
 def compile_side_by_side(programs: Iterable[jax.stages.Traced]) -> None:

@@ -41,6 +41,11 @@ def single_use() -> Iterator[None]:
         _IS_SINGLE_USE.reset(token)
 
 
+def worth_compiling(work: int) -> int:
+    """The least work for which a larger, faster program pays. It is more if that runs only once."""
+    return 8 * work if _IS_SINGLE_USE.get() else work
+
+
 def bare_jit(
     function: Callable[..., Any],
     *,

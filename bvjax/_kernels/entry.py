@@ -3,11 +3,15 @@
 import functools
 import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import jax
 from jax.extend.backend import get_backend
+from jaxtyping import PyTree
 
+from bvjax._base.arrays import float_type
+from bvjax._base.pytree import signature
 from bvjax._host import machine
 from bvjax._kernels import backend
 from bvjax._kernels.compiling import is_under_jit
@@ -42,6 +46,16 @@ class _Programs:
 
 
 PROGRAMS = _Programs()
+
+
+def notes_on(arguments: PyTree, *statics: Hashable) -> dict[str, Any]:
+    """What has been learned of the program for arguments like these, while it is kept."""
+    return _notes(signature(arguments), statics, float_type(), PROGRAMS.clearings)
+
+
+@functools.lru_cache(maxsize=1024)
+def _notes(*kind: Hashable) -> dict[str, Any]:
+    return {}
 
 
 def entry_point[**P, T](function: Callable[P, T]) -> Callable[P, T]:

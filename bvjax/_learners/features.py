@@ -177,7 +177,7 @@ class Features(Pytree):
 
 
 def _code_or_none(code: Array, size: int) -> Array:
-    return jnp.where((code >= 0) & (code < size), code, size).astype(jnp.int32)
+    return jnp.where(code < 0, size, code).astype(jnp.int32)
 
 
 def _require_margins(schema: Schema, terms: Sequence[str], intercept: bool) -> None:

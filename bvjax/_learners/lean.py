@@ -4,8 +4,7 @@ They are most of a program, and most data never reaches them. A lean learner tak
 as a careful one, and reports a failure where that one would turn to a safeguard.
 """
 
-import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ import numpy as np
 
 from bvjax._base.pytree import signature
 from bvjax._kernels.compiling import is_transformed
+from bvjax._kernels.entry import notes_on
 
 
 def lean_first[Work, T](run: Callable[[Work], T], work: Work, failures: Callable[[T], Any]) -> T:
@@ -26,7 +26,7 @@ def lean_first[Work, T](run: Callable[[Work], T], work: Work, failures: Callable
     result = run(lean)
     if not np.asarray(failures(result)).any():
         return result
-    _memory(signature(work)).needs_care = True  # once compiled, that is just as fast
+    notes_on(work)["needs care"] = True  # once compiled, that is just as fast
     return run(work)
 
 
@@ -34,15 +34,4 @@ def first_tried[Work](work: Work) -> Work:
     """`work` made lean, unless it has no such form or work of its shapes has needed care."""
     (learner, *rest), structure = jax.tree.flatten(work, lambda node: hasattr(node, "lean"))
     lean = jax.tree.unflatten(structure, [learner.lean(), *rest])
-    return (
-        work if (kind := signature(work)) == signature(lean) or _memory(kind).needs_care else lean
-    )
-
-
-class _Memory:
-    needs_care = False
-
-
-@functools.lru_cache(maxsize=256)
-def _memory(kind: Hashable) -> _Memory:
-    return _Memory()
+    return work if signature(work) == signature(lean) or "needs care" in notes_on(work) else lean

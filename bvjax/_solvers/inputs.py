@@ -10,10 +10,12 @@ from jaxtyping import Float, Int
 
 from bvjax._base.pytree import Pytree, static
 from bvjax._kernels import backend
+from bvjax._kernels.compiling import worth_compiling
 
 _ROWS_TO_SAMPLE = 2**14
-_LEAST_WORK_FOR_TABLES = 2**24  # in a Hessian, below which they save less than they take to compile
+_LEAST_WORK_FOR_TABLES = 2**25  # in a Hessian, below which they save less than they take to compile
 _LEAST_ROWS_PER_COLUMN = 16
+_MOST_DUMMIES_TO_SPELL_OUT = 32
 _MOST_CELLS = 256
 _MOST_CELLS_BY_LEVELS = 2**18
 
@@ -53,6 +55,12 @@ class Inputs(Pytree):
             done = places.stop
         return jnp.concatenate([*parts, loose[:, used:]], axis=1)
 
+    def for_one_reading(self) -> Inputs:
+        """With its dummies as columns if they are few, which takes fewer kernels."""
+        if self.width - self.loose.shape[-1] > _MOST_DUMMIES_TO_SPELL_OUT:
+            return self
+        return Inputs(self.dense(), self.level_codes, levels=self.levels)
+
     def sample(self, weight: Array) -> tuple[Array, Array]:
         """Enough rows to show each column's size. The heaviest of a run stands for it."""
         if (every := len(weight) // _ROWS_TO_SAMPLE) < 2:
@@ -86,7 +94,7 @@ class Inputs(Pytree):
 def crossing_of(x: Inputs) -> tuple[tuple[int, ...], ...]:
     """Groups of factors, each to be read as one code; or none, where dense columns are quicker."""
     rows, sizes = len(x.loose), [len(own) + 1 for own in x.dummies]
-    is_large = rows * x.width**2 >= _LEAST_WORK_FOR_TABLES
+    is_large = rows * x.width**2 >= worth_compiling(_LEAST_WORK_FOR_TABLES)
     if not is_large or rows < _LEAST_ROWS_PER_COLUMN * x.width or x.width < 2 * x.loose.shape[1]:
         return ()
     # A Hessian cross-tabulates each pair of codes, and no such table should dwarf the rows.

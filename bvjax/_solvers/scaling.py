@@ -64,6 +64,7 @@ class Scaling(Pytree):
 
     def predictor(self, x: Inputs, coef: Float[Array, "... k+levels"]) -> Float[Array, "... n"]:
         """`columns(x).times(coef)`, for rows that are read only once."""
+        x = x.for_one_reading()
         slopes = jnp.divide(*aligned(coef[..., 1 : 1 + x.width], self.spread))
         places, loose, centre = x.loose_places if x.dummies else slice(None), x.loose, self.centre
         if loose.dtype != jnp.float64:  # which is precise enough to spare a centred copy

@@ -108,7 +108,7 @@ class SimulatedSampler(Sampler):
     def resolved(self) -> SimulatedSampler:
         """Refuses outcomes that this precision cannot hold. If traced, they are NaN."""
         rows: Any = self.pooled or self.blank
-        size, is_lost = _resolution(self.outcomes, evolve(self.test, x=None), rows.prior_weight)
+        size, is_lost = _resolution(self.outcomes, self.test.with_x(None), rows.prior_weight)
         if is_traced((size, is_lost)):
             is_lost |= ~is_in_range(size, rows.prior_weight)
             dispersion = self.outcomes.dispersion * jnp.where(is_lost, jnp.nan, 1)

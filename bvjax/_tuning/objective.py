@@ -18,7 +18,7 @@ from bvjax._base.pytree import evolve, with_leaves
 from bvjax._engine.reducer import Plan
 from bvjax._learners.learner import Learner
 from bvjax._learners.search_space import SearchSpace
-from bvjax._verbs.risk import Risk, mean_risk, value_and_slopes
+from bvjax._verbs.risk import Risk, compile_slopes, mean_risk, value_and_slopes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,6 +63,10 @@ class Objective:
                 )
             if search_space.allowed != REAL:
                 self.groups.append((names == name, search_space.breadth))
+
+    def compile(self) -> None:
+        reducer = self.reducer.specialized(self.learner(self.middle()))
+        compile_slopes(reducer, tuple(self._shapes), self._plan)
 
     def middle(self) -> np.ndarray:
         """The angles of every scale itself, and of the start for numbers that have no bound."""

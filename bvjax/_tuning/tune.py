@@ -65,6 +65,7 @@ def tune[L: Learner](
     reducer, spaces = _with_spaces(reducer, [over] if isinstance(over, str) else list(over))
     options = RunOptions(replicates, chunk, devices)
     objective, constant = _objective(reducer, spaces, options)
+    objective.compile()
 
     points, unit = grid_search(objective)
     _require_a_slope(points, spaces)

@@ -16,7 +16,7 @@ from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._core.data import Data
 from bvjax._core.model import Model
 from bvjax._core.moments import GROUPS
-from bvjax._engine import devices
+from bvjax._engine import devices, shards
 from bvjax._engine.chunks import Workload, plan_run
 from bvjax._engine.reducer import Plan, Reducer
 from bvjax._engine.run import run_chunks
@@ -26,7 +26,7 @@ from bvjax._host.messages import listing
 from bvjax._kernels.bits import fold_in, split
 from bvjax._kernels.blocks import map_items
 from bvjax._kernels.compiling import bare_jit, is_transformed, minor_jit
-from bvjax._learners.lean import lean_first
+from bvjax._learners.lean import first_tried, lean_first
 from bvjax._learners.learner import Learner, Path
 from bvjax._sources.source import Sampler, Source
 
@@ -61,15 +61,25 @@ class Refits(Reducer):
     sampler: Sampler
     streams: Streams
 
+    def specialized(self, learner: Learner) -> Self:
+        learner, pooled = learner.specialized(), self.sampler.pooled
+        return evolve(self, learner=learner if pooled is None else learner.for_design(pooled.x))
+
     def warm_started(self, learner: Learner) -> Self:
         """For `learner`, with a warm start that is found from any earlier one."""
-        learner, warm_start = learner.specialized(), None
-        if self.sampler.pooled is not None:
-            learner = learner.for_design(self.sampler.pooled.x)
-        if self.sampler.pooled is not None and learner.has_warm_start:
-            work = learner, self.sampler.pooled, self.streams.init_key, self.warm_start
-            warm_start = lean_first(_init_warm_start, work, lambda found: found[0])[1]
-        return evolve(self, learner=learner, warm_start=warm_start)
+        if (work := (own := self.specialized(learner))._pooled_work) is None:
+            return evolve(own, warm_start=None)
+        return evolve(own, warm_start=lean_first(_init_warm_start, work, lambda found: found[0])[1])
+
+    def warm_start_programs(self) -> list[jax.stages.Traced]:
+        work = self._pooled_work
+        return [] if work is None else [_init_warm_start.trace(first_tried(work))]
+
+    @property
+    def _pooled_work(self) -> tuple[Learner, Data, Array, PyTree] | None:
+        if self.sampler.pooled is None or not self.learner.has_warm_start:
+            return None
+        return self.learner, self.sampler.pooled, self.streams.init_key, self.warm_start
 
     def each[T](self, use: Callable[[Array, Model, Data], T], indices: Array) -> T:
         """`use(index, model, training set)` for each of these replicates, stacked."""
@@ -169,6 +179,11 @@ def check_run(learners: Sequence[Learner], sampler: Sampler, loss: Family | None
         learners[0].check(sampler.pooled)
     for learner in learners:
         learner.check_settings(sampler.test.x)
+
+
+def program_of(reducer: Reducer, plan: Plan) -> jax.stages.Traced:
+    """What `run_fits` would compile first, on one device."""
+    return shards.program_of(first_tried(reducer) if plan.is_short else reducer, plan)
 
 
 def run_fits(reducer: Reducer, plan: Plan, outcomes: Callable[[PyTree], Array]) -> PyTree:

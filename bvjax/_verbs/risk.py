@@ -1,7 +1,7 @@
 """`risk`: the total error alone, with a gradient that costs about as much again."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from bvjax._core.functions import current
 from bvjax._core.model import Model
 from bvjax._core.moments import cause_of, count_causes
 from bvjax._engine.reducer import Plan, Sum
+from bvjax._engine.threads import compile_side_by_side, is_new
 from bvjax._families.family import Family
 from bvjax._kernels import tangents
 from bvjax._kernels.compiling import minor_jit
@@ -29,6 +30,7 @@ from bvjax._verbs.plan import (
     Streams,
     check_run,
     loss_of,
+    program_of,
     reference_plan,
     run_fits,
 )
@@ -124,6 +126,18 @@ def value_and_slopes(
 ) -> tuple[tuple[Array, Array], dict[int, Array]]:
     """The sums of `reducer`, and the gradient of the first in its leaves of these numbers."""
     return run_fits(_Slope(reducer, leaves), plan, lambda state: state[0][1])
+
+
+def compile_slopes(reducer: Risk, leaves: tuple[int, ...], plan: Plan) -> None:
+    """Compile `warm_started` beside `value_and_slopes`, if a blank start shows its shapes."""
+
+    def programs() -> Iterator[jax.stages.Traced]:
+        yield from reducer.warm_start_programs()
+        yield program_of(_Slope(reducer, leaves), plan)
+
+    is_blank = reducer.warm_start is not None
+    if is_blank and plan.devices is None and is_new(_Slope(reducer, leaves), plan.chunk):
+        compile_side_by_side(programs())
 
 
 def mean_risk(reducer: Risk, plan: Plan) -> Array:

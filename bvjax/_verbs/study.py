@@ -1,9 +1,7 @@
 """From learners and samplers to their statistics."""
 
 import dataclasses
-import functools
-import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,12 +9,12 @@ from jax import Array
 from jaxtyping import PyTree
 
 from bvjax._base.arrays import float_type, without_gradient
-from bvjax._base.pytree import evolve, signature, stack
+from bvjax._base.pytree import evolve, stack
 from bvjax._core.moments import mean_of_groups
-from bvjax._engine import memory, shards
+from bvjax._engine import memory
 from bvjax._engine.reducer import Plan
 from bvjax._engine.run import run_chunks
-from bvjax._engine.threads import compile_side_by_side
+from bvjax._engine.threads import compile_side_by_side, is_new
 from bvjax._families.family import Family
 from bvjax._kernels.compiling import is_transformed, minor_jit, numpy_if_small
 from bvjax._kernels.entry import entry_point
@@ -25,7 +23,15 @@ from bvjax._learners.learner import Learner, Path
 from bvjax._results.errors import unless_rounded_away
 from bvjax._results.terms import Statistics
 from bvjax._sources.source import Sampler
-from bvjax._verbs.plan import PathReducer, RunOptions, Streams, check_run, reference_plan, run_fits
+from bvjax._verbs.plan import (
+    PathReducer,
+    RunOptions,
+    Streams,
+    check_run,
+    program_of,
+    reference_plan,
+    run_fits,
+)
 from bvjax._verbs.sample import describe_sample, has_too_many_parameters
 from bvjax._verbs.score import Reference, Scorer, predict, reference_sums
 from bvjax._verbs.validate import Validator
@@ -77,12 +83,12 @@ class Study:
         """The large programs that `statistics` will call, unless a like study has run before."""
         if is_transformed(reducer := self.reducer) or self.plan.devices is not None:
             return
-        if next(_calls(signature(reducer), self.plan.chunk, float_type())):
+        if not is_new(reducer, self.plan.chunk):
             return
         if (work := self._pooled_work) is not None:
             yield (pooled := _fit_pooled.trace(first_tried(work)))
             reducer = evolve(reducer, warm_start=pooled.out_info.warm_start)
-        yield shards.program_of(first_tried(reducer) if self.plan.is_short else reducer, self.plan)
+        yield program_of(reducer, self.plan)
 
     def statistics(self) -> Statistics:
         """Those of each learner, stacked."""
@@ -121,7 +127,7 @@ class Study:
         else:
             sums = reference_sums(loss, scored, status, test, 0)
         flags = stack([has_too_many_parameters(learner, data) for learner in self.learners])
-        sample = describe_sample(loss, evolve(data, x=None), fitted)
+        sample = describe_sample(loss, data.with_x(None), fitted)
         sample = evolve(sample, has_too_many_parameters=flags)
         return evolve(statistics, reference=_mean_of_groups(*sums), sample=sample)
 
@@ -130,11 +136,6 @@ class Study:
 def statistics_of(studies: Sequence[Study]) -> list[Statistics]:
     compile_side_by_side(program for study in studies for program in study.programs())
     return [study.statistics() for study in studies]
-
-
-@functools.lru_cache(maxsize=256)
-def _calls(*kind: Hashable) -> Iterator[int]:
-    return itertools.count()
 
 
 class _PooledFits(NamedTuple):
