@@ -3,7 +3,7 @@ VENV ?= .venv
 PYTEST = $(VENV)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal
 FORMULA = ClaimNb ~ Area + VehPower + VehAge + DrivAge + BonusMalus + VehBrand + VehGas + np.log(Density) + Region
 
-.PHONY: demo test test-all lint bench notebooks
+.PHONY: demo test test-all lint bench gpu notebooks
 
 # With BVJAX_DATA set, the demo goes on to a real portfolio.
 demo: $(VENV)/.frames
@@ -32,6 +32,15 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(VENV)/bin/python -m benchmarks.first_answer
 	$(VENV)/bin/python -m benchmarks
+
+# CUDA names JAX's extra for your driver.
+CUDA ?= cuda13
+gpu: $(VENV)/.dev
+	$(VENV)/bin/pip install --quiet "jax[$(CUDA)]" torch threadpoolctl
+	$(VENV)/bin/python -c "import jax; print(jax.devices('gpu'))"
+	-XLA_FLAGS= XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTEST) -m "not thorough"
+	-XLA_FLAGS= XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTEST) tests/test_accelerators.py
+	$(VENV)/bin/python -m benchmarks --float32
 
 # The environment, with one extra installed.
 $(VENV)/.%: pyproject.toml

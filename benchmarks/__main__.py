@@ -45,6 +45,7 @@ def main():
         return
     names = options.rows or (rows.CPU_ROWS if case.on_cpu() else rows.GPU_ROWS)
     found = {name: alone(measure.measure, name, options.scale) for name in names}
+    measure.print_table(found)
     if options.chart:
         chart.draw(found, options.chart)
 

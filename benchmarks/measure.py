@@ -12,7 +12,7 @@ from benchmarks.timing import duration, median_seconds, peak_gigabytes, seconds
 
 
 def measure(name, scale):
-    """Print the row, and give its fastest peer and the ratio to it, if any peer is installed."""
+    """Print the row, and give its fastest peer, the ratio and our times, if a peer is installed."""
     row = ROWS[name]
     try:
         case = row.build(max(round(row.replicates * scale), 2)) if row.replicates else row.build()
@@ -43,7 +43,26 @@ def measure(name, scale):
         "MISSED" if ratio < row.must else "floor reached" if ratio < row.aim else "aim reached"
     )
     print(f"  {ratio:.3g}× {peer}; must {row.must:.2g}×, aim {row.aim}×: {verdict}")
-    return peer, ratio
+    return peer, ratio, ours * case.replicates, first
+
+
+def print_table(found):
+    """What `measure` gave for each row, as a Markdown table."""
+    print(
+        "\n| Row | A warm call | First call | Fastest peer | Ratio | Floor |\n" + "|---" * 6 + "|"
+    )
+    for name, figures in found.items():
+        if figures:
+            peer, ratio, warm, first = figures
+            cells = (
+                name,
+                duration(warm),
+                duration(first),
+                peer,
+                f"{ratio:.3g}×",
+                f"{ROWS[name].must:.2g}×",
+            )
+            print(f"| {' | '.join(cells)} |")
 
 
 def _best_time(run, replicates):

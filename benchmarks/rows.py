@@ -8,7 +8,13 @@ import bvjax as bv
 from benchmarks.cases import portfolios, rules, tariffs
 from benchmarks.cases.draws import draws
 from benchmarks.cases.poisson import fits, redrawn_study, study
-from benchmarks.cases.smoothers import loess_study, polynomial_sweep, ridge_sweep, tree_study
+from benchmarks.cases.smoothers import (
+    loess_study,
+    polynomial_sweep,
+    ridge_study,
+    ridge_sweep,
+    tree_study,
+)
 from benchmarks.peers import by_library
 
 
@@ -78,5 +84,9 @@ GPU_ROWS = {
     "G2 large": CPU_ROWS["B3"]._replace(replicates=100_000, must=3, aim=10),
     "G3": CPU_ROWS["B4 fits"]._replace(replicates=100_000, aim=3),
     "G4": CPU_ROWS["B5"]._replace(replicates=1000, must=5),
+    "G5 cred": CPU_ROWS["B13"]._replace(replicates=1000, must=5, aim=20),
+    "G5 separating": Row("bootstrap with failing resamples", tariffs.separating, 1000, 5, 20),
+    "G6 tall": Row("ridge, 200×20", partial(ridge_study, rows=200, columns=20), 100_000, 1, 2),
+    "G6 wide": Row("ridge, 100×200", partial(ridge_study, rows=100, columns=200), 20_000, 1, 2),
 }
 ROWS = CPU_ROWS | GPU_ROWS

@@ -64,12 +64,39 @@ def polynomial_sweep(replicates, rows=30, degree=10, points=100):
     )
 
 
-def ridge_sweep(replicates, rows=200, columns=20, points=100):
-    rng, penalties = np.random.default_rng(0), np.geomspace(0.01, 1000, 50)
+def _plane(rows, columns, points=100):
+    rng = np.random.default_rng(0)
     coef, test = rng.normal(size=columns) / columns**0.5, rng.normal(size=(points, columns))
     world = bv.Simulation(
         lambda x: x @ coef, lambda key, n: jax.random.normal(key, (n, columns)), n=rows, test=test
     )
+    return world, coef, test
+
+
+def ridge_study(replicates, rows, columns, penalty=3.0):
+    (world, coef, test), learner = _plane(rows, columns), bv.Ridge(penalty)
+
+    def batched(peer, tensor, count, chunk):
+        def check():
+            x, y, ours = _sample(learner, world, test)
+            arrays = map(tensor, (x[0], y[0], test))
+            agree(
+                ours[0],
+                dense.ridge_terms(peer.xp, *arrays, penalty, peer.cholesky_solve)[0].tolist(),
+            )
+
+        work = tensor(coef), rows, tensor(test), penalty, count, chunk
+        return functools.partial(peer.ridge_study, *work), check
+
+    return Case(
+        lambda: bv.decompose(learner, world, key=KEY, replicates=replicates),
+        replicates,
+        batched_peers(batched, 2 * rows * columns, replicates),
+    )
+
+
+def ridge_sweep(replicates, rows=200, columns=20):
+    (world, coef, test), penalties = _plane(rows, columns), np.geomspace(0.01, 1000, 50)
 
     def numpy():
         x, y, ours = _sample(bv.Ridge(penalties[30]), world, test)

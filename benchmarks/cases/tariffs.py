@@ -6,7 +6,7 @@ import numpy as np
 
 import bvjax as bv
 from benchmarks import datasets
-from benchmarks.case import KEY, Case, agree, host_peers, model_and_weight
+from benchmarks.case import KEY, Case, agree, batched_peers, host_peers, model_and_weight, on_cpu
 from benchmarks.peers import by_library
 
 _FILED = ["age", "car_age", "power_band", "bonus", "district", "coverage", "sex", "fuel"]
@@ -17,8 +17,11 @@ def _data(frame, terms):
     return bv.Data.from_frame(frame, "nclaims ~ " + " + ".join(terms), exposure="expo")
 
 
-def _bootstrap(learner, data, replicates, peers):
-    """Each of the `peers` makes a refit: a function from weights to predictions."""
+def _bootstrap(learner, data, replicates, peers, dummies=None):
+    """Each of the `peers` makes a refit: a function from weights to predictions.
+
+    `dummies()` gives a design and its ridge penalties, for the batched peers on an accelerator.
+    """
     rows = data.split_rows(KEY)[1]
     source = bv.Bootstrap(data, data.take(rows))
 
@@ -40,10 +43,23 @@ def _bootstrap(learner, data, replicates, peers):
 
         return resample, 1
 
+    def batched(peer, tensor, count, chunk):
+        x, ridge = dummies()
+        x, ridge = tensor(np.insert(x, 0, 1, axis=1)), tensor(np.append(0, ridge))
+        y, weight = tensor(data.y), tensor(data.weight)
+        cold = np.log(np.average(data.y, weights=data.weight)) * (np.arange(x.shape[1]) == 0)
+        start = peer.newton(x, y, weight, tensor(cold), ridge)
+        pooled = np.log(learner.fit(data).predict(source.test.x))
+        work = x, y, weight, x[rows], start, count, chunk, ridge
+        return functools.partial(peer.bootstrap, *work), lambda: agree(
+            pooled, (x[rows] @ start).tolist()
+        )
+
+    found = host_peers({name: functools.partial(peer, make) for name, make in peers.items()})
+    if dummies and not (peers and on_cpu()):
+        found |= batched_peers(batched, len(data) * learner.most_parameters(data), replicates)
     return Case(
-        lambda: bv.decompose(learner, source, key=KEY, replicates=replicates),
-        replicates,
-        host_peers({name: functools.partial(peer, make) for name, make in peers.items()}),
+        lambda: bv.decompose(learner, source, key=KEY, replicates=replicates), replicates, found
     )
 
 
@@ -62,7 +78,21 @@ def credibility(replicates):
     x = frame[["agec"]].astype(float).assign(**codes)
     ridge = np.concatenate([[0], *(np.full(codes[name].nunique(), k[name]) for name in k)])
     glum = functools.partial(by_library.coded_refits, x, data.y, data.weight, ridge)
-    return _bootstrap(bv.GLM(bv.Poisson(), k=k), data, replicates, {"glum": glum})
+
+    def dummies():
+        import pandas as pd
+
+        return pd.get_dummies(x).to_numpy("float32"), ridge
+
+    return _bootstrap(bv.GLM(bv.Poisson(), k=k), data, replicates, {"glum": glum}, dummies)
+
+
+def separating(replicates):
+    """In about a sixth of the resamples, a rare body type has no claim."""
+    formula = "numclaims ~ veh_value + veh_body + C(veh_age) + gender + area + C(agecat)"
+    data = bv.Data.from_frame(datasets.australian(), formula, exposure="exposure")
+    x = np.asarray(data.x)
+    return _bootstrap(bv.GLM(bv.Poisson()), data, replicates, {}, lambda: (x, 0 * x[0]))
 
 
 def boosting(replicates):

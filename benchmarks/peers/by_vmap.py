@@ -10,11 +10,11 @@ from benchmarks.peers import dense
 xp, tensor = jnp, jnp.asarray
 
 
-def newton(x, y, weight=1.0, start=None):
+def newton(x, y, weight=1.0, start=None, ridge=None):
     """A Poisson fit; `x` has its constant column."""
 
     def advance(state):
-        step = dense.newton_step(jnp, x, y, weight, state[0])
+        step = dense.newton_step(jnp, x, y, weight, state[0], ridge)
         return state[0] + step, jnp.abs(step).max()
 
     if start is None:
@@ -40,10 +40,10 @@ def poisson_study(x, mean, replicates, chunk):
 
 
 @functools.partial(jax.jit, static_argnames=["replicates", "chunk"])
-def bootstrap(x, y, weight, test, start, replicates, chunk):
+def bootstrap(x, y, weight, test, start, replicates, chunk, ridge=None):
     def replicate(key):
         own = weight * jnp.bincount(jax.random.randint(key, y.shape, 0, len(y)), length=len(y))
-        return dense.poisson_terms(jnp, x, y, own, newton(x, y, own, start), test)
+        return dense.poisson_terms(jnp, x, y, own, newton(x, y, own, start, ridge), test)
 
     return _sums(replicate, replicates, chunk)
 
@@ -54,6 +54,20 @@ def polynomial_sweep(rows, test, degree, replicates, chunk):
         x_key, noise_key = jax.random.split(key)
         x = jax.random.uniform(x_key, (rows,), minval=-1)
         return dense.polynomial_terms(jnp, x, jax.random.normal(noise_key, (rows,)), test, degree)
+
+    return _sums(replicate, replicates, chunk)
+
+
+def cholesky_solve(values, root):
+    return jax.scipy.linalg.cho_solve((root, True), values)
+
+
+@functools.partial(jax.jit, static_argnames=["rows", "replicates", "chunk"])
+def ridge_study(coef, rows, test, penalty, replicates, chunk):
+    def replicate(key):
+        draws = jax.random.normal(key, (rows, len(coef) + 1))
+        x, noise = draws[:, 1:], draws[:, 0]
+        return dense.ridge_terms(jnp, x, x @ coef + noise, test, penalty, cholesky_solve)
 
     return _sums(replicate, replicates, chunk)
 

@@ -6,10 +6,24 @@ def tolerance(xp, like):
     return 3e-5 if like.dtype == xp.float64 else 1e-3
 
 
-def newton_step(xp, x, y, weight, coef):
+def newton_step(xp, x, y, weight, coef, ridge=None):
     mu = xp.exp(_times(x, coef))
     hessian = (x.mT * (weight * mu)[..., None, :]) @ x
-    return _linalg(xp, "solve", hessian, _times(x.mT, weight * (y - mu))[..., None])[..., 0]
+    gradient = _times(x.mT, weight * (y - mu))
+    if ridge is not None:
+        hessian, gradient = hessian + xp.diag(ridge), gradient - ridge * coef
+    return _linalg(xp, "solve", hessian, gradient[..., None])[..., 0]
+
+
+def ridge_terms(xp, x, y, test, penalty, cholesky_solve):
+    """Predictions, their squares and the training error, from the smaller Gram matrix."""
+    centre, level = x.mean(-2)[..., None, :], y.mean(-1)[..., None]
+    x, y, is_tall = x - centre, (y - level)[..., None], x.shape[-2] > x.shape[-1]
+    gram = x.mT @ x if is_tall else x @ x.mT
+    root = _linalg(xp, "cholesky", gram + penalty * xp.eye(gram.shape[-1]))
+    coef = cholesky_solve(x.mT @ y, root) if is_tall else x.mT @ cholesky_solve(y, root)
+    at_test = coef[..., 0] @ test.mT + level - (centre @ coef)[..., 0]
+    return at_test, at_test**2, ((x @ coef - y)[..., 0] ** 2).mean(-1)
 
 
 def poisson_terms(xp, x, y, weight, coef, test):
