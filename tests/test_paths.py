@@ -35,6 +35,17 @@ def test_sizes_of_a_simulation(key, monkeypatch):
 
 
 @pytest.mark.thorough
+def test_a_lasso_path_on_redrawn_designs(key):
+    def draw(key, n):
+        return jax.random.normal(key, (n, 8))
+
+    source = bv.Simulation(lambda x: x[:, 0] - x[:, 1] / 2, draw, n=40)
+    learner, values = bv.GLM(bv.Gaussian()), [100, 20, 5, 0, 1]
+    swept = bv.sweep(learner, source, {"l1": values}, key=key, replicates=20)
+    each_is_as_alone(swept, [(learner.replace(l1=own), source) for own in values], key, (1, 3, 4))
+
+
+@pytest.mark.thorough
 def test_depths_of_a_tree(key, monkeypatch):
     data = bv.Data(FRAME[["DrivAge", "VehAge"]], FRAME.ClaimNb / FRAME.Exposure, FRAME.Exposure)
     learner, source = bv.Tree(family=bv.Poisson()), bv.Bootstrap(*data.split(key))

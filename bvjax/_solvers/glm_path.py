@@ -1,4 +1,6 @@
-"""GLM fits under a stack of penalties: a warm path on pooled data, and one batch for replicates."""
+"""GLM fits under a stack of penalties: along a warm path, or as one batch on a shared design."""
+
+from collections.abc import Callable
 
 import jax
 from jax import Array, lax
@@ -9,6 +11,7 @@ from bvjax._base.pytree import evolve
 from bvjax._kernels.backend import block_size
 from bvjax._kernels.blocks import flags, map_items, vmap_axes
 from bvjax._solvers import glm, shared
+from bvjax._solvers.newton import newton
 from bvjax._solvers.pooled import PooledFit
 from bvjax._solvers.problem import Penalty, Problem, Solution
 from bvjax._solvers.scaling import Standardized
@@ -17,34 +20,58 @@ _FITS_PER_PASS = 48
 
 
 def init_warm_start(problem: Problem, penalties: Penalty) -> tuple[Solution, glm.WarmStart]:
-    """The stacked solutions, and what their replicates can borrow. Each starts from the last."""
-    still, stack = lax.stop_gradient((problem, penalties))
-    design = still.standardize()
+    """The stacked solutions, and what their replicates can borrow."""
+    design = lax.stop_gradient(problem).standardize()
 
-    def fit(last: Solution, penalty: Penalty) -> tuple[Solution, PooledFit]:
-        guess = last if penalty.left_out is None else None
-        found = PooledFit.of(evolve(still, penalty=penalty), design, guess)
-        return found.solution, found
+    def fit(problem: Problem, guess: Solution | None) -> tuple[Solution, PooledFit]:
+        return (found := PooledFit.of(problem, design, guess)).solution, found
 
-    warm_start = design, lax.scan(fit, glm.blank_pooled_fit(still, design).solution, stack)[1]
+    warm_start = design, _along_path(fit, problem, penalties)
     return _with_gradients(problem, penalties, warm_start[1].solution, warm_start), warm_start
 
 
 def solve(problem: Problem, penalties: Penalty, warm_start: glm.WarmStart | None) -> Solution:
-    if warm_start is None:
+    if warm_start is not None:
+        solutions = _solve(*lax.stop_gradient((problem, penalties, *warm_start)))
+    elif problem.method.has_l1:  # whose active set is much of the work
+        design = lax.stop_gradient(problem).standardize()
+
+        def fit(problem: Problem, guess: Solution | None) -> tuple[Solution, Solution]:
+            return (found := newton(problem, design, guess)[0]), found
+
+        solutions = _along_path(fit, problem, penalties)
+    else:
         return map_items(lambda own: glm.solve(evolve(problem, penalty=own), None), penalties)
-    solutions = _solve(*lax.stop_gradient((problem, penalties, *warm_start)))
     return _with_gradients(problem, penalties, solutions, warm_start)
 
 
-def _with_gradients(
-    problem: Problem, penalties: Penalty, solutions: Solution, warm_start: glm.WarmStart
-) -> Solution:
-    def adopt(each: tuple[Penalty, Solution, PooledFit]) -> Solution:
-        penalty, solution, pooled_fit = each
-        return glm.adopt(evolve(problem, penalty=penalty), (solution, (warm_start[0], pooled_fit)))
+def _along_path[T](
+    fit: Callable[[Problem, Solution | None], tuple[Solution, T]],
+    problem: Problem,
+    penalties: Penalty,
+) -> T:
+    """What `fit` keeps of each penalty. Each starts from the last, unless their columns differ."""
+    problem, penalties = lax.stop_gradient((problem, penalties))
 
-    return map_items(adopt, (penalties, solutions, warm_start[1]))
+    def advance(last: Solution, penalty: Penalty) -> tuple[Solution, T]:
+        return fit(evolve(problem, penalty=penalty), last if penalty.left_out is None else None)
+
+    return lax.scan(
+        advance, glm.blank_pooled_fit(problem, problem.standardize()).solution, penalties
+    )[1]
+
+
+def _with_gradients(
+    problem: Problem, penalties: Penalty, solutions: Solution, warm_start: glm.WarmStart | None
+) -> Solution:
+    design, pooled_fits = warm_start or (None, None)
+
+    def adopt(each: tuple[Penalty, Solution, PooledFit | None]) -> Solution:
+        penalty, solution, pooled_fit = each
+        aid = solution, pooled_fit and (design, pooled_fit)
+        return glm.adopt(evolve(problem, penalty=penalty), aid)
+
+    return map_items(adopt, (penalties, solutions, pooled_fits))
 
 
 def _in_turn(
