@@ -48,17 +48,17 @@ def test_histograms_give_the_splits_of_sorted_rows(learner, key, precision):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("decimals", [1, 7])
-def test_a_large_tree_is_right_in_float32(decimals):
+@pytest.mark.parametrize(("decimals", "depth"), [(1, 2), (7, 2), (7, 18)])
+def test_a_large_tree_is_right_in_float32(decimals, depth):
     rng = np.random.default_rng(0)
     x = rng.uniform(size=(300_000, 3)).round(decimals).astype(np.float32)
     y, weight = (
         1000 + (x[:, 0] > 0.33) * (1 + x[:, 1]) + rng.normal(size=len(x)),
         np.full(len(x), 0.1),
     )
-    expected = bv.Tree(2).fit(bv.Data(x, y, weight)).predict(x)
+    expected = bv.Tree(depth, min_leaf=30_000).fit(bv.Data(x, y, weight)).predict(x)
     with jax.enable_x64(False):
-        found = bv.Tree(2).fit(bv.Data(x, y, weight)).predict(x)
+        found = bv.Tree(depth, min_leaf=30_000).fit(bv.Data(x, y, weight)).predict(x)
     assert np.mean(abs(np.asarray(found) - expected)) < 0.01
 
 

@@ -24,7 +24,7 @@ Solutions = tuple[Solution, Float[Array, " penalties"]]
 def solve(problem: Problem, penalties: Float[Array, " penalties"]) -> Solutions:
     """The stacked solutions, which share one scaling, and their mean squared training errors."""
     if not problem.x.width:
-        return _each(ridge.solve, problem, penalties)
+        return _by_svd(problem, penalties)
     found = ridge_gram.attempt(problem, penalties)
     return _unless_unsound(
         found, lambda: (found.solutions, found.squared_error), problem, penalties
@@ -42,12 +42,16 @@ def _differentiably(arguments: tuple[Problem, Array]) -> Solutions:
     """One Cholesky factor serves the implicit rule too. Wide designs and sweeps take the SVD."""
     problem, penalties = arguments
     if len(penalties) > 1 or not 0 < problem.x.width < len(problem.data):
-        return _each(ridge.solve, problem, penalties)
+        return _by_svd(problem, penalties)
     found = ridge_gram.attempt(*lax.stop_gradient(arguments))
     assert found.whitening is not None
     fit = only_one(found.solutions)
     aid = evolve(fit, coef=finite_or_zero(fit.coef)), finite_or_zero(found.whitening)
-    adopted = functools.partial(_each, lambda own: _adopt(own, aid), problem, penalties)
+
+    def adopted() -> Solutions:
+        solution = evolve(_adopt(_penalized(problem, penalties[0]), aid), scaling=None)
+        return _with_errors(problem, jax.tree.map(lambda leaf: leaf[None], solution))
+
     return _unless_unsound(found, adopted, problem, penalties)
 
 
@@ -62,16 +66,22 @@ def _unless_unsound(
     if not problem.method.is_careful:
         solutions, squared_error = usual()
         return solutions.abandoned(~found.is_sound), squared_error
-    carefully = functools.partial(_each, ridge.solve, problem, penalties)
+    carefully = functools.partial(_by_svd, problem, penalties)
     return lax.cond(in_any_replicate(~found.is_sound), carefully, usual)
 
 
-def _each(solver: Callable[[Problem], Solution], problem: Problem, penalties: Array) -> Solutions:
-    def solve_one(penalty: Array) -> Solution:  # a decomposition does not depend on it
-        each = evolve(problem.penalty, l2=jnp.full_like(problem.penalty.l2, penalty))
-        return solver(evolve(problem, penalty=each))
+def _by_svd(problem: Problem, penalties: Array) -> Solutions:
+    """The decomposition does not depend on the penalty, and so is made once."""
+    fits = jax.vmap(lambda penalty: ridge.solve(_penalized(problem, penalty)))(penalties)
+    return _with_errors(problem, fits)
 
-    fits = jax.vmap(solve_one)(penalties)
+
+def _penalized(problem: Problem, penalty: Array) -> Problem:
+    l2 = jnp.full_like(problem.penalty.l2, penalty)
+    return evolve(problem, penalty=evolve(problem.penalty, l2=l2))
+
+
+def _with_errors(problem: Problem, fits: Solution) -> Solutions:
     scaling, (target, weight) = ridge.scaling_of(problem), ridge.target_of(problem)
 
     def squares(columns: Columns, weight: Array, target: Array) -> Array:

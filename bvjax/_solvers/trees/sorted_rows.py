@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from bvjax._base.pytree import Pytree
-from bvjax._kernels.blocks import once, running_sum, sum_by_level
+from bvjax._kernels.blocks import once, running_sum
 from bvjax._kernels.sorting import argsort
 from bvjax._solvers.trees.splits import Rule, Sides, Splits, as_good_as, parents, pick
 
@@ -75,9 +75,14 @@ def _gains(rule: Rule, order: Array, node: Array, own: Array, sizes: Array) -> A
     """Those of splitting after each position."""
 
     def by_node(values: Array) -> Array:
-        if values.dtype == jnp.float32:
-            return sum_by_level(values, node, rule.nodes)
-        return jax.ops.segment_sum(values, node, rule.nodes)
+        sums = jax.ops.segment_sum(values, node, rule.nodes)
+        if values.dtype != jnp.float32:
+            return sums
+        # A long run of additions can be off by a percent. A second, around its mean, mends that.
+        typical = sums / jnp.maximum(sizes, 1)
+        return typical * sizes + once(
+            jax.ops.segment_sum(values - pick(typical, node), node, rule.nodes)
+        )
 
     weight = by_node(rule.weight)
     mean = by_node(rule.weight * rule.y) / jnp.where(weight > 0, weight, 1)
