@@ -32,7 +32,7 @@ from bvjax._families.family import Family
 from bvjax._host import extras
 from bvjax._host.labels import Frame, Labels, column_names, encode_labels
 from bvjax._kernels.bits import draw_lots
-from bvjax._kernels.blocks import dot, sum_short_blocks
+from bvjax._kernels.blocks import dot, in_any_row, sum_short_blocks
 from bvjax._kernels.entry import entry_point
 
 
@@ -239,7 +239,7 @@ class Data[X = Points](Pytree):
         if with_x:
             x = stored_values(self.x).reshape(len(self), -1)
             sound &= jnp.isfinite(dot(x, jnp.full(x.shape[1], 0.5 / max(x.shape[1], 1))))
-        return (sound | (weight == 0)).all() & (weight > 0).any()
+        return ~in_any_row(~sound & (weight != 0)) & in_any_row(weight > 0)
 
     def _check(self) -> None:
         weight = self.prior_weight

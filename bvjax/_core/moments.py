@@ -245,6 +245,8 @@ def mean_of_groups(
     """Each learner's mean, with the errors of a jackknife over groups of unequal size."""
     size, groups = count.sum(axis=0, keepdims=True), (count > 0).sum(axis=0, keepdims=True)
     mean = sums.sum(axis=0, keepdims=True) / size
+    if len(sums) == 1:  # which leaves no other to compare with
+        return Estimate(mean[0], xp.zeros_like(sums).swapaxes(0, 1))
     pairs = xp.where((count > 0) & (count < size), count * (size - count) * groups, np.inf)
     errors = (sums - count * mean) / xp.sqrt(pairs).astype(sums.dtype)
     return Estimate(mean[0], without_gradient(errors).swapaxes(0, 1))

@@ -3,7 +3,7 @@
 import concurrent.futures
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax
 
@@ -43,6 +43,14 @@ def beside[T](work: Callable[[], T]) -> Iterator[concurrent.futures.Future[T]]:
     pool = concurrent.futures.ThreadPoolExecutor(1)
     yield submit(pool, work)
     pool.shutdown()
+
+
+def on_threads[T](work: Sequence[Callable[[], T]], threads: int) -> list[T]:
+    pool = concurrent.futures.ThreadPoolExecutor(threads)
+    try:
+        return [future.result() for future in [submit(pool, each) for each in work]]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def is_new(reducer: Reducer, chunk: int) -> bool:

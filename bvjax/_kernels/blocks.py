@@ -57,6 +57,11 @@ def norm(values: Array) -> Array:
     return size * xp.sqrt(xp.sum((values / xp.where(size > 0, size, 1)[..., None]) ** 2, axis=-1))
 
 
+def in_any_row(flags: Array) -> Array:
+    """`any` of a long vector. Of booleans that takes XLA's CPU four kernels, and of floats one."""
+    return jnp.max(flags.astype(jnp.float32), initial=0) > 0
+
+
 def sum_of_few(values: Array) -> Array:
     """The sum along a short first axis, which fuses with what makes the values."""
     if len(values) > 8:
@@ -112,10 +117,12 @@ def fold_blocks[T](step: Callable[[T, Block], T], state: T, length: int, most: i
         return step(state, Block(0, jnp.ones(length, bool)))
 
     @jax.checkpoint
-    def advance(state: T, first: Array) -> tuple[T, None]:
-        return step(state, Block.at(first, size, length)), None
+    def advance(state: T, place: Array) -> tuple[T, None]:
+        return step(state, Block(place[0], jnp.arange(size) >= place[1])), None
 
-    return lax.scan(advance, state, jnp.arange(0, length, size))[0]
+    firsts = np.arange(0, length, size)
+    starts = np.minimum(firsts, length - size)
+    return lax.scan(advance, state, np.column_stack([starts, firsts - starts]))[0]
 
 
 class Block(NamedTuple):
@@ -135,11 +142,14 @@ class Block(NamedTuple):
 
     def of[T](self, tree: T, axis: int = -1) -> T:
         size = len(self.fresh)
-        return jax.tree.map(lambda v: lax.dynamic_slice_in_dim(v, self.start, size, axis), tree)
+        part = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
+        return jax.tree.map(lambda leaf: part(leaf, self.start, size, axis), tree)
 
     def put(self, whole: Array, part: Array) -> Array:
         """Write `part` to this block of the last axis of `whole`."""
-        return lax.dynamic_update_slice_in_dim(whole, part.astype(whole.dtype), self.start, -1)
+        return lax.dynamic_update_slice_in_dim(
+            whole, part.astype(whole.dtype), self.start, -1, allow_negative_indices=False
+        )
 
     def add(self, whole: Array, part: Array) -> Array:
         """Add `part` to this block of the last axis of `whole`."""
@@ -221,19 +231,14 @@ def running_sum(values: Array) -> Array:
 
 def sums_on_both_sides(values: Array) -> tuple[Array, Array]:
     """Up to each entry of the last axis, and after it. A small one keeps its digits."""
-    length, runs = values.shape[-1], values.reshape(*values.shape[:-1], -1, _RUN)
-
-    def within(values: Array, first_diagonal: int) -> tuple[Array, Array]:
-        ones = jnp.ones(2 * values.shape[-1:], values.dtype)
-        return dot(values, jnp.triu(ones, first_diagonal)), dot(values, jnp.tril(ones, -1))
-
-    inside = within(runs, 0)
-    outside = within(stored(inside[0][..., -1]), 1)
-    left, right = (
-        (a + b[..., None]).reshape(*values.shape[:-1], length)
-        for a, b in zip(inside, outside, strict=True)
+    runs, ones = values.reshape(*values.shape[:-1], -1, _RUN), jnp.ones((_RUN, _RUN), values.dtype)
+    left, right = dot(runs, jnp.triu(ones)), dot(runs, jnp.tril(ones, -1))
+    totals = jnp.pad(stored(left[..., -1]), [(0, 0)] * (values.ndim - 1) + [(1, 1)])
+    before = jnp.cumsum(totals[..., :-2], axis=-1)[..., None]
+    after = lax.cumsum(totals[..., 2:], axis=totals.ndim - 1, reverse=True)[..., None]
+    return (left + stored(before)).reshape(values.shape), (right + stored(after)).reshape(
+        values.shape
     )
-    return left, right
 
 
 def map_blocks[T](function: Callable[[PyTree], T], batch: PyTree, most: int) -> T:

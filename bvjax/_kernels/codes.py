@@ -9,7 +9,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Float, Int, PyTree
 
 from bvjax._kernels.backend import is_cpu
-from bvjax._kernels.blocks import stored, sum_short_blocks, vmap_axes
+from bvjax._kernels.blocks import Block, even_size, stored, vmap_axes
 
 _ROWS_PER_BLOCK = 2**13
 
@@ -38,31 +38,41 @@ def as_vectors(values: Sequence[Array]) -> Float[Array, "n values"]:
 
 
 def sum_by_codes(
-    vectors: Float[Array, "n values"], codes: Int[Array, "p n"], shift: Array, size: int
+    vectors: Float[Array, "n values"],
+    codes: Int[Array, "p n"],
+    shift: Array,
+    size: int,
+    used: Array,
 ) -> Float[Array, "p size values"]:
-    """`vectors` summed by each row of `codes` + `shift`, which must lie below `size`."""
-    numbers = jnp.arange(len(codes), dtype=jnp.int32)
+    """`vectors` summed by each row of `codes` + `shift`, which must lie below `size`.
 
-    def summand(block: tuple[Array, Array, Array], fresh: Array | None) -> Array:
-        vectors, codes, shift = block[0].T, *block[1:]
-        vectors = vectors if fresh is None else vectors * fresh[:, None]
+    All but the first `used` vectors must be 0.
+    """
+    numbers, length = jnp.arange(len(codes), dtype=jnp.int32), len(vectors)
+    zeros = jnp.zeros((len(codes) * size, vectors.shape[1]), vectors.dtype)
+    # In float32 one long run of additions can be off by a percent, so each block starts from 0.
+    is_narrow = vectors.dtype == jnp.float32
+    rows = even_size(length, max(_ROWS_PER_BLOCK, 2 * size * is_narrow), multiple=32)
+
+    def with_block(sums: Array, first: Array) -> Array:
+        block = Block.at(first, rows, length)
+        own = stored(block.of(vectors, axis=0) * block.fresh[:, None])
 
         def added(sums: Array, number: Array) -> Array:
-            places = codes[number] + (shift + number[..., None] * size)
-            return sums.at[places].add(
-                vectors, mode="promise_in_bounds", wrap_negative_indices=False
-            )
+            places = block.of(codes)[number] + (block.of(shift) + number[..., None] * size)
+            return sums.at[places].add(own, mode="promise_in_bounds", wrap_negative_indices=False)
 
-        sums = jnp.zeros((len(codes) * size, vectors.shape[1]), vectors.dtype)
         if not is_cpu():
             return added(sums, numbers)
         return lax.scan(lambda sums, number: (added(sums, number), None), sums, numbers)[0]
 
-    rows = vectors.T, codes, shift
-    if vectors.dtype == jnp.float32:  # in which one long run of additions can be off by a percent
-        sums = sum_short_blocks(summand, rows, max(_ROWS_PER_BLOCK, 2 * size), axis=-1)
+    def advance(turn: Array, sums: Array) -> Array:
+        return sums + with_block(zeros, turn * rows) if is_narrow else with_block(sums, turn * rows)
+
+    if is_cpu():
+        sums = lax.fori_loop(0, -(-used // rows), advance, zeros)
     else:
-        sums = summand(rows, None)
+        sums = jax.vmap(with_block, (None, 0))(zeros, jnp.arange(0, length, rows)).sum(axis=0)
     return sums.reshape(len(codes), size, -1)
 
 

@@ -103,7 +103,7 @@ class Tree(Learner):
     def _index(self, data: Data) -> Index:
         x = finite_or_zero(_matrix(Layout.of(data.x), data.x))
         if self._bins is not None and _suit_histograms(self._bins, self.depth, len(x)):
-            return Histogram.of(x, self._bins)
+            return Histogram.of(x, data.weight > 0, self._bins)
         return SortedRows.of(x)
 
     def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> TreeModel:

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._kernels.blocks import dot
+from bvjax._kernels.blocks import dot, in_any_row
 from bvjax._solvers import trust
 from bvjax._solvers.objective import Objective
 from bvjax._solvers.scaling import Scaling
@@ -14,11 +14,11 @@ def is_last(objective: Objective, step: Step, eta: Array) -> Array:
     """Whether η moves so little that the error after it, about its square, is rounding."""
     if objective.method.is_rough:
         move, weight = step.move / objective.unit(eta), jnp.abs(step.hessian.weight)
-        return (dot(weight, move**2) <= 1e-4 * weight.sum()) & (jnp.abs(move) <= 0.3).all()
+        return (dot(weight, move**2) <= 1e-4 * weight.sum()) & (jnp.abs(move).max() <= 0.3)
     eps = jnp.finfo(eta.dtype).eps
     noise = jnp.minimum(eps * jnp.sqrt(step.inverse.cancellation().max()), trust.MOST_ROUNDING)
     tolerance = (jnp.sqrt(eps) + noise) * objective.unit(eta) + 16 * eps * jnp.abs(eta)
-    return (jnp.abs(step.move) <= tolerance).all() & ~step.is_partial
+    return ~in_any_row(~(jnp.abs(step.move) <= tolerance)) & ~step.is_partial
 
 
 def lost_in_rounding(whitening: Array, weight: Array, scaling: Scaling) -> Array:

@@ -85,7 +85,9 @@ class Preconditioner(Pytree):
             def times(vector: Array) -> Array:
                 return dot(hessian.times(dot(whitening, vector)), whitening)
 
-            solution = conjugate_gradients(times, lambda same: same, probe, _MOST_PROBING_STEPS)
+            solution = conjugate_gradients(
+                times, lambda same: same, probe, _MOST_PROBING_STEPS, 4e-6
+            )
             return jnp.sum(solution**2) <= 16 * len(probe) + LEAST_CURVATURE**-2
 
         return jax.vmap(is_definite)(rows, coef)

@@ -1,7 +1,5 @@
 """The coordinates that solvers work in."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,9 +8,9 @@ from jaxtyping import Float
 
 from bvjax._base.arrays import NON_NEGATIVE, aligned, finite_or_zero
 from bvjax._base.pytree import Pytree, static
-from bvjax._kernels.blocks import dot, inner, once, sum_short_blocks
+from bvjax._kernels.blocks import dot, inner, once
 from bvjax._kernels.codes import sum_of_effects
-from bvjax._solvers.columns import ROWS_PER_BLOCK, Columns, parts_of
+from bvjax._solvers.columns import Columns, parts_of
 from bvjax._solvers.inputs import Inputs
 
 
@@ -32,17 +30,13 @@ class Scaling(Pytree):
         """Coordinates in which the rows that have `weight` are of size about 1."""
         x, weight = inputs.sample(jnp.where(NON_NEGATIVE.holds(weight), weight, 0))
         x, weight = jax.lax.stop_gradient((x, weight))
-        rows, eps = (x, weight / jnp.where(weight.any(), weight.sum(), 1)), jnp.finfo(x.dtype).eps
-
-        def means(*functions: Callable[[Array], Array]) -> list[Array]:
-            def summand(block: tuple[Array, Array], fresh: Array) -> list[Array]:
-                return [dot(block[1] * fresh, of(finite_or_zero(block[0]))) for of in functions]
-
-            return sum_short_blocks(summand, rows, ROWS_PER_BLOCK)
-
-        (mean,) = means(lambda x: x)
+        x, total, eps = finite_or_zero(x), weight.sum(), jnp.finfo(x.dtype).eps
+        share = weight / jnp.where(total > 0, total, 1)
+        # Around one row, so that the mean of a constant column is exact.
+        row = x[share.argmax()]
+        mean = row + dot(share, x - row[None])
         centre = mean * intercept
-        spread, fraction = means(lambda x: jnp.abs(x - centre[None]), lambda x: x - jnp.floor(x))
+        spread, fraction = dot(share, jnp.abs(x - centre[None])), dot(share, x - jnp.floor(x))
         # A dummy stays 0 outside its level, so the rounding of other rows cannot drown it.
         centre = jnp.where(jnp.abs(centre) > spread, centre, 0)
         # A column that rounding alone keeps off its centre is left unscaled.

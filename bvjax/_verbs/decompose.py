@@ -23,7 +23,7 @@ from bvjax._results.sweep import Sweep
 from bvjax._results.terms import Statistics
 from bvjax._sources.source import Source, as_source
 from bvjax._verbs.plan import RunOptions, Streams, loss_of
-from bvjax._verbs.study import Study, statistics_of
+from bvjax._verbs.study import Study, shared_among_cores, statistics_of
 
 _MOST_SETTINGS = 20_000
 _MOST_SEEDS = 10_000
@@ -174,13 +174,18 @@ def _run(
     paths: dict[tuple[int, Hashable], list[int]] = {}
     for place, (learner, (_, source)) in enumerate(zip(fitted, pairs, strict=True)):
         paths.setdefault((id(source), learner.path_key()), []).append(place)
-    studies = [
-        Study.of([fitted[i] for i in places], samplers[tag], loss, streams, options, seeds)
+    shares = [
+        (samplers[tag], share)
         for (tag, _), places in paths.items()
+        for share in shared_among_cores(places, fitted[places[0]], samplers[tag], options)
+    ]
+    studies = [
+        Study.of([fitted[i] for i in places], sampler, loss, streams, options, seeds)
+        for sampler, places in shares
     ]
     batches = itertools.batched(studies, _STUDIES_AT_ONCE, strict=False)
     parts = [part for batch in batches for part in statistics_of(batch)]
-    return parts[0] if len(parts) == 1 else _interleave(parts, list(paths.values()))
+    return parts[0] if len(parts) == 1 else _interleave(parts, [places for _, places in shares])
 
 
 def _interleave(parts: list[Statistics], places: list[list[int]]) -> Statistics:
@@ -190,7 +195,7 @@ def _interleave(parts: list[Statistics], places: list[list[int]]) -> Statistics:
             "These settings differ in their scored points or in which terms can be known. "
             "Give them one `test`, or pass loss=bv.Gaussian()."
         )
-    return _in_order(parts, np.argsort(np.concatenate(places)))
+    return _in_order(parts, np.unique(np.concatenate(places), return_index=True)[1])
 
 
 @numpy_if_small

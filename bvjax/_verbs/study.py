@@ -11,10 +11,10 @@ from jaxtyping import PyTree
 from bvjax._base.arrays import float_type, without_gradient
 from bvjax._base.pytree import evolve, stack
 from bvjax._core.moments import mean_of_groups
-from bvjax._engine import memory
+from bvjax._engine import chunks, memory, shards
 from bvjax._engine.reducer import Plan
 from bvjax._engine.run import run_chunks
-from bvjax._engine.threads import compile_side_by_side, is_new
+from bvjax._engine.threads import compile_side_by_side, is_new, on_threads
 from bvjax._families.family import Family
 from bvjax._kernels.compiling import is_transformed, minor_jit, numpy_if_small
 from bvjax._kernels.entry import entry_point
@@ -35,6 +35,9 @@ from bvjax._verbs.plan import (
 from bvjax._verbs.sample import describe_sample, has_too_many_parameters
 from bvjax._verbs.score import Reference, Scorer, predict, reference_sums
 from bvjax._verbs.validate import Validator
+
+_LEAST_SHARE = 4  # learners
+_LEAST_CELLS_TO_SHARE = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,6 +107,12 @@ class Study:
         return statistics if len(sampler.test) == self.points else statistics.at_first(self.points)
 
     @property
+    def fills_one_core(self) -> bool:
+        reducer, plan = self.reducer, self.plan
+        is_one_chunk = plan.chunk == plan.replicates and not is_transformed(reducer)
+        return is_one_chunk and _may_share(reducer.path.learner, reducer.sampler, plan.devices)
+
+    @property
     def _pooled_work(self) -> tuple[Path, Sampler, Array] | None:
         path, sampler = self.reducer.path, self.reducer.sampler
         is_needed = sampler.has_reference or path.learner.has_warm_start
@@ -135,7 +144,30 @@ class Study:
 @entry_point
 def statistics_of(studies: Sequence[Study]) -> list[Statistics]:
     compile_side_by_side(program for study in studies for program in study.programs())
+    if len(studies) > 1 and all(study.fills_one_core for study in studies):
+        return on_threads([study.statistics for study in studies], shards.count(None))
     return [study.statistics() for study in studies]
+
+
+def shared_among_cores(
+    places: list[int], learner: Learner, sampler: Sampler, options: RunOptions
+) -> list[list[int]]:
+    """A long path on a few large folds, in equal parts, of which the last may reach back."""
+    parts = min(shards.count(None), len(places) // _LEAST_SHARE)
+    is_large = len(places) * len(sampler.test) >= _LEAST_CELLS_TO_SHARE
+    is_one_chunk = options.chunk is None and options.count(sampler) <= chunks.FEW
+    if parts < 2 or not (
+        is_large and is_one_chunk and _may_share(learner, sampler, options.devices)
+    ):
+        return [places]
+    size = -(-len(places) // parts)
+    return [places[: first + size][-size:] for first in range(0, len(places), size)]
+
+
+def _may_share(learner: Learner, sampler: Sampler, devices: object) -> bool:
+    """Users' code could deadlock in LAPACK, but a learner that takes padding runs none."""
+    is_bare = devices is None and not is_transformed((learner, sampler))
+    return is_bare and learner.takes_padding and sampler.partitions is not None
 
 
 class _PooledFits(NamedTuple):

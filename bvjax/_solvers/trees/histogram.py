@@ -5,7 +5,7 @@ Every value has a bin of its own, so the splits are those that sorted rows would
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from bvjax._base.pytree import Pytree, evolve
 from bvjax._kernels.blocks import running_sum, stored, sums_on_both_sides
@@ -15,42 +15,47 @@ from bvjax._solvers.trees.splits import Rule, Splits, as_good_as, parents, pick
 
 
 class Histogram(Pytree):
-    values: Float[Array, "p bins"]  # each column's, in order
+    """The rows are in an `order` that has those with weight first, so that sums can stop early."""
+
+    values: Float[Array, "p bins"]  # each column's, ascending
     rank: Int[Array, "p n"]  # of each row's value among them
+    order: Int[Array, " n"]
+    place: Int[Array, " n"]  # its inverse
 
     @classmethod
-    def of(cls, x: Float[Array, "n p"], bins: int) -> Histogram:
+    def of(cls, x: Float[Array, "n p"], has_weight: Bool[Array, " n"], bins: int) -> Histogram:
         """No column may have more distinct values than `bins`."""
-        order, columns = SortedRows.of(x).order, jnp.arange(x.shape[1])[:, None]
-        ordered = lax.stop_gradient(x).T[columns, order]
-        is_new = jnp.pad(ordered[:, 1:] > ordered[:, :-1], ((0, 0), (1, 0)))
-        rank = running_sum(is_new.astype(jnp.float32)).astype(jnp.int32)
+        by_value, columns = SortedRows.of(x).order, jnp.arange(x.shape[1])[:, None]
+        ordered = stored(lax.stop_gradient(x).T[columns, by_value])
+        rank = _count(jnp.pad(ordered[:, 1:] > ordered[:, :-1], ((0, 0), (1, 0))))
         values = jnp.zeros((len(rank), bins), x.dtype).at[columns, rank].set(ordered)
-        return cls(values, jnp.zeros_like(rank).at[columns, order].set(rank, unique_indices=True))
+        rows, before = jnp.arange(len(x), dtype=jnp.int32), _count(has_weight)
+        place = stored(jnp.where(has_weight, before - 1, before[-1] + rows - before))
+        rank = jnp.zeros_like(rank).at[columns, place[by_value]].set(rank, unique_indices=True)
+        return cls(values, rank, rows.at[place].set(rows, unique_indices=True), place)
 
     def grow(self, rule: Rule, keys: Array | None) -> tuple[Splits, Array]:
         """The splits and each row's leaf."""
-
-        nodes, counts = min(parents(rule.depth), rule.nodes), [own for own, _ in rule.needs()]
-        plain = as_vectors([rule.weight, rule.weight * rule.y, *counts])
+        nodes, bins = min(parents(rule.depth), rule.nodes), self.values.shape[1]
+        unordered = rule.weight, rule.y, *(own for own, _ in rule.needs())
+        weight, y, *counts = stored([pick(own, self.order) for own in unordered])
+        used = jnp.max((weight > 0) * jnp.arange(1, len(y) + 1, dtype=jnp.int32))
+        plain = as_vectors([weight, weight * y, *counts])
 
         def deepen(node: Array, key: Array | None) -> tuple[Array, Splits]:
-            centre, vectors, bins = jnp.zeros(nodes), plain, self.values.shape[1]
+            centre, vectors = jnp.zeros(nodes), plain
             if plain.dtype == jnp.float32:  # which keeps its digits only around each node's mean
-                weight, total = sum_by_codes(plain, node[None], 0 * node, nodes)[0].T[:2]
-                centre = total / jnp.where(weight > 0, weight, 1)
-                centred = rule.weight * (rule.y - pick(centre, node))
-                vectors = as_vectors([rule.weight, centred, *counts])
-            sums = sum_by_codes(vectors, self.rank, node * bins, nodes * bins)[
-                ..., : 2 + len(counts)
-            ]
-            sums = sums.reshape(len(sums), nodes, bins, -1).transpose(3, 1, 0, 2)
+                size, total = sum_by_codes(plain, node[None], 0 * node, nodes, used)[0].T[:2]
+                centre = total / jnp.where(size > 0, size, 1)
+                vectors = as_vectors([weight, weight * (y - pick(centre, node)), *counts])
+            sums = sum_by_codes(vectors, self.rank, node * bins, nodes * bins, used)
+            sums = sums.reshape(len(sums), nodes, bins, -1).transpose(3, 1, 0, 2)[: len(unordered)]
             splits, low = self._best_splits(rule, stored(sums), centre, key)
             by_rank = evolve(splits, threshold=jnp.where(splits.threshold < jnp.inf, low, bins))
             return by_rank.follow(self.rank, node, nodes)[0], splits
 
-        leaf, splits = lax.scan(deepen, jnp.zeros_like(self.rank[0]), keys, length=rule.depth)
-        return splits, leaf
+        leaf, splits = lax.scan(deepen, jnp.zeros_like(self.order), keys, length=rule.depth)
+        return splits, pick(leaf, self.place)
 
     def _best_splits(
         self, rule: Rule, sums: Float[Array, "sums nodes p bins"], centre: Array, key: Array | None
@@ -79,3 +84,8 @@ class Histogram(Pytree):
             column, self.values[column, low], self.values[column, high], is_split
         )
         return splits, low.astype(jnp.int32)
+
+
+def _count(flags: Array) -> Array:
+    """How many hold, up to each entry of the last axis."""
+    return running_sum(flags.astype(jnp.float32)).astype(jnp.int32)

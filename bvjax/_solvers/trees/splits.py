@@ -13,7 +13,7 @@ from bvjax._base.arrays import SAFE
 from bvjax._base.pytree import Pytree, static
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family
-from bvjax._kernels.blocks import stored
+from bvjax._kernels.blocks import once, stored
 
 _MOST_NODES_TO_TRY = 9  # each on every row, in whole vectors, which is quicker than looking up
 
@@ -39,7 +39,7 @@ class Splits(Pytree):
         def descend(node: Array, level: Splits) -> tuple[Array, None]:
             return level.follow(columns, node, parents(len(self.child)))[0], None
 
-        columns = x.T
+        columns = once(x.T)  # XLA takes a bare transpose anew for each tree of an ensemble
         return lax.scan(descend, jnp.zeros(len(x), jnp.int32), self)[0]
 
     def cut_at(self, depth: Array) -> Splits:
