@@ -69,7 +69,7 @@ CPU_ROWS = {
     "B12": Row("bootstrap of eight factors", tariffs.filed_model, 200, 20, 50),
     "B13": Row("bootstrap of three cred factors", tariffs.credibility, 200, 15, 40),
     "B14": Row("30 lasso penalties on five folds", tariffs.lasso_path, None, 5, 10),
-    "B15": Row("bootstrap of Poisson boosting", tariffs.boosting, 20, 2, 7),
+    "B15": Row("bootstrap of Poisson boosting", tariffs.boosting, 10, 2, 7),
     "gradient 1": Row("of risk in one penalty", partial(rules.risk_gradient, 10), None, 1 / 3, 0.5),
     "gradient 100": Row("in 100", partial(rules.risk_gradient, 100), None, 1 / 3, 0.5),
     "tenfold rows": Row("40,000 rows", partial(rules.tenfold, 10, 1), None, 1 / 12, 0.1),

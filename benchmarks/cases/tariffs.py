@@ -34,8 +34,10 @@ def _bootstrap(learner, data, replicates, peers, dummies=None):
         theirs = refit(np.asarray(drawn[0], float))
         if isinstance(learner, bv.GLM):
             agree(ours[0], theirs)
-        else:  # the peers round their thresholds, or cap their leaves
-            assert np.corrcoef(ours[0], theirs)[0, 1] > 0.95
+        else:  # the peers round their thresholds, so only the errors can agree
+            test = source.test
+            errors = (test.share @ learner.loss.deviance(test.y, own) for own in (ours[0], theirs))
+            np.testing.assert_allclose(*errors, rtol=0.005)
 
         def resample():
             counts = np.bincount(rng.integers(len(data), size=len(data)), minlength=len(data))

@@ -48,9 +48,9 @@ def columns_per_code() -> int:
     return 2 if is_cpu() else 48
 
 
-def vector_width() -> int:
-    """A short last axis should be a multiple of this, or a CPU takes its end an entry at a time."""
-    return 8 if is_cpu() else 1
+def whole_vectors(length: int) -> int:
+    """What to pad a last axis to. A CPU takes a ragged end an entry at a time."""
+    return max(-(-length // 16) * 16, 32) if is_cpu() and length > 8 else length
 
 
 def unrolling(turns: int) -> int:

@@ -18,6 +18,7 @@ from bvjax._base.pytree import with_leaves
 from bvjax._kernels.backend import block_size, is_cpu
 
 _RUN = 16
+_FEW = 8
 
 
 def dot(a: ArrayLike, b: ArrayLike) -> Array:
@@ -35,6 +36,11 @@ def matvec(matrices: Array, vectors: Array) -> Array:
 def inner(a: Array, b: Array) -> Array:
     """`dot(a, b.T)`, the layout in which XLA's CPU products are fastest."""
     return jnp.inner(a, b, precision="highest")
+
+
+def thin_product(a: Array, b: Array) -> Array:
+    """`dot` of two matrices. If `b` has few rows, it fuses with what follows."""
+    return sum_of_few(a.T[:, :, None] * b[:, None]) if len(b) <= _FEW else dot(a, b)
 
 
 def total(values: Array) -> Array:
@@ -64,7 +70,7 @@ def in_any_row(flags: Array) -> Array:
 
 def sum_of_few(values: Array) -> Array:
     """The sum along a short first axis, which fuses with what makes the values."""
-    if len(values) > 8:
+    if len(values) > _FEW:
         return values.sum(axis=0, dtype=values.dtype)
     return functools.reduce(xp.add, values)
 
@@ -85,6 +91,15 @@ def once(values: Array) -> Array:
 def stored[T](values: T) -> T:
     """`values`, in a kernel of their own. On a CPU, much is slow when fused with a look-up."""
     return lax.optimization_barrier(values) if is_cpu() else values
+
+
+def elementwise(function: Callable[..., Array], *arrays: Array) -> Array:
+    """`function(*arrays)`. XLA's CPU vectorizes only the last axis, so a short one is flattened."""
+    shape = jnp.broadcast_shapes(*map(jnp.shape, arrays))
+    if not is_cpu() or not 1 < shape[-1] <= _FEW:
+        return function(*arrays)
+    whole = stored([jnp.broadcast_to(own, shape) for own in arrays])
+    return stored(function(*stored([own.ravel() for own in whole]))).reshape(shape)
 
 
 @custom_vmap

@@ -2,21 +2,31 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.custom_batching import custom_vmap
 from jaxtyping import Float, PyTree
 
+from bvjax._base.arrays import finite_or_zero
 from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._core.data import Data
 from bvjax._families.links import Likelihood
-from bvjax._kernels.backend import block_size, vector_width
-from bvjax._kernels.blocks import Block, dot, fold_blocks, inner, stored, sum_of_few, vmap_axes
+from bvjax._kernels.backend import block_size, whole_vectors
+from bvjax._kernels.blocks import (
+    Block,
+    dot,
+    elementwise,
+    fold_blocks,
+    inner,
+    stored,
+    thin_product,
+    vmap_axes,
+)
 from bvjax._kernels.codes import look_up, with_zero
 from bvjax._solvers.columns import Columns, parts_of
 
 _CELLS_PER_BLOCK = 2**17
 _CELLS_PER_CODED_BLOCK = 2**15
-_MOST_FUSED_COLUMNS = 8
 
 
 class Batch(Pytree):
@@ -49,7 +59,7 @@ def _batch_gradient(batch: Batch, coef: Float[Array, "k+levels r"]) -> tuple[Arr
     """
     columns, likelihood, dtype = batch.columns, batch.likelihood, batch.rows.y.dtype
     axis, count = 0 if columns.codes else 1, coef.shape[1]
-    spare = -count % vector_width() if columns.codes and count > 2 else 0
+    spare = whole_vectors(count) - count if columns.codes else 0
     expanded = jnp.pad(columns.expand(coef.T).astype(dtype), ((0, spare), (0, 0)))
     slopes, *effects = (own.T for own in parts_of(expanded, (len(columns.z), *columns.sizes)))
 
@@ -59,8 +69,10 @@ def _batch_gradient(batch: Batch, coef: Float[Array, "k+levels r"]) -> tuple[Arr
         sets, values = values.shape[1 - axis], values.astype(dtype)
         if sets in (1, count + spare):
             return values
-        values = jnp.repeat(stored(values), count // sets, 1 - axis)
-        return stored(jnp.pad(values, ((0, 0), (0, spare))))
+        # A product is the quickest copy. What is not finite has no weight, or fails anyway.
+        copies = np.arange(count + spare) // (count // sets) == np.arange(sets)[:, None]
+        values, copies = finite_or_zero(values), copies.astype(dtype)
+        return dot(copies.T, values) if axis else dot(values, copies)
 
     def add_block(sums: PyTree, block: Block) -> PyTree:
         rows, (z, codes) = block.of(batch.rows, axis), block.of((columns.z, columns.codes))
@@ -79,11 +91,9 @@ def _batch_gradient(batch: Batch, coef: Float[Array, "k+levels r"]) -> tuple[Arr
             return [own.at[code].add(values, mode="drop") for own, code in pairs]
 
         z, codes, y = stored((z, codes, y))
-        is_few = len(z) <= _MOST_FUSED_COLUMNS
-        eta += sum_of_few(z[:, :, None] * slopes[:, None]) if is_few else dot(z.T, slopes)
-        eta += look_up(tables, codes)
-        score = weighted(likelihood.score(y, eta))
-        curvature = weighted(likelihood.observed_curvature(y, eta))
+        eta = stored(eta + thin_product(z.T, slopes) + look_up(tables, codes))
+        slopes_of_loss = likelihood.score, likelihood.observed_curvature
+        score, curvature = (weighted(elementwise(own, y, eta)) for own in slopes_of_loss)
         by_level = added(sums[2], codes[columns.tabled :], curvature)
         # A product of one row would miss XLA's fast routines.
         dense = dot(z if len(z) > 1 else jnp.tile(z, (2, 1)), score)[: len(z)]

@@ -16,7 +16,7 @@ from bvjax._solvers.pooled import PooledFit
 from bvjax._solvers.problem import Penalty, Problem, Solution
 from bvjax._solvers.scaling import Standardized
 
-_FITS_PER_PASS = 48
+_FITS_PER_PASS = 96
 
 
 def init_warm_start(problem: Problem, penalties: Penalty) -> tuple[Solution, glm.WarmStart]:
@@ -91,9 +91,10 @@ def _solve_batch(size: int, batched: list[PyTree], *arguments: PyTree) -> tuple[
     """Where the replicates are too few to fill a pass over the design, penalties share it."""
     (problem, penalties, design, pooled_fits), varies = arguments, batched[0]
     at_once = min(block_size(_FITS_PER_PASS) // size, len(penalties.l2))
+    is_worthwhile = 4 * size <= block_size(_FITS_PER_PASS)
     is_shared = not any(jax.tree.leaves((varies.x, varies.penalty, batched[1:])))
     scaling = pooled_fits.solution.scaling
-    if at_once < 2 or not is_shared:
+    if not is_worthwhile or not is_shared:
         found = jax.vmap(_in_turn, vmap_axes(batched))(*arguments)
         return glm.with_one_scaling(found, scaling) if is_shared else (found, flags(found, True))
 
