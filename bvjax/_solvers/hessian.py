@@ -171,7 +171,6 @@ def conjugate_gradients(
     precondition: Callable[[Array], Array],
     vector: Array,
     most_steps: int = _MOST_CONJUGATE_STEPS,
-    accuracy: float = 1e-8,
 ) -> Array:
     """Solve times(x) = vector, or give NaN. The stopping rule ignores the scale of columns."""
 
@@ -192,7 +191,7 @@ def conjugate_gradients(
 
     direction = precondition(vector)
     size = dot(vector, direction)
-    goal = max(accuracy**2, 1e3 * float(jnp.finfo(size.dtype).eps) ** 2) * size
+    goal = max(1e-16, 1e3 * float(jnp.finfo(size.dtype).eps) ** 2) * size
     _, left, solution, *_ = lax.while_loop(
         lambda state: (state[1] > goal) & (state[0] < most_steps),
         advance,

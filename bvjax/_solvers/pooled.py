@@ -75,7 +75,9 @@ class Preconditioner(Pytree):
         sample, whitening = columns.take(self.sample_rows), self.factor.whitening
         rows = jax.tree.map(lambda leaf: leaf[..., self.sample_rows], problem.data.with_x(None))
         rows = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(coef), leaf.shape[-1])), rows)
-        probe = self.factor.clear * _normals(len(whitening)).astype(whitening.dtype)
+        # A vector could miss a flat direction by chance, which in float32 takes two to rule out.
+        count = 2 if whitening.dtype == jnp.float32 else 1
+        probes = self.factor.clear[None] * _normals(count, len(whitening)).astype(whitening.dtype)
 
         def is_definite(rows: Data[Inputs], coef: Array) -> Array:
             _, weight, eta = problem.at(rows, sample.times(coef))
@@ -85,10 +87,11 @@ class Preconditioner(Pytree):
             def times(vector: Array) -> Array:
                 return dot(hessian.times(dot(whitening, vector)), whitening)
 
-            solution = conjugate_gradients(
-                times, lambda same: same, probe, _MOST_PROBING_STEPS, 4e-6
-            )
-            return jnp.sum(solution**2) <= 16 * len(probe) + LEAST_CURVATURE**-2
+            def length(probe: Array) -> Array:
+                found = conjugate_gradients(times, lambda same: same, probe, _MOST_PROBING_STEPS)
+                return jnp.sum(found**2)
+
+            return (jax.vmap(length)(probes) <= 16 * len(whitening) + LEAST_CURVATURE**-2).all()
 
         return jax.vmap(is_definite)(rows, coef)
 
