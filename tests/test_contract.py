@@ -131,7 +131,7 @@ def test_chunk_size_does_not_matter(learner, key):
     usual, small = (
         bv.decompose(learner, world(learner), key=key, replicates=70, chunk=c) for c in (None, 3)
     )
-    trees_close(figures(small), figures(usual), 1e-7)
+    trees_close(figures(small), figures(usual), 1e-7, 1e-8)  # a batch of GLMs stops at 1e-8 in η
 
 
 @each()

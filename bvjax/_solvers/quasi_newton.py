@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from bvjax._base.arrays import finite_or_zero
+from bvjax._base.arrays import aligned, finite_or_zero
 from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._kernels.blocks import dot, total
 from bvjax._solvers import lasso
@@ -89,9 +89,8 @@ class LimitedBFGS(Pytree):
         is_first = (self.count == 1) & (rho > 0) & (len(last) == size)
 
         def remember(old: Array, new: Array) -> Array:
-            return lax.dynamic_update_index_in_dim(
-                old, finite_or_zero(new), self.count % _MEMORY, 0
-            )
+            place = self.count % _MEMORY
+            return old.at[place].set(jnp.where(*aligned(rho > 0, finite_or_zero(new), old[place])))
 
         self = evolve(
             self,

@@ -29,6 +29,7 @@ from bvjax._solvers.scaling import Standardized
 _MOST_COLUMNS_FOR_BFGS = 64
 _MAX_PASSES = 24
 _MAX_PASSES_AMONG_FACTORS = 120  # whose overlap the pooled Hessian leaves out
+_NEGLIGIBLE = 1e-3  # of the tolerance
 _LEAST_SHRINKAGE = 1e-4
 _VECTORS_IN_NEWTON = 8
 
@@ -125,8 +126,10 @@ def _converge(batch: Batch, penalty: Penalty, pooled_fit: PooledFit, search: _Se
         point = Point(search.coef, gradient + l2 * search.coef, by_level + l2[size:], *flags)
         method, coef, distance = search.method.step(point, pooled)
         error = distance / tolerance(search.coef[:size], is_single)
-        error = jnp.where(is_open, error + 0 * error, search.error)  # infinity becomes NaN
-        coef = jnp.where((is_open & (error >= 0))[None], coef, search.coef)
+        # While others are open, a settled fit gains digits at no cost. Infinity becomes NaN.
+        moves = search.error > _NEGLIGIBLE
+        error = jnp.where(moves, error + 0 * error, search.error)
+        coef = jnp.where((moves & (error >= 0))[None], coef, search.coef)
         return _Search(coef, method, error, search.passes + 1)
 
     def converge(search: _Search, is_single: Array | bool) -> _Search:
