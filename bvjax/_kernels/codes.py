@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Float, Int, PyTree
 
+from bvjax._base.arrays import aligned
 from bvjax._kernels.backend import is_cpu
 from bvjax._kernels.blocks import Block, even_size, stored, vmap_axes
 
@@ -59,7 +60,9 @@ def sum_by_codes(
         own = stored(block.of(vectors, axis=0) * block.fresh[:, None])
 
         def added(sums: Array, number: Array) -> Array:
-            places = block.of(codes)[number] + (block.of(shift) + number[..., None] * size)
+            places = block.of(codes)[number] + jnp.add(
+                *aligned(block.of(shift), number[..., None] * size)
+            )
             return sums.at[places].add(own, mode="promise_in_bounds", wrap_negative_indices=False)
 
         if not is_cpu():
