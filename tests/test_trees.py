@@ -62,6 +62,11 @@ def test_a_large_tree_is_right_in_float32(decimals, depth):
     assert np.mean(abs(np.asarray(found) - expected)) < 0.01
 
 
+def test_an_outlier_does_not_round_the_other_leaves(float32):
+    y = np.r_[np.full(300, 1.01), np.full(299, 1.02), 1e10]
+    close(bv.Tree(2).fit(bv.Data(np.arange(600), y)).predict([0, 400]), [1.01, 1.02], 1e-5)
+
+
 def test_a_poisson_tree_equals_scikit_learns(precision):
     model = bv.Tree(4, family=bv.Poisson(), min_leaf=10).fit(bv.Data(X, COUNTS, WEIGHT))
     peer = DecisionTreeRegressor(criterion="poisson", max_depth=4, min_samples_leaf=10)

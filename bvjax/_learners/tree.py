@@ -18,7 +18,7 @@ from bvjax._core.model import Model
 from bvjax._families.families import Gaussian, PowerFamily
 from bvjax._families.family import Family, as_family
 from bvjax._kernels import backend
-from bvjax._kernels.blocks import dot, map_each, standard_size, sum_by_level
+from bvjax._kernels.blocks import map_each, standard_size, sum_by_level
 from bvjax._kernels.tangents import with_absent_rows
 from bvjax._learners.learner import Fits, Learner, Path, columns_drawn
 from bvjax._solvers.trees.histogram import Histogram
@@ -126,9 +126,8 @@ class Tree(Learner):
         layout, valid = Layout.of(data.x), data.is_valid(self.family) & data.copies.any()
         x, (y, weight) = finite_or_zero(_matrix(layout, data.x)), self._without_offset(data, valid)
         tried = columns_drawn(self._features, x.shape[1])
-        level = jnp.zeros(())
-        if self.family == Gaussian():  # around which float32 sums keep their digits
-            level = lax.stop_gradient(finite_or_zero(dot(weight / weight.sum(), y)))
+        # Around one outcome, so that float32 sums keep their digits. An outlier would carry a mean.
+        level = lax.stop_gradient(y[weight.argmax()]) * (self.family == Gaussian())
         y -= level
         rows = lax.stop_gradient((x, y, weight, jnp.where(weight > 0, data.copies, 0)))
         rule = Rule(*rows, self.family, self.depth, self.min_leaf, tried)
