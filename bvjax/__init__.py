@@ -38,9 +38,11 @@ from bvjax._results.sweep import Sweep
 from bvjax._results.tuning import Tuning
 from bvjax._sources.bootstrap import Bootstrap
 from bvjax._sources.kfold import KFold
+from bvjax._sources.one_fit import REML, LeaveOneOut
 from bvjax._sources.simulation import Simulation
 from bvjax._sources.source import Sampler, Source
 from bvjax._tuning.tune import tune
+from bvjax._tuning.tuned import Tuned
 from bvjax._verbs.decompose import compare, decompose, sweep
 from bvjax._verbs.exact import exact
 from bvjax._verbs.predictions import decompose_predictions
@@ -50,6 +52,7 @@ from bvjax._verbs.two_levels import credibility_risk
 
 __all__ = [
     "GLM",
+    "REML",
     "Bagging",
     "Binomial",
     "Boosting",
@@ -66,6 +69,7 @@ __all__ = [
     "InverseGaussian",
     "KFold",
     "Learner",
+    "LeaveOneOut",
     "Loess",
     "Model",
     "NegativeBinomial",
@@ -79,6 +83,7 @@ __all__ = [
     "Status",
     "Sweep",
     "Tree",
+    "Tuned",
     "Tuning",
     "Tweedie",
     "compare",

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_arguments(parser)
     add = parser.add_argument
-    add("--k", metavar="K", help="of cred() factors, as 50 or Region=50,a:b=9; tuned if absent")
+    add("--k", metavar="K", help="of marked terms, as 50 or Region=50,a:b=9; tuned if absent")
     add("--sweep", metavar="NAME=A,B,C", action="append", help="try each penalty, k or link")
     add("--truth", metavar="FORMULA", help="simulate from this model, and give all three terms")
     add("--replicates", type=int, default=1000, help="default 1000")
@@ -48,9 +48,11 @@ def run(options: argparse.Namespace) -> Page | None:
             raise ValueError(f"Pass --{name} or --sweep {name}=..., not both.")
     split_key, key = bits.split(jax.random.key(options.seed), 2)
     source, train, scored, heading = _source(options, learner, split_key)
-    if not model.has_factors(train):
+    if not model.has_strengths(train):
         if options.k is not None or "k" in over:
-            raise ValueError("k belongs to cred() terms, and the formula has none.")
+            raise ValueError(
+                "k belongs to cred(), ordered() and smooth() terms, and the formula has none."
+            )
     elif options.k is not None:
         learner = learner.replace(k=_k(options.k))
     elif "k" not in over:
@@ -124,7 +126,7 @@ def _source(
         raise ValueError(f"--truth must have the formula's response, {response.strip()}.")
     known = loading.data(frame, options, formula := f"{response.strip()} ~ {terms.strip()}")
     truth = learner.replace(penalty=0)
-    if model.has_factors(known):
+    if model.has_strengths(known):
         truth = model.tune_k(truth, known, key).learner
     world = Simulation.from_model(truth.fit(known), known).replace(x=data.x)
     return world, data, frame, f"Simulation on {loading.rows(data)} rows from the fit of {formula}."

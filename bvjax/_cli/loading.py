@@ -48,6 +48,7 @@ def _uses(options: argparse.Namespace) -> dict[str, Use]:
     found = [(name, Use.AMOUNT) for name in amounts]
     for own in parsed:
         found += [(name, Use.LABEL) for name in own.predictors]
+        found += [(name, Use.NUMBER) for curve in own.curves for name in curve.columns]
         for program in formulas.programs(own.terms).values():
             found += _uses_in(program)
     found += [(options.offset, Use.NUMBER), (options.groups, Use.LABEL)]

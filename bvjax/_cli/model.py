@@ -1,6 +1,7 @@
 """The GLM that the commands fit."""
 
 import argparse
+from collections.abc import Callable
 
 import numpy as np
 from jax import Array
@@ -13,9 +14,16 @@ from bvjax._learners.glm import GLM
 from bvjax._report.page import Page
 from bvjax._results.tuning import Tuning
 from bvjax._sources.kfold import KFold
+from bvjax._sources.one_fit import REML, LeaveOneOut
+from bvjax._sources.source import Source
 from bvjax._tuning.tune import tune
 
-FOLDS = 5
+# Each source that `k` can be tuned on, and its name.
+CRITERIA: dict[str, tuple[Callable[[Data], Source], str]] = {
+    "folds": (KFold, "5-fold cross-validation"),
+    "loo": (LeaveOneOut, "leave-one-out cross-validation"),
+    "reml": (REML, "REML"),
+}
 
 
 def learner(options: argparse.Namespace) -> GLM:
@@ -33,7 +41,11 @@ def thin_levels(learner: GLM, data: Data) -> list[str]:
     """The levels of plain factors that a resample can leave with every outcome on one edge."""
     assert isinstance(data.x, Design)
     schema, side, found = data.x.schema, np.asarray(learner.likelihood.boundary(data.y)), []
-    for run, codes in zip(schema.runs, np.asarray(data.x.codes, int).clip(0).T, strict=False):
+    for run, table, codes in zip(
+        schema.runs, schema.tables, np.asarray(data.x.codes, int).clip(0).T, strict=False
+    ):
+        if table is not None:
+            continue
         inside = ((side != edge) & (np.asarray(data.weight) > 0) for edge in (-1, 1))
         counts = np.minimum(*(np.bincount(codes, own, len(run) + 1) for own in inside))
         names = [schema.bases.get(schema.terms[run[0]], "a base"), *(schema.names[i] for i in run)]
@@ -41,13 +53,13 @@ def thin_levels(learner: GLM, data: Data) -> list[str]:
     return [f"{name} ({count:.0f})" for count, name in sorted(found)]
 
 
-def has_factors(data: Data) -> bool:
-    return isinstance(data.x, Design) and bool(data.x.schema.factors)
+def has_strengths(data: Data) -> bool:
+    return isinstance(data.x, Design) and bool(data.x.schema.with_strength)
 
 
-def tune_k(learner: GLM, data: Data, key: Array) -> Tuning[GLM]:
+def tune_k(learner: GLM, data: Data, key: Array, by: str = "folds") -> Tuning[GLM]:
     try:
-        return tune(learner, KFold(data, FOLDS), "k", key=key)
+        return tune(learner, CRITERIA[by][0](data), "k", key=key)
     except FitError:
         learner.replace(k=1).fit(data)  # may raise, and name the columns
         raise

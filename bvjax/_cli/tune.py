@@ -1,4 +1,4 @@
-"""Find each cred() factor's k by cross-validation, and what it gains on held-out rows."""
+"""Find the k of each cred(), ordered() or smooth() term, and test it on held-out rows."""
 
 import argparse
 import functools
@@ -36,25 +36,32 @@ _REPLICATES = 200  # of the bootstrap in a report
 # Multiples of a factor's mean Fisher weight, at which k ignores it and all but trusts it fully.
 _IGNORED, _TRUSTED = 1e12, 1e-7
 
-add_arguments = arguments.add_arguments
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_arguments(parser)
+    parser.add_argument("--by", choices=model.CRITERIA, default="folds", help="default folds")
 
 
 def run(options: argparse.Namespace) -> Page | None:
     learner, data = model.learner(options), loading.data(frame := loading.frame(options), options)
-    if not model.has_factors(data):
+    if not model.has_strengths(data):
         raise ValueError('The formula has no factor to tune. Mark one, as in "y ~ cred(Region)".')
     split_key, key = bits.split(jax.random.key(options.seed), 2)
     train, test, held = loading.split(frame, data, split_key)
-    cells = merge_ties(train)[0]
+    cells, features = merge_ties(train)[0], learner.features(data.x)
 
-    def rate(learner: GLM) -> tuple[np.ndarray, dict[str, Rating]]:
-        return _held_out(fitted := learner.fit(cells), test), fitted.ratings(train)
+    def rate(learner: GLM) -> tuple[np.ndarray, dict[str, Rating], dict[str, Array]]:
+        fitted = learner.fit(cells)
+        df = fitted.summary(train).df if features.curves else {}
+        return _held_out(fitted, test), fitted.ratings(train), df
 
     # Any k compiles what the tuned one will need.
-    any_k = {factor.name: 100.0 for factor in learner.features(data.x).factors}
+    any_k = dict.fromkeys(
+        [*(own.name for own in features.factors), *(own.name for own in features.curves)], 100.0
+    )
     with beside(functools.partial(rate, learner.replace(k=any_k))):
-        found = model.tune_k(learner, train, key)
-    tuned, ratings = rate(found.learner)
+        found = model.tune_k(learner, train, key, options.by)
+    tuned, ratings, df = rate(found.learner)
     figures = {
         "k": found.learner.k,
         "risk": found.risk,
@@ -62,20 +69,25 @@ def run(options: argparse.Namespace) -> Page | None:
         "history": found.history,
         "test_deviance": _mean_and_error(learner.family, test, tuned)[0],
         "factors": _factors(found.learner, ratings, tuned, cells, test),
+        "curves": {
+            own.term: {"k": found.learner.setting("k")[own.name], "df": df[own.term]}
+            for own in features.curves
+        },
     }
     heading = (
-        f"Tuned by {model.FOLDS}-fold cross-validation on {loading.rows(train)} rows; "
+        f"Tuned by {model.CRITERIA[options.by][1]} on {loading.rows(train)} rows; "
         f"{loading.rows(test)} held out."
     )
     if options.json:
         show_json(figures)
     else:
-        show(heading, _overview(figures).text(), *ratings.values())
+        show(heading, *(own.text() for own in _overview(figures, options.by)), *ratings.values())
     if options.report is None:
         return None
     page = model.page(options, f"{heading} The error is split by a bootstrap, at the tuned k.")
     page.add("h2", "The tuned k")
-    page.table(_overview(figures))
+    for table in _overview(figures, options.by):
+        page.table(table)
     page.picture(functools.partial(tuning, found), "The risk at each step")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*replicates failed")  # the page says so
@@ -151,7 +163,7 @@ def _mean_and_error(family: Family, test: Data, pointwise: Array) -> tuple[Array
     return scoring.mean(term), scoring.standard_error(term)
 
 
-def _overview(figures: dict[str, Any]) -> Table:
+def _overview(figures: dict[str, Any], by: str) -> list[Table]:
     def gain(factor: dict[str, Any], name: str) -> str:
         if math.isinf(factor[name]):
             return "infinite"
@@ -167,11 +179,20 @@ def _overview(figures: dict[str, Any]) -> Table:
         ]
         for name, own in figures["factors"].items()
     ]
-    notes = [
-        f"Mean deviance {number(float(figures['risk']))} in cross-validation and "
-        f"{number(float(figures['test_deviance']))} held out. A gain is the fall in the latter "
-        "from Z = 0 or Z = 1 for that factor, the others staying as tuned."
+    curves = [
+        [term, *map(number, map(float, own.values()))] for term, own in figures["curves"].items()
     ]
+    risk, held = (number(float(figures[name])) for name in ("risk", "test_deviance"))
+    inside = "" if by == "reml" else f"{risk} in cross-validation and "
+    gains = (
+        " A gain is the fall in the held-out one from Z = 0 or Z = 1 for that factor, "
+        "the others staying as tuned."
+    )
+    notes = [f"Mean deviance {inside}{held} held out.{gains * bool(rows)}"]
     notes += [] if figures["converged"] else ["The search did not converge. Its best k is shown."]
     header = ["factor", "levels", "k", "gain over ignoring", "gain over trusting"]
-    return Table("Credibility", header, rows, notes)
+    tables = [
+        Table("Curves", ["term", "k", "degrees of freedom"], curves, [] if rows else notes),
+        Table("Credibility", header, rows, notes),
+    ]
+    return [table for table in tables if table.rows]

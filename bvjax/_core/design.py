@@ -1,5 +1,6 @@
 """The predictors made from a frame."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -21,9 +22,9 @@ class Design(Pytree):
     """A formula's columns. `np.asarray(design)` gives their values, and `names` their names.
 
     Numbers are stored less `schema.origin`, so that narrowing to float32 keeps their spread. A
-    factor is one column of `codes`, which are floats so that `jax.grad` accepts a `Data`. The
-    `cred` factors come last there, and are not among the columns. A row of weight 0 that cannot be
-    encoded holds NaN, and the code −1.
+    factor, or a curve of few values, is one column of `codes`, which are floats so that `jax.grad`
+    accepts a `Data`. The `cred` factors come last there, and are not among the columns. A row of
+    weight 0 that cannot be encoded holds NaN, and the code −1.
     """
 
     shifted: Array
@@ -33,7 +34,8 @@ class Design(Pytree):
     @classmethod
     def from_frame(cls, frame: Frame, schema: Schema) -> Design:
         """Encode a new frame as the frame behind `schema` was."""
-        return cls.of(*schema.encode(frame, float_type()), schema)
+        shifted, codes, runs, tables = schema.encode(frame, float_type())
+        return cls.of(shifted, codes, dataclasses.replace(schema, runs=runs, tables=tables))
 
     @classmethod
     def of(cls, shifted: np.ndarray, codes: np.ndarray, schema: Schema) -> Design:
@@ -53,10 +55,16 @@ class Design(Pytree):
         if not code[picked].any():
             is_whole = np.array_equal(picked, schema.loose)
             return self.shifted if is_whole else self.shifted[:, place[picked]]
-        dummies = self.codes[:, run[picked]] == code[None, picked].astype(np.float32)
+        found = self.codes[:, run[picked]] == code[None, picked].astype(np.float32)
+        found = found.astype(self.shifted.dtype)
+        for number, table in enumerate(schema.tables):
+            if table and (is_own := np.isin(picked, schema.runs[number])).any():
+                rows = table.rows[:, (code[picked] - 1) * is_own].astype(found.dtype)
+                taken = xp.take(rows, self.codes[:, number].astype(int) - 1, axis=0, mode="clip")
+                found = xp.where(is_own[None], taken, found)
         if code[picked].all():
-            return dummies.astype(self.shifted.dtype)
-        return xp.where(code[picked] > 0, dummies, self.shifted[:, place[picked]])
+            return found
+        return xp.where(code[None, picked] > 0, found, self.shifted[:, place[picked]])
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -120,8 +128,7 @@ def stored_values(x: PyTree) -> Array:
 
 
 def refuse_factors(x: Points, learner: str) -> None:
-    if isinstance(x, Design) and x.schema.factors:
+    if isinstance(x, Design) and (terms := x.schema.with_strength):
         raise ValueError(
-            f"{learner} cannot fit {x.schema.factors[0].term}. "
-            "Use bv.GLM with `k`, or a plain factor."
+            f"{learner} cannot fit {terms[0].term}. Use bv.GLM with `k`, or a plain term."
         )

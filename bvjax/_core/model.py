@@ -94,6 +94,14 @@ class Model(Pytree):
         """The trace of the hat matrix on the training `data`."""
         return data.copies.sum() - self.summarize(data).df_residual
 
+    def leave_one_out(self, data: Data) -> Array:
+        """Each training row's mean from a fit without it. See `Learner.for_one_fit`."""
+        raise NotImplementedError
+
+    def reml(self, data: Data) -> Array:
+        """The negative log marginal likelihood of the training `data`."""
+        raise NotImplementedError
+
     def ratings(self, data: Data) -> dict[str, Any]:
         """For each factor under credibility, a table of its levels in the training `data`."""
         return {}

@@ -105,11 +105,17 @@ class Poisson(PowerFamily):
     def has_unit_dispersion(self) -> bool:
         return True
 
+    def saturated_log_likelihood(self, y: Array, scale: Array) -> Array:
+        return -special.log_factorial_excess(y / scale)
+
 
 class Gamma(PowerFamily):
     """Variance μ²: positive amounts, such as claim sizes."""
 
     power: ClassVar[float] = 2.0
+
+    def saturated_log_likelihood(self, y: Array, scale: Array) -> Array:
+        return -jnp.log(scale * y) - special.log_factorial_excess(1 / scale)
 
 
 class Tweedie(PowerFamily):
@@ -131,6 +137,9 @@ class InverseGaussian(PowerFamily):
 
     def expected_deviance(self, mu: Array, scale: Array) -> Array:
         return scale
+
+    def saturated_log_likelihood(self, y: Array, scale: Array) -> Array:
+        return super().saturated_log_likelihood(y, scale) - 1.5 * jnp.log(y)
 
     def draw(self, stream: Stream, mu: Array, scale: Array) -> Array:
         return mu * samplers.inverse_gaussian(stream, scale * mu)
@@ -177,6 +186,10 @@ class Binomial(Family):
     def expected_deviance(self, mu: Array, scale: Array) -> Array:
         return noise.binomial(mu, scale)
 
+    def saturated_log_likelihood(self, y: Array, scale: Array) -> Array:
+        trials, hits, misses = (special.log_factorial_excess(n / scale) for n in (1, y, 1 - y))
+        return trials - hits - misses
+
     def draw(self, stream: Stream, mu: Array, scale: Array) -> Array:
         trials = jnp.round(1 / scale)
         count = samplers.binomial(stream, trials, mu)
@@ -214,6 +227,11 @@ class NegativeBinomial(Family):
 
     def expected_deviance(self, mu: Array, scale: Array) -> Array:
         return noise.negative_binomial(mu, scale, self.theta)
+
+    def saturated_log_likelihood(self, y: Array, scale: Array) -> Array:
+        counts = y + self.theta, self.theta, y
+        whole, shape, own = (special.log_factorial_excess(n / scale) for n in counts)
+        return whole - shape - own - jnp.log1p(y / self.theta)
 
     def draw(self, stream: Stream, mu: Array, scale: Array) -> Array:
         mean = mu / self.theta * samplers.gamma(stream.fork(1), self.theta / scale)

@@ -139,6 +139,10 @@ class Family(Pytree):
     def expected_deviance(self, mu: Array, scale: Array) -> Array:
         raise NotImplementedError
 
+    def saturated_log_likelihood(self, y: Array, scale: Array) -> Array:
+        """The log density of `y` at a mean of `y`, for REML. By default, less a constant."""
+        return -jnp.log(2 * np.pi * scale) / 2
+
     def draw(self, stream: Stream, mu: Array, scale: Array) -> Array:
         raise NotImplementedError
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -23,17 +24,34 @@ _FROM_R = {
 }
 
 
+_NAME = r"(?:`[^`]*`|[^\W\d]\w*)"
+# The terms that have a strength k: their arguments, and how to say so.
+_MARKERS = {
+    "cred": (rf"({_NAME}(?:, ?{_NAME})*)()", "cred(a), or cred(a, b) for the crossed factor"),
+    "ordered": (rf"({_NAME})()", "ordered(a)"),
+    "smooth": (rf"({_NAME}(?:, ?{_NAME})?)(?:, ?df ?= ?(\d+))?", "smooth(x) or smooth(x, y, df=8)"),
+}
+_DEFAULT_DF = {1: 20, 2: 10}
+
+
+class CurveCall(NamedTuple):
+    term: str
+    columns: tuple[str, ...]
+    df: int  # of a smooth, along each column; 0 for an ordered term
+
+
 class Parsed(NamedTuple):
     response: Formula
-    terms: Formula  # all but the `cred` ones
+    terms: Formula  # all but those with a strength
     crossed: list[list[str]]  # the columns of each `cred` term
+    curves: list[CurveCall]
     squared: set[str]  # what is multiplied by itself, and so silently stays as it is
 
     @property
     def predictors(self) -> list[str]:
         """The columns that the terms read."""
-        crossed = (name for names in self.crossed for name in names)
-        return list(dict.fromkeys([*variables(self.terms), *crossed]))
+        marked = [*self.crossed, *(curve.columns for curve in self.curves)]
+        return list(dict.fromkeys(itertools.chain(variables(self.terms), *marked)))
 
 
 def programs(side: Formula) -> dict[str, Program]:
@@ -71,7 +89,7 @@ def parse(formula: str) -> Parsed:
     for name in re.findall(r"`([^`]*)`", " ".join(tokens)):
         if name not in read and "-" not in tokens:
             raise ValueError(f"formulaic takes `{name}` for a name much like it. Rename one.")
-    return Parsed(parsed.lhs, *_part_credibility(parsed.rhs), squared)
+    return Parsed(parsed.lhs, *_part_marked(parsed.rhs), squared)
 
 
 def _tokens(formula: str) -> list[str]:
@@ -135,22 +153,48 @@ def _combine(operator: Any, left: Any, right: Any, squared: set[str]) -> Any:
     return terms
 
 
-def _part_credibility(terms: Formula) -> tuple[Formula, list[list[str]]]:
-    """The ordinary terms, and the columns of each `cred` term."""
-    marked = [term for term in terms if re.search(r"(?<![\w.])cred\(", str(term))]
-    name = r"(?:`[^`]*`|[^\W\d]\w*)"
-    for term in marked:
-        if not re.fullmatch(rf"cred\({name}(?:, ?{name})*\)", str(term)):
+def _part_marked(terms: Formula) -> tuple[Formula, list[list[str]], list[CurveCall]]:
+    """The ordinary terms, the columns of each `cred` term, and the `smooth` and `ordered` ones."""
+    plain, crossed, curves = [], [], []
+    for term in terms:
+        if (marker := re.search(rf"(?<![\w.])({'|'.join(_MARKERS)})\(", str(term))) is None:
+            plain.append(term)
+            continue
+        names, df = _arguments(str(term), marker[1])
+        if marker[1] == "cred":
+            crossed.append(names)
+        else:
+            curves.append(CurveCall(str(term), tuple(names), df))
+    named = [*crossed, *(list(curve.columns) for curve in curves)]
+    for place, names in enumerate(named):
+        if set(names) in map(set, named[:place]):
             raise ValueError(
-                f"Cannot use the term {str(term)!r}. cred() stands alone and takes column names, "
-                "as in cred(a), or cred(a, b) for the crossed factor."
+                f"The formula has {':'.join(names)} twice in cred(), ordered() or smooth(), and "
+                "one name can have only one k. Remove one."
             )
-    crossed = [[found.strip("`") for found in re.findall(name, str(term))[1:]] for term in marked]
-    if any(len(set(names)) < len(names) for names in crossed):
-        raise ValueError("A cred() term crosses a column with itself. Name each column once.")
-    if len({frozenset(names) for names in crossed}) < len(crossed):
-        raise ValueError("The formula has the same cred() factor twice. Remove one.")
-    return Formula([term for term in terms if term not in marked]), crossed
+    alone = [{factor.expr.strip("`") for factor in term.factors} for term in plain]
+    for term, (name, *_), df in curves:
+        if not df and ({name} in alone or {f"C({name})"} in alone):
+            raise ValueError(f"{term} already holds the effect of {name}. Remove one of them.")
+    return Formula(plain), crossed, curves
+
+
+def _arguments(term: str, marker: str) -> tuple[list[str], int]:
+    """A marked term's columns, and any `df`."""
+    pattern, usage = _MARKERS[marker]
+    if (found := re.fullmatch(rf"{marker}\({pattern}\)", term)) is None:
+        raise ValueError(
+            f"Cannot use the term {term!r}. {marker}() stands alone and takes column names, "
+            f"as in {usage}."
+        )
+    names = [own.strip("`") for own in re.findall(_NAME, found[1])]
+    if len(set(names)) < len(names):
+        raise ValueError(f"A {marker}() term crosses a column with itself. Name each column once.")
+    if marker != "smooth":
+        return names, 0
+    if (df := int(found[2] or _DEFAULT_DF[len(names)])) < 4:
+        raise ValueError(f"{term} needs a `df` of at least 4, for its cubic splines.")
+    return names, df
 
 
 @contextlib.contextmanager

@@ -1,8 +1,10 @@
 """What a formula made of a frame."""
 
 import dataclasses
+import functools
+import hashlib
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +31,50 @@ class CredTerm:
         return len(self.levels)
 
 
+@dataclasses.dataclass(frozen=True)
+class Curve:
+    """A `smooth` or `ordered` term. The penalty on each of its columns is k × its `roughness`."""
+
+    columns: tuple[str, ...]
+    term: str
+    first: int  # the place of its first column
+    roughness: tuple[float, ...] = dataclasses.field(repr=False)
+    levels: tuple[Hashable, ...] = dataclasses.field(default=(), hash=False, repr=False)
+
+    @property
+    def name(self) -> str:
+        return ":".join(self.columns)
+
+    def __len__(self) -> int:
+        return len(self.roughness)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CodeTable:
+    """A term's columns at each value of its code."""
+
+    rows: np.ndarray
+
+    @functools.cached_property
+    def _digest(self) -> bytes:
+        return hashlib.sha256(self.rows.tobytes()).digest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CodeTable) and self._digest == other._digest
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+
+class Stored(NamedTuple):
+    """The columns that are in no run, shifted; and the codes of the runs and `cred` factors."""
+
+    shifted: np.ndarray
+    codes: np.ndarray
+    runs: tuple[range, ...]
+    tables: tuple[CodeTable | None, ...]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Schema:
     """The columns of a design, and how to make the same ones from another frame."""
@@ -38,9 +84,10 @@ class Schema:
     origin: np.ndarray  # subtracted from the columns before they are narrowed
     span: np.ndarray  # about how widely each varies
     factors: tuple[CredTerm, ...]
-    # From a frame and a float type to the columns that are in no run, shifted, and the codes.
-    encode: Callable[[Frame, np.dtype], tuple[np.ndarray, np.ndarray]]
-    runs: tuple[range, ...] = ()  # exclusive dummy columns, which are stored as one code
+    encode: Callable[[Frame, np.dtype], Stored]
+    curves: tuple[Curve, ...] = ()  # whose columns come last
+    runs: tuple[range, ...] = ()  # columns that are stored as one code
+    tables: tuple[CodeTable | None, ...] = ()  # of each run, unless it is of exclusive dummies
     levels: dict[str, tuple[Hashable, ...]] = dataclasses.field(
         default_factory=dict
     )  # by plain factor
@@ -61,6 +108,11 @@ class Schema:
         return bases
 
     @property
+    def with_strength(self) -> tuple[CredTerm | Curve, ...]:
+        """The terms that take a k."""
+        return *self.curves, *self.factors
+
+    @property
     def loose(self) -> np.ndarray:
         """The columns that are in no run."""
         return loose_columns(len(self.names), self.runs)
@@ -75,7 +127,7 @@ class Schema:
             )
 
     def _identity(self) -> tuple[Any, ...]:
-        coding = self.names, self.terms, self.state, self.factors, self.runs
+        coding = self.names, self.terms, self.state, self.factors, self.runs, self.tables
         return *coding, self.nesting, tuple(map(_described, self.types)), self.origin.tobytes()
 
     def __eq__(self, other: object) -> bool:

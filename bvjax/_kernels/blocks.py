@@ -244,6 +244,11 @@ def running_sum(values: Array) -> Array:
     return (within + before[..., None]).reshape(padded.shape)[..., :length]
 
 
+def running_count(flags: Array) -> Array:
+    """How many hold, up to each entry of the last axis."""
+    return running_sum(flags.astype(jnp.float32)).astype(jnp.int32)
+
+
 def sums_on_both_sides(values: Array) -> tuple[Array, Array]:
     """Up to each entry of the last axis, and after it. A small one keeps its digits."""
     runs, ones = values.reshape(*values.shape[:-1], -1, _RUN), jnp.ones((_RUN, _RUN), values.dtype)

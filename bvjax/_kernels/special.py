@@ -85,6 +85,14 @@ def exp_excess(t: Array) -> Array:
     return with_series_near_zero(t, xp.exp(t) - 1 - t, 0.0, 1.0)
 
 
+def log_factorial_excess(n: Array) -> Array:
+    """log n! − (n·log n − n), by Stirling's series where the two cancel."""
+    small, large = jnp.where((n > 0) & (n < 10), n, 1), jnp.maximum(n, 10)
+    series = horner([1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188], large**-2) / large
+    direct = jnp.where(n > 0, lax.lgamma(small + 1) - small * jnp.log(small) + small, 0)
+    return jnp.where(n < 10, direct, jnp.log(2 * math.pi * large) / 2 + series)
+
+
 def half_power_deviance(y: Array, mu: Array, p: float) -> Array:
     """∫ from μ to y of (y − t) / tᵖ dt, for 1 ≤ p ≤ 2."""
     is_zero = y == 0

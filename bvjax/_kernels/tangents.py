@@ -59,6 +59,15 @@ def _with_absent_rows_jvp(function: Any, primals: PyTree, changes: PyTree) -> tu
     return value, change
 
 
+@jax.custom_jvp
+def only_change(values: Array) -> Array:
+    """0, with the derivatives of `values`, which need not be computed for it."""
+    return jnp.zeros_like(values)
+
+
+only_change.defjvp(lambda primals, changes: (only_change(*primals), changes[0]))
+
+
 def zero_tangent(leaf: Array) -> PyTree:
     if jnp.issubdtype(leaf.dtype, jnp.floating):
         return jnp.zeros_like(leaf)

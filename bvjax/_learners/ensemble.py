@@ -18,8 +18,8 @@ from bvjax._core.data import Data
 from bvjax._core.design import Points, matrix_of, refuse_factors
 from bvjax._core.model import Model
 from bvjax._kernels import backend
+from bvjax._learners.composite import Composite
 from bvjax._learners.learner import Fits, Learner, Path, columns_drawn
-from bvjax._learners.search_space import SearchSpace
 
 MOST_MEMBERS = 100_000
 
@@ -73,9 +73,7 @@ class EnsembleModel(Model):
         return first + sums / counts.astype(sums.dtype)
 
 
-class Ensemble(Learner):
-    """The inner learner's settings are its own too, as "depth" or as "learner.depth"."""
-
+class Ensemble(Composite):
     counted_by: ClassVar[str]  # the setting that gives the number of members
 
     learner: Learner
@@ -85,47 +83,6 @@ class Ensemble(Learner):
     @property
     def batch_size(self) -> int | None:
         return backend.batch_size(on_cpu=1)
-
-    def setting_names(self) -> list[str]:
-        own, inner = self.parameter_names(), self.learner.setting_names()
-        return [
-            *own,
-            *(name for name in inner if name not in own),
-            *(f"learner.{n}" for n in inner),
-        ]
-
-    def replace(self, **settings: Any) -> Self:
-        inner = {found: value for name, value in settings.items() if (found := self._inner(name))}
-        own = {name: value for name, value in settings.items() if not self._inner(name)}
-        learner = own.get("learner", self.learner)
-        return super().replace(**own | {"learner": learner.replace(**inner) if inner else learner})
-
-    def setting(self, name: str) -> PyTree:
-        return (
-            self.learner.setting(inner) if (inner := self._inner(name)) else super().setting(name)
-        )
-
-    def with_setting(self, name: str, value: PyTree) -> Learner:
-        if inner := self._inner(name):
-            return evolve(self, learner=self.learner.with_setting(inner, value))
-        return super().with_setting(name, value)
-
-    def search_space(self, name: str, data: Data) -> SearchSpace:
-        return (
-            self.learner.search_space(inner, data)
-            if (inner := self._inner(name))
-            else super().search_space(name, data)
-        )
-
-    def check_settings(self, x: Points) -> None:
-        self.learner.check_settings(x)
-
-    def for_design(self, x: Points) -> Self:
-        return evolve(self, learner=self.learner.for_design(x))
-
-    def _inner(self, name: str) -> str | None:
-        is_inner = name in self.setting_names() and name not in self.parameter_names()
-        return name.removeprefix("learner.") if is_inner else None
 
     def path_key(self) -> Hashable:
         return identity(evolve(self, **{self.counted_by: 0}))

@@ -1,5 +1,6 @@
 """Generalized linear models."""
 
+import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from bvjax._base.arrays import (
     POSITIVE,
     Interval,
     Numbers,
+    as_floats,
     as_scalar,
     as_setting,
     is_traced,
@@ -28,28 +30,31 @@ from bvjax._core.functions import watched
 from bvjax._families.family import Family, as_family
 from bvjax._families.links import LINKS, Likelihood
 from bvjax._host.messages import suggestion
-from bvjax._learners.features import Features, Setting
-from bvjax._learners.learner import Fits, Path
+from bvjax._learners.features import Features, Setting, spelled
+from bvjax._learners.learner import Fits, Learner, Path
 from bvjax._learners.linear import LinearLearner, LinearModel, penalty_of, pose
 from bvjax._learners.penalties import null_sizes, penalty_space
+from bvjax._learners.penalty_matrix import as_penalty_matrix, diagonalize
 from bvjax._learners.search_space import SearchSpace
 from bvjax._solvers import glm, glm_path
 from bvjax._solvers.problem import Method, Penalty, Problem, Solution
 
 _MOST_COLUMNS = 20_000
+_MATRIX_BESIDE_L1 = "A `penalty` that is a matrix cannot go with `l1`. Leave one out."
 
 
 class GLM(LinearLearner):
     """Minimizes ½ Σ w·d(y, μ) + ½ Σ penalty·β² + Σ l1·|β| + ½ Σ k·u².
 
-    β are the ordinary columns, unscaled, and u the levels of `cred` terms. The intercept is free.
+    β are the ordinary columns, unscaled, and u the levels of `cred` terms, the steps of `ordered`
+    ones and the second differences of `smooth` ones. The intercept is free.
 
     Args:
         family: the family whose deviance d is minimized.
         link: "identity", "log", "inverse", "logit", "probit" or "cloglog". By default identity
             for Gaussian, logit for Binomial and log for the rest.
-        penalty: a scalar, one value for each column, or a dict by term.
-        l1: the same, for the lasso.
+        penalty: a scalar, one value for each column, a dict by term, or a matrix S for ½ βᵀSβ.
+        l1: a scalar, an array or a dict, for the lasso. A dict may name an `ordered` column.
         k: a positive scalar, or a dict by factor, such as `{"Region": 50.0, "a:b": 9.0}`.
         intercept: whether to fit one.
         basis: a function from `x` to the matrix of columns.
@@ -65,6 +70,7 @@ class GLM(LinearLearner):
     basis: Callable[[Array], Array] | None
     terms: tuple[str, ...] | None = static()
     _method: Method = static()
+    _multiple: Array | None  # of a matrix, while it is tuned
 
     def __init__(
         self,
@@ -80,16 +86,24 @@ class GLM(LinearLearner):
     ) -> None:
         if link is not None and link not in LINKS:
             raise ValueError(f"There is no `link` {link!r}. {suggestion(link, LINKS)}")
+        lasso = _by_name(l1, "l1", NON_NEGATIVE, as_setting)
+        if _is_matrix(penalty) and (
+            isinstance(lasso, Mapping) or (not is_traced(lasso) and np.asarray(lasso).any())
+        ):
+            raise ValueError(_MATRIX_BESIDE_L1)
         self._set(
             family=as_family(family, "family"),
             link=link,
-            penalty=_by_name(penalty, "penalty", NON_NEGATIVE, as_setting),
-            l1=_by_name(l1, "l1", NON_NEGATIVE, as_setting),
+            penalty=as_penalty_matrix(penalty)
+            if _is_matrix(penalty)
+            else _by_name(penalty, "penalty", NON_NEGATIVE, as_setting),
+            l1=lasso,
             k=None if k is None else _by_name(k, "k", POSITIVE, as_scalar),
             intercept=bool(intercept),
             basis=None if basis is None else watched(basis, "basis"),
             terms=None if terms is None else (terms,) if isinstance(terms, str) else tuple(terms),
             _method=Method(),
+            _multiple=None,
         )
 
     @property
@@ -111,23 +125,20 @@ class GLM(LinearLearner):
     def check_settings(self, x: Points) -> None:
         if self.terms is not None:
             self.features(x)  # which checks them
-        schema, plain = schema_of(x), jax.tree.leaves((self.penalty, self.l1))
-        factors = schema.factors if schema else ()
-        has_factors = any(self.terms is None or own.term in self.terms for own in factors)
-        if not has_factors and jax.tree.leaves(self.k):
+        schema = schema_of(x)
+        marked = [own.term for own in schema.with_strength] if schema else []
+        picked = marked if self.terms is None else [spelled(own, marked) for own in self.terms]
+        if not (has_strengths := bool(set(marked) & set(picked))) and jax.tree.leaves(self.k):
             raise ValueError(
-                "`k` belongs to cred() terms, and the model has none. Mark a factor with cred(), "
-                "or leave `k` out."
+                "`k` belongs to cred(), ordered() and smooth() terms, and the model has none. "
+                "Mark a term, or leave `k` out."
             )
-        if (
-            has_factors
-            and not x.shape[1]
-            and not is_traced(plain)
-            and any(np.asarray(own).any() for own in plain)
-        ):
+        plain = [own for own in (self.penalty, self.l1) if not isinstance(own, Mapping)]
+        is_idle = has_strengths and x.shape[1] == sum(map(len, schema.curves if schema else ()))
+        if is_idle and not is_traced(plain) and any(np.asarray(own).any() for own in plain):
             raise ValueError(
                 "`penalty` and `l1` touch only plain columns, and the formula has none. "
-                "A cred() term is shrunk by `k`."
+                "A cred(), ordered() or smooth() term is shrunk by `k`."
             )
 
     def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> LinearModel:
@@ -156,15 +167,37 @@ class GLM(LinearLearner):
         has_l1 = is_traced(l1) or any(np.asarray(own).any() for own in jax.tree.leaves(l1))
         return evolve(self, _method=self._method._replace(has_l1=has_l1))
 
+    def for_one_fit(self, x: Points, is_reml: bool) -> GLM:
+        if not is_traced(self.l1) and self.specialized()._method.has_l1:
+            raise ValueError(
+                "Leaving one out and REML need quadratic penalties, so `l1` must be 0. "
+                "Use bv.KFold, or in bv.Tuned a number of folds."
+            )
+        alone = evolve(self, _method=self._method._replace(has_l1=False, is_alone=True))
+        alone.features(x)  # which checks their size
+        return alone
+
+    def setting(self, name: str) -> PyTree:
+        value = super().setting(name)
+        return value * self._multiple if name == "penalty" and self._multiple is not None else value
+
+    def with_setting(self, name: str, value: PyTree) -> Learner:
+        """A number in place of a matrix is a multiple of it."""
+        if name == "penalty" and _is_matrix(self.penalty) and not _is_matrix(value):
+            return evolve(self, _multiple=value)
+        return super().with_setting(name, value)
+
     def search_space(self, name: str, data: Data) -> SearchSpace:
         if name not in ("penalty", "l1", "k"):
             return super().search_space(name, data)
+        if name == "l1" and _is_matrix(self.penalty):
+            raise ValueError(_MATRIX_BESIDE_L1)
         features = self.features(data.x)
         sizes = null_sizes(evolve(self, k=jnp.ones(())), data)
         return penalty_space(name, self.setting(name), features, sizes)
 
     def features(self, x: Points) -> Features:
-        return Features.of(x, self.basis, self.terms, self.intercept)
+        return Features.of(x, self.basis, self.terms, self.intercept, self._method.is_alone)
 
     def pose(self, data: Data) -> tuple[Features, Problem]:
         features = self.features(data.x)
@@ -173,18 +206,43 @@ class GLM(LinearLearner):
                 f"GLM takes at most {_MOST_COLUMNS:,} columns, not {len(features.names):,}. "
                 "Use Ridge, or cred() for a factor of many levels."
             )
-        l1 = self.l1 if self._method.has_l1 else jax.tree.map(jnp.zeros_like, self.l1)
-        penalty = penalty_of(features, self.penalty, l1, self.k)
-        return features, pose(
-            data, features, penalty, self.likelihood, self.intercept, self._method
-        )
+        is_matrix, method = _is_matrix(self.penalty), self._method
+        if is_matrix:
+            features, penalty = self._rotated(features, data)
+            method = method._replace(has_l1=False)
+        else:
+            l1 = self.l1 if method.has_l1 else jax.tree.map(jnp.zeros_like, self.l1)
+            penalty = penalty_of(features, self.penalty, l1, self.k)
+        if is_matrix or method.is_alone:  # a traced `l1` could not be refused
+            has_l1 = sum(map(jnp.sum, jax.tree.leaves(self.l1))) != 0
+            penalty = evolve(penalty, l2=jnp.where(has_l1, jnp.nan, penalty.l2))
+        return features, pose(data, features, penalty, self.likelihood, self.intercept, method)
+
+    def _rotated(self, features: Features, data: Data) -> tuple[Features, Penalty]:
+        if features.schema is not None and (self.basis is None or features.factors):
+            raise ValueError(
+                "A `penalty` that is a matrix is for raw arrays. In a formula use smooth() or "
+                "ordered(), or else fit bv.Data(np.asarray(data.x), ...)."
+            )
+        matrix, multiple = as_floats(self.penalty, "penalty"), self._multiple
+        rows = features.inputs(data.x), data.prior_weight, self.intercept
+        rotation, penalty = diagonalize(matrix, 1 if multiple is None else multiple, *rows)
+        return evolve(features, rotation=rotation), penalty
+
+    @property
+    def merges_ties(self) -> bool:
+        return not _is_matrix(self.penalty)  # whose rotation must not differ between folds
 
     def path_key(self) -> Hashable:
         """A model of some plain terms is that of them all, with the others held at 0."""
+        if _is_matrix(self.penalty):
+            return id(self)
         is_by_column = any(map(np.ndim, jax.tree.leaves((self.penalty, self.l1))))
         if self.terms is None or self.basis is not None or is_by_column:
             return super().path_key()
-        factors = tuple(sorted(term for term in self.terms if term.startswith("cred(")))
+        factors = tuple(
+            sorted(term for term in self.terms if re.match(r"(cred|ordered|smooth) ?\(", term))
+        )
         return LinearLearner.path_key(evolve(self, terms=factors))
 
     def as_path(self, learners: Sequence[GLM]) -> Path:
@@ -219,8 +277,10 @@ class _Penalties(Path[GLM]):
         penalties = jax.vmap(lambda settings: penalty_of(features, *settings))(self.settings)
         if self.has_term is None:
             return penalties
-        places = np.array([(self.learner.terms or ()).index(own) for own in features.terms], int)
-        left_out = jnp.pad(~self.has_term[:, places], [(0, 0), (0, features.size - len(places))])
+        terms = [spelled(own, features.terms) for own in self.learner.terms or ()]
+        is_of_term = np.equal.outer(np.array(terms, object), features.terms)
+        is_kept = (self.has_term[:, :, None] & is_of_term[None]).any(axis=1)
+        left_out = jnp.pad(~is_kept, [(0, 0), (0, features.size - len(features.terms))])
         return Penalty(penalties.l2, jnp.where(left_out, 0, penalties.l1), left_out)
 
 
@@ -229,6 +289,10 @@ def _fits(x: Points, features: Features, problem: Problem, solutions: Solution) 
     scaling = jax.tree.map(lambda leaf: leaf[0], solutions.scaling)
     models = LinearModel.of(x, features, problem, evolve(solutions, scaling=scaling))
     return Fits(models.status, models.mean)
+
+
+def _is_matrix(penalty: Any) -> bool:
+    return not isinstance(penalty, Mapping) and np.ndim(penalty) == 2
 
 
 def _by_name(value: Any, name: str, allowed: Interval, convert: Callable[..., Array]) -> Setting:

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
-from bvjax._base.arrays import POSITIVE, REAL, as_key, is_traced
+from bvjax._base.arrays import POSITIVE, as_key, is_traced, to_host
+from bvjax._base.namespace import xp
 from bvjax._base.pytree import Configurable, Pytree, evolve, static
 from bvjax._base.status import CAUSES, FitError, Status
 from bvjax._core.data import Data, as_data
@@ -24,7 +25,7 @@ from bvjax._learners.lean import lean_first
 from bvjax._learners.search_space import SearchSpace, no_gradient
 
 _SHORTCUTS = {"init_warm_start", "blank_start", "path_key", "as_path"}
-_SHORTCUTS |= {"specialized", "for_design", "lean", "rough"}
+_SHORTCUTS |= {"specialized", "for_design", "lean", "rough", "for_one_fit"}
 _SHORTCUTS |= {"merges_ties", "takes_padding", "is_linear", "most_parameters", "drawing_columns"}
 
 
@@ -102,6 +103,13 @@ class Learner(Configurable):
         """A copy whose fits need only be good enough for `init_warm_start`."""
         return self
 
+    def for_one_fit(self, x: Points, is_reml: bool) -> Learner:
+        """A copy whose models have `leave_one_out`, or `reml`."""
+        raise ValueError(
+            f"{'REML' if is_reml else 'Leaving one out'} needs a model that is linear on the link "
+            f"scale, unlike {type(self).__name__}. Use bv.KFold, or in bv.Tuned a number of folds."
+        )
+
     def setting(self, name: str) -> PyTree:
         self.require_settings([name])
         return getattr(self, name)
@@ -116,10 +124,12 @@ class Learner(Configurable):
         numbers = [
             leaf for leaf in leaves if isinstance(leaf, float | np.number | np.ndarray | Array)
         ]
-        if not leaves or [np.asarray(leaf).dtype.kind for leaf in numbers] != ["f"] * len(leaves):
+        if not leaves or [xp.asarray(leaf).dtype.kind for leaf in to_host(numbers)] != ["f"] * len(
+            leaves
+        ):
             raise no_gradient(name)
-        is_positive = all(np.all(np.asarray(leaf) > 0) for leaf in leaves)
-        return SearchSpace(value, POSITIVE, breadth=9) if is_positive else SearchSpace(value, REAL)
+        is_free = ~xp.all(xp.stack([xp.all(leaf > 0) for leaf in to_host(leaves)]))
+        return SearchSpace(value, POSITIVE, breadth=9 * ~is_free, is_free=is_free)
 
     def check(self, data: Data) -> None:
         """Raise if concrete `data` does not suit this learner."""

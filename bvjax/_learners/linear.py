@@ -18,14 +18,14 @@ from bvjax._core.model import Model
 from bvjax._families.family import Family
 from bvjax._families.links import Likelihood
 from bvjax._host.messages import listing
-from bvjax._kernels.blocks import dot, in_any_replicate
+from bvjax._kernels.blocks import dot, in_any_replicate, matvec
 from bvjax._kernels.entry import entry_point
 from bvjax._learners.effects import effect_variances, effective_weights, rate_levels, recentred
 from bvjax._learners.features import Features, Setting
 from bvjax._learners.learner import Learner
 from bvjax._learners.rating import Rating
 from bvjax._learners.summary import Summary, goodness_of_fit
-from bvjax._solvers import inference
+from bvjax._solvers import criteria, inference
 from bvjax._solvers.hessian import Hessian, Inverse
 from bvjax._solvers.inputs import Inputs
 from bvjax._solvers.problem import Method, Penalty, Problem, Solution
@@ -34,10 +34,9 @@ from bvjax._solvers.scaling import Standardized
 
 def penalty_of(features: Features, l2: Setting, l1: Setting, k: Setting | None) -> Penalty:
     """A learner's settings, for each column and level."""
-    by_column = features.per_column(l2, "penalty")
-    levels = (jnp.where(part > 0, part, jnp.nan) for part in features.per_level(k))
-    every = jnp.concatenate([by_column, *levels])
-    return Penalty(every, jnp.pad(features.per_column(l1, "l1"), (0, len(every) - len(by_column))))
+    spare = 0, features.size - len(features.names)
+    every = jnp.pad(features.per_column(l2, "penalty"), spare) + features.strengths(k, l1)
+    return Penalty(every, jnp.pad(features.per_column(l1, "l1"), spare))
 
 
 def pose(
@@ -80,18 +79,26 @@ class LinearModel(Model):
     @property
     def coef(self) -> Array:
         """One coefficient for each column, in the column's own units."""
-        return self.unless_failed(self._slopes[..., : len(self._features.names)])
+        slopes = self._slopes[..., : len(self._features.names)]
+        if (rotation := self._features.rotation) is not None:
+            slopes = matvec(rotation.matrix, slopes)
+        return self.unless_failed(slopes)
 
     @property
     def effects(self) -> dict[str, Array]:
-        """For each `cred` factor, what each level adds on the link scale."""
-        every = jnp.concatenate([self._slopes, self._coded], axis=-1)
-        return self._features.by_factor(self.unless_failed(every))
+        """For each `cred` or `ordered` factor, what each level adds on the link scale."""
+        every = self.unless_failed(jnp.concatenate([self._slopes, self._coded], axis=-1))
+        return self._features.by_factor(every) | {
+            curve.name: jnp.cumulative_sum(steps, axis=-1, include_initial=True)
+            for curve, steps in self._features.by_curve(every).items()
+            if curve.levels
+        }
 
     @property
     def levels(self) -> dict[str, tuple[Hashable, ...]]:
-        """For each `cred` factor, its levels in the order of `effects`."""
-        return {factor.name: factor.levels for factor in self._features.factors}
+        """For each of those factors, its levels in the order of `effects`."""
+        ordered = {own.name: own.levels for own in self._features.curves if own.levels}
+        return {factor.name: factor.levels for factor in self._features.factors} | ordered
 
     @property
     def intercept(self) -> Array:
@@ -101,7 +108,11 @@ class LinearModel(Model):
     @property
     def aliased(self) -> Array:
         """Which columns depend on earlier ones, and so have coefficient 0."""
-        return self._solution.aliased[..., 1 : len(self._names)]
+        aliased, rotation = (
+            self._solution.aliased[..., 1 : len(self._names)],
+            self._features.rotation,
+        )
+        return aliased if rotation is None else rotation.columns_without(aliased)
 
     @property
     def iterations(self) -> Array:
@@ -157,6 +168,8 @@ class LinearModel(Model):
 
     def _culprits(self) -> list[str]:
         features, (intercept, *blamed) = self._features, self._solution.blamed.tolist()
+        if features.rotation is not None:
+            blamed = (~features.rotation.columns_without(~self._solution.blamed[1:])).tolist()
         terms = [*features.terms, *(f.term for f in features.expanded for _ in f.levels)]
         found = dict(zip([*features.names, *terms[len(features.names) :]], blamed, strict=True))
         if intercept and self.status == Status.SEPARATED and features.schema:
@@ -167,11 +180,23 @@ class LinearModel(Model):
                     found |= dict.fromkeys(own, False) | {f"{base} (the base level)": True}
         return [name for name in found if found[name]] or ["Intercept"] * intercept
 
+    def leave_one_out(self, data: Data) -> Array:
+        return criteria.leave_one_out(self._problem(data), self._solution)
+
+    def reml(self, data: Data) -> Array:
+        return criteria.reml(self._problem(data), self._solution)
+
+    def _problem(self, data: Data) -> Problem:
+        statics = (
+            self._likelihood,
+            self._solution.scaling.intercept,
+            Method(is_careful=self._is_careful),
+        )
+        return pose(data, self._features, self._penalty, *statics)
+
     def summarize(self, data: Data) -> Summary:
         scaling, coef, count = self._solution.scaling, self._solution.coef, len(self._names)
-        problem = pose(
-            data, self._features, self._penalty, self._likelihood, scaling.intercept, Method()
-        )
+        problem, features = self._problem(data), self._features
         columns = Standardized.of(problem.x, scaling).columns
         hessian = problem.hessian(scaling, columns, coef, expected=True)
         active = self._penalty.scaled(scaling).is_smooth_at(coef)[: columns.width]
@@ -180,11 +205,18 @@ class LinearModel(Model):
         fit = goodness_of_fit(self.family, data, mu, inference.effective_rank(hessian, inverse))
 
         slopes = jnp.pad(jnp.diag(1 / scaling.spread), ((0, 0), (1, 0)))
-        contrasts = jnp.vstack([(-dot(self._centre, slopes)).at[0].set(1), slopes])[:count]
+        level, is_placed = (-dot(self._centre, slopes)).at[0].set(1), inverse.kept[:count]
+        if features.rotation is not None:
+            slopes, is_placed = (
+                dot(features.rotation.matrix, slopes),
+                is_placed.at[1:].set(~self.aliased),
+            )
+        contrasts = jnp.vstack([level, slopes])[:count]
         size = lax.stop_gradient(jnp.abs(contrasts).max(axis=1))  # whose square may overflow
         variances = inference.variances(hessian, inverse, contrasts / size[:, None])
         error = size * jnp.sqrt(fit[1]) * jnp.sqrt(variances)
-        error = self.unless_failed(jnp.where(inverse.kept[:count], error, jnp.nan))
+        error = self.unless_failed(jnp.where(is_placed, error, jnp.nan))
+        spent = self.unless_failed(inference.degrees_spent(hessian, inverse))
         shown = slice(not scaling.intercept, None)
         return Summary(
             self._names[shown],
@@ -193,7 +225,8 @@ class LinearModel(Model):
             *fit,
             self.family,
             self._likelihood.link_name,
-            *self._credibilities(data.x, hessian, inverse, fit[1]),
+            **self._credibilities(data.x, hessian, inverse, fit[1]),
+            df={own.term: each.sum() for own, each in features.by_curve(spent[1:]).items()},
         )
 
     @entry_point
@@ -208,16 +241,17 @@ class LinearModel(Model):
 
     def _credibilities(
         self, x: Numbers, hessian: Hessian, inverse: Inverse, dispersion: Array
-    ) -> tuple[dict[str, Array], ...]:
+    ) -> dict[str, dict[str, Array]]:
         """Each factor's Z, its effects' errors against their mean, and its levels' weights."""
         if not (features := self._features).factors:
-            return ()
+            return {}
         k = features.by_factor(self._penalty.l2)
         weights = effective_weights(features, x, hessian.weight, k)
         z = {name: weights[name] / (weights[name] + k[name]) for name in k}
         variances = effect_variances(features, self._solution.scaling, hessian, inverse)
         errors = {name: jnp.sqrt(dispersion * own) for name, own in variances.items()}
-        return jax.tree.map(self.unless_failed, (z, errors, weights))
+        found = {"z": z, "effect_error": errors, "level_weight": weights}
+        return jax.tree.map(self.unless_failed, found)
 
 
 class LinearLearner(Learner):

@@ -1,14 +1,15 @@
 """The sizes at which a linear learner's penalties start to tell."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
-from bvjax._base.arrays import NON_NEGATIVE
+from bvjax._base.arrays import NON_NEGATIVE, to_host
+from bvjax._base.namespace import xp
 from bvjax._core.data import Data
 from bvjax._kernels.compiling import minor_jit
 from bvjax._learners.features import Features
@@ -18,38 +19,58 @@ from bvjax._solvers.newton import cold_start
 from bvjax._solvers.objective import Objective
 
 
-def penalty_space(
-    name: str, value: PyTree, features: Features, sizes: tuple[Array, Array]
-) -> SearchSpace:
-    """The search space of `penalty`, `l1` or `k`, given what `null_sizes` found."""
-    curvature, steepness = map(np.asarray, sizes)
+class Sizes(NamedTuple):
+    """For each coefficient, at the fit of the intercept alone."""
+
+    curvature: Array  # of the deviance
+    steepness: Array  # the size of its gradient
+    l2: Array
+
+
+def penalty_space(name: str, value: PyTree, features: Features, sizes: Sizes) -> SearchSpace:
+    """The search space of `penalty`, `l1` or `k`, given what `null_sizes` found at k = 1."""
+    curvature, steepness, l2 = to_host(sizes)
     if name == "k":
-        if not features.factors:
-            raise ValueError("`k` belongs to cred() terms, and the model has none. Add one.")
-        parts = {factor: np.asarray(own) for factor, own in features.by_factor(sizes[0]).items()}
-        if value is None or isinstance(value, Mapping):
-            value = {factor: typical(own) for factor, own in parts.items()} | dict(value or {})
-        every = np.concatenate(list(parts.values()))
-    else:
-        # Beyond the gradient of the deviance, `l1` leaves nothing.
-        every = (steepness / 10 if name == "l1" else curvature)[: len(features.names)]
-        parts = {term: every[np.array(features.terms) == term] for term in features.terms}
-    size_of: Any = (lambda own: typical(np.max(own, initial=0))) if name == "l1" else typical
+        return _space_of_k(value, features, curvature)
+    if name == "penalty" and not isinstance(value, Mapping) and np.ndim(value) == 2:
+        ratios = curvature / xp.where(l2 > 0, l2, np.inf)  # it is a multiple that is sought
+        return SearchSpace(1.0, NON_NEGATIVE, typical(ratios), breadth(ratios))
+
+    def size_of(own: Array) -> Array:
+        return typical(xp.max(own, initial=0) if name == "l1" else own)
+
+    # Beyond the gradient of the deviance, `l1` leaves nothing.
+    every = (steepness / 10 if name == "l1" else curvature)[: len(features.names)]
     if isinstance(value, Mapping):
+        labels = np.array(features.labels)
         return SearchSpace(
-            value, NON_NEGATIVE, {term: size_of(parts.get(term, ())) for term in value}
+            value, NON_NEGATIVE, {term: size_of(every[labels == term]) for term in value}
         )
+    every = every[: features.plain]
     if np.ndim(value):
-        return SearchSpace(value, NON_NEGATIVE, np.array(list(map(size_of, every))))
+        return SearchSpace(value, NON_NEGATIVE, xp.where(every > 0, every, 1))
     return SearchSpace(value, NON_NEGATIVE, size_of(every), breadth(every))
 
 
-@minor_jit
-def null_sizes(learner: LinearLearner, data: Data) -> tuple[Array, Array]:
-    """The curvature of the deviance in each coefficient, and the size of its gradient there.
+def _space_of_k(value: PyTree, features: Features, curvature: Array) -> SearchSpace:
+    parts = features.by_factor(curvature)
+    for curve, own in features.by_curve(curvature).items():
+        # The best k of a smooth usually leaves only its smoothest waves.
+        roughness = np.array(curve.roughness, curvature.dtype)
+        is_low = roughness <= np.quantile(roughness[roughness > 0], 0.3)
+        parts[curve.name] = own / np.where(is_low & (roughness > 0), roughness, np.inf)
+    if not parts:
+        raise ValueError("`k` belongs to cred(), ordered() and smooth() terms. Add one.")
+    if value is not None and not isinstance(value, Mapping):
+        every = xp.concatenate(list(parts.values()))
+        return SearchSpace(value, NON_NEGATIVE, typical(every), breadth(every))
+    scales = {name: typical(own) for name, own in parts.items()}
+    value = scales | dict(value or {})
+    return SearchSpace(value, NON_NEGATIVE, {name: scales.get(name, 1.0) for name in value})
 
-    Both are taken at the fit of the intercept alone.
-    """
+
+@minor_jit
+def null_sizes(learner: LinearLearner, data: Data) -> Sizes:
     design = (problem := learner.pose(data)[1]).standardize()
     objective = Objective.of(problem, design)
     eta = objective.move(cold_start(objective, problem.intercept)) + objective.offset
@@ -60,4 +81,4 @@ def null_sizes(learner: LinearLearner, data: Data) -> tuple[Array, Array]:
     spread = design.scaling.spread
     curvature = (jnp.diagonal(matrix) - along * matrix[0])[1:] * spread**2
     steepness = jnp.abs(gradient - along * gradient[0])[1:] * spread
-    return jnp.concatenate([curvature, level_weight]), steepness
+    return Sizes(jnp.concatenate([curvature, level_weight]), steepness, problem.penalty.l2)

@@ -20,6 +20,7 @@ from bvjax._kernels.blocks import dot, norm
 from bvjax._learners.learner import Fits, Learner, Path
 from bvjax._learners.summary import Summary, goodness_of_fit
 from bvjax._solvers import polynomial
+from bvjax._solvers.criteria import has_digits
 
 _MOST_DEGREE = 500
 _MOST_LEAN_DEGREE = 5  # above it, some replicate usually needs care
@@ -68,6 +69,13 @@ class PolynomialModel(Model):
         )
         return jnp.stack([sums[k] if offset is None else sums[k] + offset for k in degrees])
 
+    def leave_one_out(self, data: Data) -> Array:
+        variable, fit = self._layout.variable(data.x, "Polynomial"), self._fit.recurrence
+        rest = 1 - data.share * (1 + jnp.sum(fit.values(variable) ** 2, axis=0))
+        residual = finite_or_zero(data.y - self.mean(data.x, data.offset))
+        held_out = data.y - residual / jnp.where(has_digits(rest), rest, 1)
+        return jnp.where(has_digits(rest), held_out, jnp.nan)
+
     def summarize(self, data: Data) -> Summary:
         kept = jnp.append(True, ~self.aliased)
         mu = self.unless_failed(self.mean(data.x, data.offset))
@@ -102,6 +110,11 @@ class Polynomial(Learner):
 
     def lean(self) -> Polynomial:
         return evolve(self, _is_careful=self.degree > _MOST_LEAN_DEGREE)
+
+    def for_one_fit(self, x: Points, is_reml: bool) -> Learner:
+        if is_reml:
+            raise ValueError("REML weighs penalties, and Polynomial has none. Use bv.LeaveOneOut.")
+        return self
 
     @property
     def takes_padding(self) -> bool:

@@ -18,10 +18,17 @@ from bvjax._learners.learner import Fits, Path
 from bvjax._learners.linear import LinearLearner, LinearModel, penalty_of, pose
 from bvjax._learners.penalties import null_sizes, penalty_space
 from bvjax._learners.search_space import SearchSpace
-from bvjax._solvers import ridge_path
+from bvjax._solvers import ridge_criteria, ridge_path
 from bvjax._solvers.problem import Method, Problem
 
 _LEAST_SQUARES = Likelihood(Gaussian(), "identity")
+
+
+class RidgeModel(LinearModel):
+    def leave_one_out(self, data: Data) -> Array:
+        if len(data) > (problem := self._problem(data)).x.width + 1:
+            return super().leave_one_out(data)
+        return data.y - ridge_criteria.residuals_left_out(problem, self._penalty.l2[0])
 
 
 class Ridge(LinearLearner):
@@ -56,7 +63,13 @@ class Ridge(LinearLearner):
     def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> LinearModel:
         features, problem = self.pose(data)
         solutions, _ = ridge_path.solve(problem, as_floats(self.penalty, "penalty")[None])
-        return LinearModel.of(data.x, features, problem, ridge_path.only_one(solutions))
+        return RidgeModel.of(data.x, features, problem, ridge_path.only_one(solutions))
+
+    def for_one_fit(self, x: Points, is_reml: bool) -> Ridge:
+        return self
+
+    def spectrum(self, data: Data) -> ridge_criteria.Spectrum:
+        return ridge_criteria.Spectrum.of(self.pose(data)[1])
 
     def search_space(self, name: str, data: Data) -> SearchSpace:
         if name != "penalty":

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-import numpy as np
 from jaxtyping import PyTree
 
-from bvjax._base.arrays import Interval, Numbers
+from bvjax._base.arrays import POSITIVE, Interval, Numbers, to_host
+from bvjax._base.namespace import xp
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,12 +15,14 @@ class SearchSpace:
     Attributes:
         scale: a like tree of the values at which the setting starts to tell, if they are known.
         breadth: how many powers of ten to either side of `scale`, or else of `value`, to search.
+        is_free: whether they may in fact take any value, on a linear scale.
     """
 
     value: PyTree
     allowed: Interval
     scale: PyTree = None
-    breadth: int = 0
+    breadth: Numbers = 0
+    is_free: Numbers = False
 
 
 def no_gradient(name: str) -> ValueError:
@@ -30,17 +32,18 @@ def no_gradient(name: str) -> ValueError:
     )
 
 
-def typical(sizes: Numbers) -> float:
+def typical(sizes: Numbers) -> Numbers:
     """The geometric mean of the positive `sizes`, or 1."""
-    logs = _logs(sizes)
-    return 10 ** logs.mean() if logs.size else 1.0
+    return 10 ** _logs(sizes)[0]
 
 
-def breadth(sizes: Numbers) -> int:
-    logs = _logs(sizes)
-    return min(int(np.abs(logs - logs.mean()).max()), 15) if logs.size else 0
+def breadth(sizes: Numbers) -> Numbers:
+    return xp.minimum(xp.floor(xp.max(abs(_logs(sizes)[1]), initial=0)), 15)
 
 
-def _logs(sizes: Numbers) -> np.ndarray:
-    sizes = np.asarray(sizes, float)
-    return np.log10(sizes[(sizes > 0) & (sizes < np.inf)])
+def _logs(sizes: Numbers) -> tuple[Numbers, Numbers]:
+    """The mean of the logarithms of those that are positive, and their differences from it."""
+    is_usable = POSITIVE.holds(sizes := to_host(sizes))
+    logs = xp.log10(xp.where(is_usable, sizes, 1))
+    mean = logs.sum() / xp.maximum(is_usable.sum(), 1)
+    return mean, (logs - mean) * is_usable

@@ -23,6 +23,7 @@ class Summary(Tabular, Pytree):
     `z` gives each `cred` factor the credibility of its levels, in the order of `model.levels`,
     and `effect_error` the standard errors of their `model.effects`, against the mean effect.
     `overdispersion`, at least 1, is how far the rows or groups scatter beyond the `dispersion`.
+    `df` gives each `smooth` or `ordered` term its effective degrees of freedom.
     """
 
     names: tuple[str, ...] = static()
@@ -37,6 +38,7 @@ class Summary(Tabular, Pytree):
     z: dict[str, Array] = dataclasses.field(default_factory=dict)
     effect_error: dict[str, Array] = dataclasses.field(default_factory=dict)
     level_weight: dict[str, Array] = dataclasses.field(default_factory=dict)  # the h in h / (h + k)
+    df: dict[str, Array] = dataclasses.field(default_factory=dict)
 
     def table(self) -> Table | None:
         if is_traced(self) or self.deviance.ndim:
@@ -52,6 +54,7 @@ class Summary(Tabular, Pytree):
         rows = [
             [name, *map(number, row)]
             for name, *row in zip(self.names, *columns.values(), strict=True)
+            if name.rpartition("[")[0] not in self.df or not name.startswith("smooth(")
         ]
         note = (
             f"Deviance {number(float(self.deviance))} on {float(self.df_residual):,.10g} "
@@ -60,6 +63,9 @@ class Summary(Tabular, Pytree):
         factors = [
             f"cred {name}: {len(z):,} levels, with Z from {z.min():.3g} to {z.max():.3g}."
             for name, z in self.z.items()
+        ]
+        factors += [
+            f"{term}: {df:.3g} effective degrees of freedom." for term, df in self.df.items()
         ]
         return Table(f"{self._family}, {self._link} link", ["", *columns], rows, [*factors, note])
 

@@ -1,13 +1,37 @@
 """The result of tuning."""
 
+from collections.abc import Callable, Iterable
+from typing import Any
+
 import jax
 import numpy as np
 from jax import Array
 
-from bvjax._base.arrays import is_traced
+from bvjax._base.arrays import is_traced, to_device
 from bvjax._base.pytree import Pytree, static
-from bvjax._host.tables import Table, Tabular, number
+from bvjax._host.tables import Table, Tabular, number, plus_minus
 from bvjax._learners.learner import Learner
+
+_FLATTERS = "That is the figure that was minimized, so it flatters. bv.Tuned gives a fair one."
+
+
+class Deferred:
+    """A figure that would take another program to compile, and so is found only when read."""
+
+    def __init__(self, find: Callable[[], Array | None] | None, found: Array | None = None) -> None:
+        self._find, self._found, self._is_x64 = find, found, jax.enable_x64.value
+
+    @property
+    def value(self) -> Array | None:
+        if self._find is not None:
+            with jax.core.eval_context(), jax.enable_x64(self._is_x64):
+                self._found = to_device(self._find())
+            self._find = None
+        return self._found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the figure, and not the data behind it."""
+        return Deferred, (None, self.value)
 
 
 class Tuning[L: Learner](Tabular, Pytree):
@@ -25,6 +49,13 @@ class Tuning[L: Learner](Tabular, Pytree):
     converged: bool = static()
     history: Array
     _names: tuple[str, ...] = static()
+    _se: Deferred = static()
+    _flatters: bool = static()
+
+    @property
+    def se(self) -> Array | None:
+        """The standard error of `risk`; `None` for REML."""
+        return self._se.value
 
     def table(self) -> Table | None:
         if is_traced(self) or np.ndim(self.risk):
@@ -33,9 +64,18 @@ class Tuning[L: Learner](Tabular, Pytree):
             [name + jax.tree_util.keystr(path) + (str(list(i)) if i else ""), number(value)]
             for name in self._names
             for path, leaf in jax.tree.leaves_with_path(self.learner.setting(name))
-            for i, value in np.ndenumerate(leaf)
+            for i, value in _entries(leaf)
         ]
         steps = len(self.history) - 1
         verdict = "Converged" if self.converged else "Did not converge"
-        note = f"{verdict} in {steps} step{'s' * (steps != 1)}. Risk {number(float(self.risk))}."
-        return Table(f"Tuned {type(self.learner).__name__}", ["setting", "value"], rows, [note])
+        risk = float(self.risk)
+        shown = number(risk) if self.se is None else plus_minus(risk, float(self.se))
+        notes = [f"{verdict} in {steps} step{'s' * (steps != 1)}. Risk {shown}."]
+        notes += [_FLATTERS] * self._flatters
+        return Table(f"Tuned {type(self.learner).__name__}", ["setting", "value"], rows, notes)
+
+
+def _entries(leaf: Array) -> Iterable[tuple[tuple[int, ...], float]]:
+    """Of a matrix, only the largest is shown."""
+    entries = list(np.ndenumerate(leaf))
+    return [max(entries, key=lambda entry: entry[1])] if np.ndim(leaf) == 2 else entries

@@ -106,9 +106,9 @@ def _response(
     def solve(_: Any, vector: Array) -> Array:
         vector = jnp.where(active, vector, 0)
         is_cheap = design.columns.tabled and size <= _MOST_COLUMNS_TO_TABULATE
-        if warm_start is None or design.columns.levels or is_cheap:
+        preconditioner = None if warm_start is None else warm_start[1].preconditioner
+        if preconditioner is None or design.columns.levels or is_cheap:
             return by_own_hessian(vector)
-        preconditioner = warm_start[1].preconditioner
 
         # As in the fit, the pooled Hessian spares each replicate its own.
         def by_pooled_hessian(vector: Array) -> Array:

@@ -69,6 +69,7 @@ class Hessian(Pytree):
     columns: Columns
     weight: Float[Array, " n"]
     l2: Float[Array, " k+levels"]
+    coupling: Float[Array, "k k"] | None = None  # see `Penalty`
 
     @property
     def inverts_exactly(self) -> bool:
@@ -81,7 +82,8 @@ class Hessian(Pytree):
             return columns.sums(weight * columns.times(expanded))
 
         sums = self.columns.by_cell.sum_blocks(summand, self.weight)
-        return self.columns.collect(sums) + self.l2 * vector
+        coupled = 0 if self.coupling is None else dot(self.coupling, vector)
+        return self.columns.collect(sums) + self.l2 * vector + coupled
 
     def solve(self, inverse: Inverse, vector: Array) -> Array:
         if self.inverts_exactly:

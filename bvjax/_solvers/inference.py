@@ -49,6 +49,12 @@ def variances_around(
     return [given_the_rest + jnp.mean(own**2, axis=0) for own in centred]
 
 
+def degrees_spent(hessian: Hessian, inverse: Inverse) -> Array:
+    """Each column's share of the hat matrix's trace."""
+    size = len(inverse.kept)
+    return inverse.kept - hessian.l2[:size] * jnp.sum(inverse.whitening[:size] ** 2, axis=1)
+
+
 def effective_rank(hessian: Hessian, inverse: Inverse) -> Array:
     """The trace of the hat matrix: a penalized coefficient spends only part of a degree."""
     size, l2 = len(inverse.kept), hessian.l2

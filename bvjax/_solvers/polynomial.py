@@ -48,6 +48,11 @@ class Recurrence(Pytree):
                 pair, sums[-1] = jax.tree.map(once, (pair, sums[-1]))
         return sums
 
+    def values(self, x: Array) -> Float[Array, "degree n"]:
+        """q₁(x), q₂(x), …"""
+        t = (x - self.centre) / self.radius
+        return self._sequence(lambda q: t * q, jnp.ones_like(t))
+
     def steepest(self, t: Array, live: Array) -> Array:
         """The largest |dqₖ/dt| over the `live` rows of `t`, for each degree from 1."""
 

@@ -121,12 +121,13 @@ def _normals(*shape: int) -> np.ndarray:
 
 class PooledFit(Pytree):
     solution: Solution
-    preconditioner: Preconditioner
+    preconditioner: Preconditioner | None  # unless the fit is alone
 
     @classmethod
     def of(cls, problem: Problem, design: Standardized, guess: Solution | None = None) -> PooledFit:
         fit, matrix = newton(problem, design, guess)
-        return cls(fit, Preconditioner.of(problem, design, fit, matrix))
+        is_alone = problem.method.is_alone
+        return cls(fit, None if is_alone else Preconditioner.of(problem, design, fit, matrix))
 
 
 def pool(problem: Problem, varies: Data[Inputs], size: int) -> Problem:

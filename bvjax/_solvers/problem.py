@@ -12,6 +12,7 @@ from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._base.status import Status
 from bvjax._core.data import Data
 from bvjax._families.links import Likelihood
+from bvjax._kernels.blocks import dot
 from bvjax._solvers.columns import Columns
 from bvjax._solvers.hessian import Hessian
 from bvjax._solvers.inputs import Inputs
@@ -24,21 +25,30 @@ class Penalty(Pytree):
     l2: Array
     l1: Array
     left_out: Array | None = None  # the coefficients that are held at 0, whose `l1` must be 0
+    # What a matrix adds to the diagonal `l2`. It is 0, and there only for its derivative.
+    coupling: Array | None = None
 
     def scaled(self, scaling: Scaling) -> Penalty:
         """In a solver's coordinates, where the free intercept comes first."""
         l2, l1 = scaling.per_unit(scaling.per_unit(self.l2)), scaling.per_unit(self.l1)
-        return jax.tree.map(lambda own: jnp.pad(own, (1, 0)), Penalty(l2, l1, self.left_out))
+        coupling = jax.tree.map(
+            lambda own: own / jnp.outer(scaling.spread, scaling.spread), self.coupling
+        )
+        scaled = Penalty(l2, l1, self.left_out, coupling)
+        return jax.tree.map(lambda own: jnp.pad(own, (1, 0)), scaled)
 
     def allowed(self, columns: int) -> Array:
         """Which of the first coefficients may move."""
         return jnp.ones(columns, bool) if self.left_out is None else ~self.left_out[:columns]
 
     def value(self, coef: Array) -> Array:
-        return jnp.sum(self.l2 * coef**2 / 2 + self.l1 * jnp.abs(coef))
+        return jnp.sum(coef * self._times(coef) / 2 + self.l1 * jnp.abs(coef))
 
     def gradient(self, coef: Array) -> Array:
-        return self.l2 * coef + self.l1 * jnp.sign(lax.stop_gradient(coef))
+        return self._times(coef) + self.l1 * jnp.sign(lax.stop_gradient(coef))
+
+    def _times(self, coef: Array) -> Array:
+        return self.l2 * coef + (0 if self.coupling is None else dot(self.coupling, coef))
 
     def is_smooth_at(self, coef: Array) -> Array:
         """The active set: coefficients that `l1` does not hold at 0."""
@@ -67,6 +77,7 @@ class Method(NamedTuple):
     has_l1: bool = True
     is_careful: bool = True  # if not, a fit that needs a safeguard ends as NOT_CONVERGED
     is_rough: bool = False  # if so, Newton stops as soon as other fits could start from there
+    is_alone: bool = False  # if so, no replicates follow, but criteria that invert its Hessian
 
 
 class Problem[X = Inputs](Pytree):
@@ -109,7 +120,8 @@ class Problem[X = Inputs](Pytree):
             curvature = self.likelihood.expected_curvature(eta)
         else:
             curvature = self.likelihood.observed_curvature(y, eta)
-        return Hessian(columns, weight * curvature, self.penalty.scaled(scaling).l2)
+        penalty = self.penalty.scaled(scaling)
+        return Hessian(columns, weight * curvature, penalty.l2, penalty.coupling)
 
     def at(self, rows: Data[X], product: Array, absent: bool = False) -> tuple[Array, Array, Array]:
         """The outcomes, weights and η of some rows, made harmless where the weight is 0.

@@ -87,15 +87,15 @@ def _decompose(problem: Problem) -> _Spectrum:
         z, root = columns.z.T, jnp.sqrt(weight)[:, None]
         mean = dot(weight, z[:, 1:]) / total * problem.intercept
         diagonal = jnp.sum((root * z) ** 2, axis=0)
-        u, values, vt, noise = _svd(root * (z[:, 1:] - mean[None]), diagonal[1:])
+        u, values, vt, noise = svd(root * (z[:, 1:] - mean[None]), diagonal[1:])
     else:
         inverse = Hessian(columns, weight, jnp.zeros(width + 1)).invert(jnp.ones(width + 1, bool))
         mean, diagonal, u = inverse.root[1:, 0] / jnp.sqrt(total), inverse.diagonal, None
-        _, values, vt, noise = _svd(inverse.root[1:, 1:].T, diagonal[1:])
+        _, values, vt, noise = svd(inverse.root[1:, 1:].T, diagonal[1:])
     return _Spectrum(scaling, total, mean, diagonal, u, values, vt, noise)
 
 
-def _svd(matrix: Array, sizes: Array) -> tuple[Array, Array, Array, Array]:
+def svd(matrix: Array, sizes: Array) -> tuple[Array, Array, Array, Array]:
     """U, the values, Vᵀ and the noise in each squared value.
 
     With the largest columns first, it stays accurate however their squared `sizes` differ.

@@ -50,7 +50,7 @@ class Scaling(Pytree):
         if not x.crossing:
             return Columns(self._rows(x.dense(), slice(None)), x.level_codes, x.levels)
         (codes, sizes), raw, places = x.cells(), x.table(), x.loose_places
-        by_cell = jnp.where(raw < 0, 0, (raw - self.centre[None]) / self.spread[None])
+        by_cell = finite_or_zero((raw - self.centre[None]) / self.spread[None])
         of_z = np.append(0, places + 1)[:, None] == np.arange(x.width + 1)
         table = jnp.vstack([of_z, jnp.pad(by_cell, ((0, 0), (1, 0)))])
         z = self._rows(x.loose, places)
@@ -64,8 +64,7 @@ class Scaling(Pytree):
         if loose.dtype != jnp.float64:  # which is precise enough to spare a centred copy
             loose, centre = loose - centre[None, places], centre.at[places].set(0)
         eta = (coef[..., 0] - dot(slopes, centre))[..., None] + inner(slopes[..., places], loose)
-        effects = [slopes[..., own.start : own.stop] for own in x.dummies]
-        effects += parts_of(coef[..., 1 + x.width :], x.levels)
+        effects = x.effects(slopes) + parts_of(coef[..., 1 + x.width :], x.levels)
         return eta + sum_of_effects(effects, x.codes)
 
     def per_unit(self, values: Array) -> Array:

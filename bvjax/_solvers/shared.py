@@ -21,7 +21,7 @@ from bvjax._kernels.linalg import diagonal
 from bvjax._solvers.batch_gradient import Batch, batch_gradient
 from bvjax._solvers.inputs import Inputs
 from bvjax._solvers.newton import newton
-from bvjax._solvers.pooled import PooledFit
+from bvjax._solvers.pooled import PooledFit, Preconditioner
 from bvjax._solvers.problem import Penalty, Problem, Solution
 from bvjax._solvers.quasi_newton import BFGS, LimitedBFGS, Point, norm
 from bvjax._solvers.scaling import Standardized
@@ -55,6 +55,7 @@ def attempt(
 ) -> tuple[Solution, Bool[Array, " r"]]:
     """The solutions by the quasi-Newton method, and which of them it has not settled."""
     columns, preconditioner = design.columns, pooled_fit.preconditioner
+    assert preconditioner is not None
     is_valid = functools.partial(Data.is_valid, family=problem.likelihood.family, with_x=False)
     eligible = jax.vmap(is_valid, [vmap_axes(varies)])(problem.data) & preconditioner.is_clear
     penalty = problem.penalty.scaled(design.scaling)
@@ -69,7 +70,7 @@ def attempt(
     method = BFGS.init(start) if is_small else LimitedBFGS.init(start, l1, longest)
     search = _Search(start, method, jnp.where(eligible, jnp.inf, jnp.nan), jnp.int32(0))
     batch = Batch.of(columns, problem.data, problem.likelihood)
-    end = _converge(batch, penalty, pooled_fit, search)
+    end = _converge(batch, penalty, preconditioner, search)
 
     is_settled = end.error <= 1
     # BFGS itself sees the curvature collapse, unless a direction has no weight at all.
@@ -102,8 +103,8 @@ def finish(
     return replace_where(pending, solve_one, fits, cells)
 
 
-def _converge(batch: Batch, penalty: Penalty, pooled_fit: PooledFit, search: _Search) -> _Search:
-    pooled, size, narrowed = pooled_fit.preconditioner, batch.columns.width, batch.in_float32()
+def _converge(batch: Batch, penalty: Penalty, pooled: Preconditioner, search: _Search) -> _Search:
+    size, narrowed = batch.columns.width, batch.in_float32()
     root, curvature = pooled.factor.root, jnp.abs(diagonal(pooled.matrix))
     # How much rounding in the gradient grows in a step.
     gain = jnp.sqrt(dot(curvature, pooled.factor.whitening**2).max())

@@ -1,5 +1,6 @@
 """Cross-validation."""
 
+from collections.abc import Iterable
 from typing import Self
 
 import jax
@@ -12,8 +13,10 @@ from bvjax._base.arrays import SAFE, as_count, is_traced, to_device
 from bvjax._base.namespace import xp
 from bvjax._base.pytree import evolve, static
 from bvjax._core.data import Data, as_data
+from bvjax._core.design import Design
 from bvjax._core.ties import merge_ties, weight_and_mean, weighted
 from bvjax._families.family import Family
+from bvjax._host.labels import nests
 from bvjax._kernels.bits import draw_lots, fold_in
 from bvjax._sources.source import Resampling, Sampler, Source
 
@@ -63,8 +66,21 @@ class KFold(Source):
     def _most_rows(self) -> int:
         """All but the smallest fold that there could be."""
         if (sizes := self.data.unit_sizes()) is None:
-            return len(self.data)
+            return self.data.most_rows or len(self.data)
         return int(np.sort(sizes)[len(sizes) // self.folds :].sum())
+
+
+def refuse_unseen_factors(data: Data, tuned: Iterable[str]) -> None:
+    """Folds say nothing of a factor each of whose levels lies in one group, and so in one fold."""
+    tunes_k = any(name.rpartition(".")[2] == "k" for name in tuned)
+    if tunes_k and isinstance(data.x, Design) and data.groups is not None and not is_traced(data):
+        live = np.asarray(data.weight) > 0
+        for factor in data.x.schema.factors:
+            if nests(np.asarray(data.groups)[live], np.asarray(data.x.codes_of(factor))[live]):
+                raise ValueError(
+                    f"With these groups, no held-out level of {factor.term} is seen in training, "
+                    "so its k cannot be tuned. Drop the groups, or that term."
+                )
 
 
 class _Folds(Resampling):

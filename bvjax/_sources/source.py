@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Self
+from typing import Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,11 @@ class Sampler(Pytree):
     @property
     def partitions(self) -> tuple[int, int] | None:
         """The numbers of repeats and folds, where each replicate holds out some of `test`."""
+        return None
+
+    @property
+    def criterion(self) -> Literal["loo", "reml"] | None:
+        """What one fit to `pooled` gives in place of the replicates, if anything."""
         return None
 
     @property

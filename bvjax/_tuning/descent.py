@@ -13,6 +13,7 @@ from jaxtyping import PyTree
 
 from bvjax._base.arrays import float_type
 from bvjax._host.progress import progress_bar
+from bvjax._tuning.angles import LONGEST_TURN
 from bvjax._tuning.grid_search import escape
 from bvjax._tuning.objective import Objective, Point
 
@@ -20,7 +21,6 @@ _LBFGS = optax.scale_by_lbfgs(memory_size=20)
 _lbfgs_init, _lbfgs_update = jax.jit(_LBFGS.init), jax.jit(_LBFGS.update)
 # Gradients, as shares of one a grid step from the optimum: where to stop, and what will do.
 _STOP, _ENOUGH = 1e-4, 2e-3
-_LONGEST_TURN = 0.6  # radians
 _SHORTEST_TURN = 1e-5
 _MAX_TRIES = 20
 
@@ -87,12 +87,12 @@ def _search(objective: Objective, start: Point, direction: np.ndarray) -> Point 
     # Near the optimum values differ by rounding alone, and only slopes can tell.
     noise = 8 * np.finfo(float_type()).eps ** 0.85 * abs(start.value)
     low, high, low_slope, lowest = 0.0, np.inf, slope, None
-    length, is_barred = min(1, _LONGEST_TURN / size), False
+    length, is_barred = min(1, LONGEST_TURN / size), False
     for _ in range(_MAX_TRIES):
         point = objective.evaluate(start.angles + length * direction)
         own = point.gradient @ direction
         is_lower = point.value <= start.value + noise + 1e-4 * length * slope
-        if is_lower and (abs(own) <= -0.9 * slope or (own < 0 and length * size >= _LONGEST_TURN)):
+        if is_lower and (abs(own) <= -0.9 * slope or (own < 0 and length * size >= LONGEST_TURN)):
             return point
         if is_lower and own < 0:
             low, low_slope = length, own
@@ -103,7 +103,7 @@ def _search(objective: Objective, start: Point, direction: np.ndarray) -> Point 
         if (high - low) * size < _SHORTEST_TURN:
             break
         if high == np.inf:
-            length = min(4 * length, 1.001 * _LONGEST_TURN / size)
+            length = min(4 * length, 1.001 * LONGEST_TURN / size)
         else:
             share = low_slope / (low_slope - own) if length == high and own > 0 else 0.5
             length = low + np.clip(share, 0.1, 0.9) * (high - low)

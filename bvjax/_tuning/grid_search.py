@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from bvjax._tuning.angles import POWERS
 from bvjax._tuning.objective import Objective, Point
 
-_POWERS = (-3, 1)  # of ten, around a scale
 _FARTHEST = 11
 
 
@@ -25,14 +25,14 @@ def grid_search(objective: Objective) -> tuple[list[Point], float]:
             points.append(objective.evaluate(np.where(group, _best_of_each(grid), best.angles)))
         angles = least(points).angles
     points = _with_own_start(objective, points)
-    slopes.append(np.abs(least(points).gradient[objective.is_free]).max(initial=0))
+    slopes.append(np.abs(least(points).gradient[objective.angles.is_free]).max(initial=0))
     return points, max(slopes)
 
 
 def escape(objective: Objective, point: Point) -> Point | None:
     """A lower point, found by easing a number that has no gradient, as an `l1` that is too high."""
     best = point
-    for number in np.flatnonzero((point.gradient == 0) & ~objective.is_free):
+    for number in np.flatnonzero((point.gradient == 0) & ~objective.angles.is_free):
         alone = np.arange(len(point.angles)) == number
         best = least([best, *(_evaluate(objective, best.angles, alone, p) for p in (0, -1, -3))])
     return best if _is_below(best, point) else None
@@ -40,26 +40,26 @@ def escape(objective: Objective, point: Point) -> Point | None:
 
 def _find_scale(objective: Objective, group: np.ndarray, breadth: int) -> None:
     """Move a group's scale to the best of a wide grid. Among equals, the nearest wins."""
-    scale, grid = objective.scale[group], {}
-    for power in sorted(range(_POWERS[0] - breadth, breadth + 2), key=abs):
-        objective.scale[group] = scale * 10.0**power
+    scale, grid = objective.angles.scale, {}
+    for power in sorted(range(POWERS[0] - breadth, breadth + 2), key=abs):
+        objective.rescale(group, scale * 10.0**power)
         grid[power] = objective.evaluate(objective.middle())
     best = least(list(grid.values()))
     power = next(power for power, point in grid.items() if not _is_below(best, point))
-    objective.scale[group] = scale * 10.0**power
+    objective.rescale(group, scale * 10.0**power)
 
 
 def _with_own_start(objective: Objective, points: list[Point]) -> list[Point]:
     """The learner's own values alone, if they beat the grid. On a bound they have no gradient."""
-    start, scale = objective.start, objective.scale.copy()
-    if (~objective.is_free & ((start == 0) | (objective.is_share & (start == 1)))).any():
+    start, before = objective.start, objective.angles
+    if (~before.is_free & ((start == 0) | (before.is_share & (start == 1)))).any():
         return points
-    is_far = ~objective.is_share & (np.abs(np.sin(2 * objective.angles(start))) < 0.02)
-    objective.scale = np.where(is_far & ~objective.is_free, start, scale)
-    own = objective.evaluate(objective.angles(start))
+    is_far = ~before.is_share & (np.abs(np.sin(2 * before.of_values(start))) < 0.02)
+    objective.rescale(is_far & ~before.is_free, start)
+    own = objective.evaluate(objective.angles.of_values(start))
     if not points or _is_below(own, least(points)):
         return [own]
-    objective.scale = scale
+    objective.angles = before
     return points
 
 
@@ -78,7 +78,7 @@ def _evaluate(objective: Objective, angles: np.ndarray, group: np.ndarray, power
 
 def _scan(objective: Objective, angles: np.ndarray, group: np.ndarray) -> list[Point]:
     """Move a group together, over more powers of ten for as long as an end is clearly the best."""
-    low, high = _POWERS
+    low, high = POWERS
     stride = 0.5 if len(angles) == 1 else 1
     powers = np.arange(high, low - stride / 2, -stride)
     grid = [_evaluate(objective, angles, group, power) for power in powers][::-1]

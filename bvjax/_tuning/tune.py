@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -12,19 +12,20 @@ from jax import Array
 from bvjax._base.arrays import as_count, as_floats, as_key
 from bvjax._base.pytree import evolve
 from bvjax._base.status import FitError
-from bvjax._core.data import Data
-from bvjax._core.design import Design
 from bvjax._families.family import Family
-from bvjax._host.labels import nests
 from bvjax._kernels.compiling import is_transformed
 from bvjax._kernels.entry import entry_point
 from bvjax._learners.learner import Learner, SearchSpace
 from bvjax._results import describe
-from bvjax._results.tuning import Tuning
+from bvjax._results.decomposition import pick, summarize
+from bvjax._results.tuning import Deferred, Tuning
+from bvjax._sources.kfold import refuse_unseen_factors
 from bvjax._sources.source import Source
+from bvjax._tuning.criteria import criterion_of
 from bvjax._tuning.grid_search import grid_search, least
-from bvjax._tuning.objective import Objective, Point
-from bvjax._verbs.plan import RunOptions, blank_start, reference_plan
+from bvjax._tuning.objective import Objective, Point, with_settings
+from bvjax._verbs.decompose import run_pairs
+from bvjax._verbs.plan import RunOptions
 from bvjax._verbs.risk import Risk, risk
 
 if TYPE_CHECKING:
@@ -62,76 +63,70 @@ def tune[L: Learner](
     if optimizer is not None:
         descent.require_usable(optimizer)
     reducer, steps = Risk.of(learner, source, key, loss), as_count(steps, "steps", least=0)
-    reducer, spaces = _with_spaces(reducer, [over] if isinstance(over, str) else list(over))
-    options = RunOptions(replicates, chunk, devices)
-    objective, constant = _objective(reducer, spaces, options)
+    spaces = _spaces(reducer, [over] if isinstance(over, str) else list(over))
+    starts = jax.tree.map(
+        functools.partial(as_floats, name="over"), [own.value for own in spaces.values()]
+    )
+    started, options = (
+        with_settings(reducer.learner, spaces, starts),
+        RunOptions(replicates, chunk, devices),
+    )
+    objective = Objective(criterion_of(evolve(reducer, learner=started), options), started, spaces)
     objective.compile()
 
     points, unit = grid_search(objective)
     _require_a_slope(points, spaces)
     path, converged = descent.descend(objective, least(points), unit, optimizer, steps)
-    end = path[-1] if converged else least(path)
-    tuned = jax.tree.map(jnp.asarray, objective.learner(end.angles))
-    value: Any = end.value + constant
+    end, constant = path[-1] if converged else least(path), objective.criterion.constant
+    found = objective.learner(end.angles)
+    tuned = with_settings(reducer.learner, spaces, map(found.setting, spaces))
+    tuned, value = jax.tree.map(jnp.asarray, tuned), end.value + constant
     if reducer.sampler.knows_truth:
         # The search has fitted its own replicates, so its least value flatters.
-        fresh = Risk.of(tuned, source, jax.random.fold_in(as_key(key), 4), loss)
-        again, constant_again = _objective(fresh, spaces, options)
-        again.scale = objective.scale  # the grid search may have moved it
-        end_again = again.evaluate(end.angles)
-        describe.warn_of_void_risk(end_again.outcomes)
-        value = np.nan_to_num(end_again.value, posinf=np.nan) + constant_again
+        key = jax.random.fold_in(as_key(key), 4)
+        objective.criterion = criterion_of(Risk.of(found, source, key, loss), options)
+        again = objective.evaluate(end.angles)
+        describe.warn_of_void_risk(again.outcomes)
+        value = np.nan_to_num(again.value, posinf=np.nan) + objective.criterion.constant
     elif reducer.sampler.has_reference:
-        value = risk(tuned, source, key=key, loss=loss, **vars(options))
-    history = [point.value + constant for point in path]
-    converged &= bool(np.isfinite(value))
+        value = float(risk(tuned, source, key=key, loss=loss, **vars(options)))
+    is_reml = reducer.sampler.criterion == "reml"
+    error = None if is_reml else functools.partial(_error, tuned, source, key, options, loss)
     return Tuning(
-        tuned, as_floats(value, "risk"), converged, as_floats(history, "history"), tuple(spaces)
+        tuned,
+        as_floats(value, "risk"),
+        converged and bool(np.isfinite(value)),
+        as_floats([point.value + constant for point in path], "history"),
+        tuple(spaces),
+        Deferred(error),
+        _flatters=not reducer.sampler.knows_truth and not is_reml,
     )
 
 
-def _with_spaces(reducer: Risk, names: list[str]) -> tuple[Risk, dict[str, SearchSpace]]:
-    """The reducer with a value for every tuned setting, and where each may be sought."""
+def _spaces(reducer: Risk, names: list[str]) -> dict[str, SearchSpace]:
+    """Where each setting may be sought."""
     if not names:
         raise ValueError('`over` must name a setting, such as "penalty".')
-    sampler, learner = reducer.sampler, reducer.learner
+    sampler = reducer.sampler
+    if sampler.criterion is not None and "l1" in names:
+        raise ValueError("One fit cannot tune `l1`. Use bv.KFold.")
     if sampler.knows_truth or (data := sampler.pooled) is None:
         data = reducer.streams.draw(sampler, jnp.int32(0))[0]
-    spaces = {name: learner.search_space(name, data) for name in names}
-    if sampler.partitions is not None and any(name.rpartition(".")[2] == "k" for name in names):
-        _refuse_unseen_factors(data)
-    for name, search_space in spaces.items():
-        learner = learner.with_setting(
-            name, jax.tree.map(functools.partial(as_floats, name=name), search_space.value)
-        )
-    return evolve(reducer, learner=learner), spaces
+    spaces = {name: reducer.learner.search_space(name, data) for name in names}
+    if sampler.partitions is not None and sampler.criterion is None:
+        refuse_unseen_factors(data, names)
+    return spaces
 
 
-def _refuse_unseen_factors(data: Data) -> None:
-    """Folds say nothing of a factor each of whose levels lies in one group, and so in one fold."""
-    if isinstance(data.x, Design) and data.groups is not None:
-        live = np.asarray(data.weight) > 0
-        for factor in data.x.schema.factors:
-            if nests(np.asarray(data.groups)[live], np.asarray(data.x.codes_of(factor))[live]):
-                raise ValueError(
-                    f"With these groups, no held-out level of {factor.term} is seen in training, "
-                    "so its k cannot be tuned. Drop the groups, or that term."
-                )
-
-
-def _objective(
-    reducer: Risk, spaces: dict[str, SearchSpace], options: RunOptions
-) -> tuple[Objective, float]:
-    """What is minimized, and the rest of the risk, which no setting changes."""
-    constant = float(reducer.noise() or 0)
-    if reducer.learner.merges_ties and not reducer.sampler.has_reference:
-        sampler, within = reducer.sampler.merged(reducer.loss)
-        reducer, constant = evolve(reducer, sampler=sampler), constant + within
-    plan = options.plan(reducer.learner, reducer.sampler, reducer.streams, reducer.loss)
-    if reducer.sampler.has_reference:
-        reducer, plan = reducer.reference(), reference_plan(reducer.learner, plan)
-    reducer = evolve(reducer, warm_start=blank_start(reducer.learner, reducer.sampler))
-    return Objective(reducer, spaces, plan), constant
+@entry_point
+def _error(
+    learner: Learner, source: Source, key: Array, options: RunOptions, loss: Family | None
+) -> Array | None:
+    """The standard error of `risk`, from a decomposition on the same training sets."""
+    if options.count(source.sampler(as_key(key))) < 2:
+        return as_floats(np.nan, "se")
+    errors = summarize(run_pairs([(learner, source)], key, options, loss, 1)).se
+    return pick(errors.explainable if errors.total is None else errors.total, 0)
 
 
 def _require_a_slope(points: list[Point], spaces: dict[str, SearchSpace]) -> None:

@@ -22,6 +22,7 @@ from bvjax._results.decomposition import Decomposition, pick, summarize
 from bvjax._results.sweep import Sweep
 from bvjax._results.terms import Statistics
 from bvjax._sources.source import Source, as_source
+from bvjax._verbs import one_fit
 from bvjax._verbs.plan import RunOptions, Streams, loss_of
 from bvjax._verbs.study import Study, shared_among_cores, statistics_of
 
@@ -56,7 +57,7 @@ def decompose(
         devices: such as `jax.devices()`, to share out the replicates, across hosts too.
     """
     pairs = [(as_learner(learner, "learner"), as_source(source, "source"))]
-    stacked = _run(pairs, key, RunOptions(replicates, chunk, devices), loss, seeds)
+    stacked = run_pairs(pairs, key, RunOptions(replicates, chunk, devices), loss, seeds)
     result = summarize(pick(stacked, 0))
     describe.warn_of_failures(result)
     return result
@@ -92,7 +93,7 @@ def sweep(
             sources[where] = source.replace(**changes) if changes else source
         settings.append(setting)
         pairs.append((learner.replace(**{name: setting[name] for name in own}), sources[where]))
-    stacked = summarize(_run(pairs, key, RunOptions(replicates, chunk, devices), loss, seeds))
+    stacked = summarize(run_pairs(pairs, key, RunOptions(replicates, chunk, devices), loss, seeds))
     result = Sweep.of(stacked, pairs, settings)
     describe.warn_of_failures(result)
     return result
@@ -116,7 +117,7 @@ def compare(
     source = as_source(source, "source")
     _require_few(len(learners))
     pairs = [(as_learner(one, f"learners[{name!r}]"), source) for name, one in learners.items()]
-    stacked = summarize(_run(pairs, key, RunOptions(replicates, chunk, devices), loss, seeds))
+    stacked = summarize(run_pairs(pairs, key, RunOptions(replicates, chunk, devices), loss, seeds))
     result = Sweep.of(stacked, pairs, [{"name": name} for name in learners])
     describe.warn_of_failures(result)
     return result
@@ -155,7 +156,7 @@ def _require_few(settings: int) -> None:
         )
 
 
-def _run(
+def run_pairs(
     pairs: Sequence[tuple[Learner, Source]],
     key: Array,
     options: RunOptions,
@@ -171,6 +172,10 @@ def _run(
     if all(own.takes_padding for own in fitted) and not is_transformed((fitted, samplers, key)):
         first, *_ = each = list(samplers.values())
         samplers = dict(zip(samplers, first.alike(each, options.count(first, 2)), strict=True))
+    if any(sampler.criterion for sampler in samplers.values()):
+        each = [samplers[id(source)] for _, source in pairs]
+        parts = [one_fit.statistics(*own, loss, seeds) for own in zip(fitted, each, strict=True)]
+        return _interleave(parts, [[place] for place in range(len(parts))])
     paths: dict[tuple[int, Hashable], list[int]] = {}
     for place, (learner, (_, source)) in enumerate(zip(fitted, pairs, strict=True)):
         paths.setdefault((id(source), learner.path_key()), []).append(place)

@@ -181,6 +181,11 @@ def check_run(learners: Sequence[Learner], sampler: Sampler, loss: Family | None
         learner.check_settings(sampler.test.x)
 
 
+def refuse_reml(sampler: Sampler) -> None:
+    if sampler.criterion == "reml":
+        raise ValueError("REML is a criterion for `risk` and `tune` alone. Use bv.LeaveOneOut.")
+
+
 def program_of(reducer: Reducer, plan: Plan) -> jax.stages.Traced:
     """What `run_fits` would compile first, on one device."""
     return shards.program_of(first_tried(reducer) if plan.is_short else reducer, plan)
@@ -202,5 +207,5 @@ def _init_warm_start(work: tuple[Learner, Data, Array, PyTree]) -> tuple[Array |
 
 
 @minor_jit
-def blank_start(learner: Learner, sampler: Sampler) -> PyTree:
-    return None if sampler.pooled is None else learner.blank_start(sampler.pooled)
+def blank_start(learner: Learner, pooled: Data | None) -> PyTree:
+    return None if pooled is None else learner.blank_start(pooled)

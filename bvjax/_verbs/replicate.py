@@ -19,7 +19,7 @@ from bvjax._engine.run import run_chunks
 from bvjax._kernels.entry import entry_point
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._sources.source import Source, as_source
-from bvjax._verbs.plan import Refits, RunOptions, Streams, check_run
+from bvjax._verbs.plan import Refits, RunOptions, Streams, check_run, refuse_reml
 
 
 @entry_point
@@ -41,6 +41,7 @@ def replicate(
     learner, source = as_learner(learner, "learner"), as_source(source, "source")
     sampler = source.sampler((streams := Streams.of(key)).test_key)
     check_run([learner], sampler, None)
+    refuse_reml(sampler)
     options = RunOptions(replicates, chunk, devices)
     kept = jax.tree_util.Partial(_model) if keep is None else watched(keep, "keep")
     (learner, kept), count = current((learner, kept)), options.count(sampler)

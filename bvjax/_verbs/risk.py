@@ -24,6 +24,7 @@ from bvjax._learners.learner import Learner, as_learner
 from bvjax._results import describe
 from bvjax._sources.source import Sampler, Source, as_source
 from bvjax._verbs.deviance import scoring_of, total_deviance
+from bvjax._verbs.one_fit import OneFit
 from bvjax._verbs.plan import (
     Refits,
     RunOptions,
@@ -57,6 +58,10 @@ def risk(
             f"The noise of this simulation under {reducer.loss} cannot be known, so it has no "
             "total. Use decompose(...).explainable, or score by the simulation's own family."
         )
+    if reducer.sampler.criterion is not None:
+        value, outcomes = OneFit.of(reducer.learner, reducer.sampler, reducer.loss).value()
+        describe.warn_of_void_risk(outcomes)
+        return unless_failed(value, outcomes, noise)
     plan = RunOptions(replicates, chunk, devices).plan(
         reducer.learner, reducer.sampler, reducer.streams, reducer.loss
     )
@@ -67,7 +72,7 @@ def risk(
     else:
         value, outcomes = _run(reducer, plan)
     describe.warn_of_void_risk(outcomes)
-    return _unless_failed(value, noise, outcomes)
+    return unless_failed(value, outcomes, noise)
 
 
 class Risk(Refits, Sum):
@@ -141,8 +146,7 @@ def compile_slopes(reducer: Risk, leaves: tuple[int, ...], plan: Plan) -> None:
 
 
 def mean_risk(reducer: Risk, plan: Plan) -> Array:
-    value, outcomes = _run(reducer, plan)
-    return _unless_failed(value, 0.0, outcomes)
+    return unless_failed(*_run(reducer, plan), 0.0)
 
 
 def _run(reducer: Risk, plan: Plan) -> tuple[Array, Array]:
@@ -170,6 +174,6 @@ def _noise(sampler: Sampler, loss: Family) -> Array | None:
 
 
 @jax.jit
-def _unless_failed(value: Array, noise: Array, outcomes: Array) -> Array:
+def unless_failed(value: Array, outcomes: Array, noise: Array) -> Array:
     # A factor, since `where` would give a gradient of 0, which looks like an optimum.
     return (value + noise) * jnp.where(outcomes[1:].any(), jnp.nan, 1)

@@ -21,7 +21,7 @@ _MOST_GROUPS = 8  # of repeats, whose scatter gives the error from shuffling
 _ROWS_PER_BLOCK = 1024
 
 
-class _Sums(Pytree):
+class HeldOut(Pytree):
     """Over the folds that did not fail, by group of repeats."""
 
     deviance: Float[Array, "groups learners rows"]
@@ -37,7 +37,7 @@ class Validator(PathReducer, Sum):
         assert self.sampler.partitions is not None
         return min(self.sampler.partitions[0], _MOST_GROUPS)
 
-    def summand(self, indices: Array, wanted: Array) -> _Sums:
+    def summand(self, indices: Array, wanted: Array) -> HeldOut:
         assert self.sampler.partitions is not None
         groups, folds = self.groups, self.sampler.partitions[1]
         status, deviance, is_held, (held_sum, train_error) = map_items(
@@ -51,7 +51,7 @@ class Validator(PathReducer, Sum):
         def by_group(values: Array) -> Array:
             return sum_of_few(counted.swapaxes(0, 1)[..., None] * values[:, None])
 
-        return _Sums(
+        return HeldOut(
             by_group(deviance),
             by_group(is_held[:, None]),
             by_group(jnp.where(ok, train_error, 0)[..., None])[..., 0],
@@ -83,12 +83,12 @@ class Validator(PathReducer, Sum):
         )
         return fits.status, deviance, is_held, (held_sum, train_error)
 
-    def statistics(self, sums: _Sums) -> Statistics:
-        return _statistics(scoring_of(self.sampler, self.loss), sums)
+    def statistics(self, sums: HeldOut) -> Statistics:
+        return validation(scoring_of(self.sampler, self.loss), sums)
 
 
 @numpy_if_small
-def _statistics(scoring: Scoring, sums: _Sums) -> Statistics:
+def validation(scoring: Scoring, sums: HeldOut) -> Statistics:
     is_scored, held_out = sums.scored.any(axis=0), mean_of_groups(sums.deviance, sums.scored)
     held_out = Estimate(
         xp.where(is_scored, held_out.value, 0), xp.where(is_scored[:, None], held_out.errors, 0)

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from bvjax._base.pytree import Pytree, evolve
-from bvjax._kernels.blocks import running_sum, stored, sums_on_both_sides
+from bvjax._kernels.blocks import running_count, stored, sums_on_both_sides
 from bvjax._kernels.codes import as_vectors, sum_by_codes
 from bvjax._solvers.trees.sorted_rows import SortedRows
 from bvjax._solvers.trees.splits import Rule, Splits, as_good_as, parents, pick
@@ -27,9 +27,9 @@ class Histogram(Pytree):
         """No column may have more distinct values than `bins`."""
         by_value, columns = SortedRows.of(x).order, jnp.arange(x.shape[1])[:, None]
         ordered = stored(lax.stop_gradient(x).T[columns, by_value])
-        rank = _count(jnp.pad(ordered[:, 1:] > ordered[:, :-1], ((0, 0), (1, 0))))
+        rank = running_count(jnp.pad(ordered[:, 1:] > ordered[:, :-1], ((0, 0), (1, 0))))
         values = jnp.zeros((len(rank), bins), x.dtype).at[columns, rank].set(ordered)
-        rows, before = jnp.arange(len(x), dtype=jnp.int32), _count(has_weight)
+        rows, before = jnp.arange(len(x), dtype=jnp.int32), running_count(has_weight)
         place = stored(jnp.where(has_weight, before - 1, before[-1] + rows - before))
         rank = jnp.zeros_like(rank).at[columns, place[by_value]].set(rank, unique_indices=True)
         return cls(values, rank, rows.at[place].set(rows, unique_indices=True), place)
@@ -84,8 +84,3 @@ class Histogram(Pytree):
             column, self.values[column, low], self.values[column, high], is_split
         )
         return splits, low.astype(jnp.int32)
-
-
-def _count(flags: Array) -> Array:
-    """How many hold, up to each entry of the last axis."""
-    return running_sum(flags.astype(jnp.float32)).astype(jnp.int32)

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from bvjax._base.pytree import Pytree
-from bvjax._kernels.blocks import once, running_sum
+from bvjax._kernels.blocks import once, running_count, running_sum
 from bvjax._kernels.sorting import argsort
 from bvjax._solvers.trees.splits import Rule, Sides, Splits, as_good_as, parents, pick
 
@@ -113,7 +113,7 @@ def _partition(level: _Level, first: Array, sizes: Array) -> Array:
     beyond_before = jnp.cumsum(sizes * went_beyond, dtype=jnp.int32) - sizes * went_beyond
     shift = jnp.where(went_beyond, first - beyond_before, beyond_before)
     packed = pick(2 * pick(shift, level.node) + level.is_beyond, order)
-    rank = running_sum((packed & 1).astype(jnp.float32)).astype(jnp.int32)
+    rank = running_count(packed & 1)
     place = (packed >> 1) + jnp.where(
         packed & 1, rank - 1, jnp.arange(rows, dtype=jnp.int32)[None] - rank
     )

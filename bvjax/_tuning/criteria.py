@@ -1,0 +1,84 @@
+"""What `tune` minimizes. Each evaluation starts its fits from those of the last that succeeded."""
+
+from typing import Protocol
+
+import jax
+import numpy as np
+from jax import Array
+
+from bvjax._base.pytree import evolve
+from bvjax._engine.reducer import Plan
+from bvjax._learners.learner import Learner
+from bvjax._verbs.one_fit import OneFit
+from bvjax._verbs.plan import RunOptions, blank_start, reference_plan
+from bvjax._verbs.risk import Risk, compile_slopes, mean_risk, unless_failed, value_and_slopes
+
+Slopes = tuple[float, dict[int, np.ndarray], np.ndarray]  # with the value, and the outcomes
+
+
+class Criterion(Protocol):
+    constant: float  # the rest of the risk, which no setting changes
+
+    def compile(self, learner: Learner, leaves: tuple[int, ...]) -> None: ...
+
+    def slopes(self, learner: Learner, leaves: tuple[int, ...]) -> Slopes:
+        """In the learner's leaves of these numbers."""
+
+    def traced_value(self, learner: Learner) -> Array: ...
+
+
+def criterion_of(reducer: Risk, options: RunOptions) -> Criterion:
+    if reducer.sampler.criterion is None:
+        return _OfRefits(reducer, options)
+    return _OfOneFit(reducer)
+
+
+class _OfRefits:
+    plan: Plan
+
+    def __init__(self, reducer: Risk, options: RunOptions) -> None:
+        self.constant = float(reducer.noise() or 0)
+        if reducer.learner.merges_ties and not reducer.sampler.has_reference:
+            sampler, within = reducer.sampler.merged(reducer.loss)
+            reducer, self.constant = evolve(reducer, sampler=sampler), self.constant + within
+        self.plan = options.plan(reducer.learner, reducer.sampler, reducer.streams, reducer.loss)
+        if reducer.sampler.has_reference:
+            reducer, self.plan = reducer.reference(), reference_plan(reducer.learner, self.plan)
+        blank = blank_start(reducer.learner, reducer.sampler.pooled)
+        self.reducer = evolve(reducer, warm_start=blank)
+
+    def compile(self, learner: Learner, leaves: tuple[int, ...]) -> None:
+        compile_slopes(self.reducer.specialized(learner), leaves, self.plan)
+
+    def slopes(self, learner: Learner, leaves: tuple[int, ...]) -> Slopes:
+        reducer, count = self.reducer.warm_started(learner), self.plan.replicates
+        (total, outcomes), slopes = jax.device_get(value_and_slopes(reducer, leaves, self.plan))
+        if not outcomes[1:].any():
+            self.reducer = evolve(self.reducer, warm_start=reducer.warm_start)
+        return float(total) / count, {i: own / count for i, own in slopes.items()}, outcomes
+
+    def traced_value(self, learner: Learner) -> Array:
+        return mean_risk(evolve(self.reducer, learner=learner), self.plan)
+
+
+class _OfOneFit:
+    constant = 0.0
+
+    def __init__(self, reducer: Risk) -> None:
+        work = OneFit.of(reducer.learner, reducer.sampler, reducer.loss)
+        self.work = evolve(work, warm_start=blank_start(work.learner, work.data))
+
+    def compile(self, learner: Learner, leaves: tuple[int, ...]) -> None:
+        """It is one program."""
+
+    def slopes(self, learner: Learner, leaves: tuple[int, ...]) -> Slopes:
+        (value, (outcomes, warm_start)), slopes = self._for(learner).value_and_slopes(leaves)
+        if not np.asarray(outcomes)[1:].any():
+            self.work = evolve(self.work, warm_start=warm_start)
+        return float(value), jax.device_get(slopes), np.asarray(outcomes)
+
+    def traced_value(self, learner: Learner) -> Array:
+        return unless_failed(*self._for(learner).value(), 0.0)
+
+    def _for(self, learner: Learner) -> OneFit:
+        return evolve(self.work, learner=learner.for_one_fit(self.work.data.x, self.work.is_reml))

@@ -1,0 +1,243 @@
+"""A learner that tunes itself on each training set."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import PyTree
+
+from bvjax._base.arrays import as_count
+from bvjax._base.pytree import evolve, signature, static
+from bvjax._base.status import Status
+from bvjax._core.data import Data
+from bvjax._core.design import Points
+from bvjax._core.model import Model
+from bvjax._families.families import Gaussian
+from bvjax._families.family import Family
+from bvjax._kernels import backend, tangents
+from bvjax._learners.composite import Composite
+from bvjax._learners.learner import Learner, as_learner
+from bvjax._learners.ridge import Ridge
+from bvjax._solvers.factor import factorize
+from bvjax._sources.kfold import KFold, refuse_unseen_factors
+from bvjax._sources.one_fit import REML, LeaveOneOut
+from bvjax._tuning.angles import Angles, flattened, shaped_like
+from bvjax._tuning.objective import with_settings
+from bvjax._tuning.traced_search import Evaluate, Point, minimize
+from bvjax._verbs.one_fit import OneFit
+from bvjax._verbs.plan import Streams
+from bvjax._verbs.risk import Risk
+
+_SOURCES = {"loo": LeaveOneOut, "reml": REML}
+_BREADTH_OF_RIDGE = 2  # powers of ten, which its spectrum makes cheap
+
+
+class TunedModel(Model):
+    """The fit at the chosen `settings`. It has the attributes of that `model` too."""
+
+    model: Model
+    settings: dict[str, PyTree]
+
+    @property
+    def family(self) -> Family:
+        return self.model.family
+
+    def trained_on(self, data: Data) -> Model:
+        return evolve(super().trained_on(data), model=self.model.trained_on(data))
+
+    def accept(self, x: Any, name: str) -> Points:
+        return self.model.accept(x, name)
+
+    def mean(self, x: Points, offset: Array | None) -> Array:
+        return self.model.mean(x, offset)
+
+    def summarize(self, data: Data) -> Any:
+        return self.model.summarize(data)
+
+    def ratings(self, data: Data) -> dict[str, Any]:
+        return self.model.ratings(data)
+
+    def explanation(self) -> str:
+        if self.model.status == Status.OK:
+            return " The criterion fails at every setting, as when a row has a level to itself."
+        return self.model.explanation()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "model":
+            raise AttributeError(name)
+        return getattr(self.model, name)
+
+
+class Tuned(Composite):
+    """Tunes `learner` on each training set, and then fits it.
+
+    Args:
+        over: a setting's name, or several, as for `tune`.
+        by: "loo", "reml" or a number of folds. Copies of one row are left out together.
+    """
+
+    learner: Learner
+    over: tuple[str, ...] = static()
+    by: str | int = static()
+    _is_lean: bool = static()
+
+    def __init__(
+        self, learner: Learner, over: str | Sequence[str] = "penalty", *, by: str | int = "loo"
+    ) -> None:
+        if not (over := (over,) if isinstance(over, str) else tuple(over)):
+            raise ValueError('`over` must name a setting, such as "penalty".')
+        as_learner(learner, "learner").require_settings(over)
+        if isinstance(by, str) and by not in _SOURCES:
+            raise ValueError(f'`by` must be "loo", "reml" or a number of folds, not {by!r}.')
+        if "l1" in over and isinstance(by, str):
+            raise ValueError("One fit cannot tune `l1`. Pass a number of folds as `by`.")
+        by = by if isinstance(by, str) else as_count(by, "by", least=2)
+        self._set(learner=learner, over=over, by=by, _is_lean=False)
+
+    @property
+    def loss(self) -> Family | None:
+        return self.learner.loss
+
+    @property
+    def is_random(self) -> bool:
+        return not isinstance(self.by, str) or self.learner.is_random
+
+    @property
+    def batch_size(self) -> int | None:
+        """Searches in a batch all last as long as its longest."""
+        return None if self._has_spectrum else backend.batch_size(on_cpu=1)
+
+    def setting_names(self) -> list[str]:
+        tuned = {*self.over, *(f"learner.{name}" for name in self.over)}
+        return [name for name in super().setting_names() if name not in tuned]
+
+    def check(self, data: Data) -> None:
+        self.learner.check(data)
+        if not isinstance(self.by, str):
+            KFold(data, self.by)
+            refuse_unseen_factors(data, self.over)
+
+    def check_settings(self, x: Points) -> None:
+        self.learner.check_settings(x)
+        if isinstance(self.by, str):
+            self.learner.for_one_fit(x, self.by == "reml")
+
+    def specialized(self) -> Tuned:
+        return self if "l1" in self.over else evolve(self, learner=self.learner.specialized())
+
+    def lean(self) -> Tuned:
+        lean = self.learner.lean()
+        return evolve(self, learner=lean, _is_lean=signature(lean) != signature(self.learner))
+
+    def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> TunedModel:
+        self.check_settings(data.x)
+        fixed = lax.stop_gradient((self.learner, data))
+        spaces = [fixed[0].search_space(name, fixed[1]) for name in self.over]
+        starts = [jax.tree.map(jnp.asarray, space.value) for space in spaces]
+        breadth = functools.reduce(jnp.maximum, (space.breadth for space in spaces))
+        coordinates = jax.tree.map(jnp.asarray, Angles.of(spaces))
+        best, has_failed = _search((self, data, key), starts, coordinates, breadth)
+        values = shaped_like(starts, best.coordinates.values(best.angles))
+        learner = with_settings(self.learner, self.over, values)
+        model = learner.solve(data, key)
+        # A lean fit may fail where a careful one would not, and so turn the search aside.
+        is_void = ~jnp.isfinite(best.value) | has_failed & self._is_lean
+        status = jnp.where(
+            (model.status == Status.OK) & is_void, Status.NOT_CONVERGED, model.status
+        )
+        settings = {name: learner.setting(name) for name in self.over}
+        return TunedModel(status.astype(jnp.int32), model, settings)
+
+    @property
+    def _has_spectrum(self) -> bool:
+        is_ridge = isinstance(self.learner, Ridge) and self.over == ("penalty",)
+        return is_ridge and isinstance(self.by, str)
+
+
+_Work = tuple[Tuned, Data, Array | None]
+
+
+def _criterion(work: _Work, like: list[PyTree]) -> tuple[Evaluate, PyTree]:
+    """As a function of the tuned numbers, and its first warm start."""
+    tuned, data, key = work
+    streams, loss = Streams.of(jax.random.key(0) if key is None else key), tuned.loss or Gaussian()
+
+    def learner_at(values: Array) -> Learner:
+        return with_settings(tuned.learner, tuned.over, shaped_like(like, values))
+
+    if isinstance(by := tuned.by, str):
+        sampler = _SOURCES[by](data).sampler(streams.test_key)
+
+        def of_one_fit(values: Array, warm_start: PyTree) -> tuple[Array, PyTree]:
+            own = evolve(OneFit.of(learner_at(values), sampler, loss), warm_start=warm_start)
+            value, (outcomes, warm_start) = own.evaluate()
+            return jnp.where(outcomes[Status.OK] > 0, value, jnp.nan), warm_start
+
+        first = OneFit.of(learner_at(flattened(like)), sampler, loss)
+        return of_one_fit, first.learner.blank_start(first.data)
+
+    folds = KFold(data, by).sampler(streams.test_key)
+
+    def of_folds(values: Array, _: None) -> tuple[Array, None]:
+        reducer = Risk(learner_at(values), None, folds, streams, loss)
+        total, outcomes = reducer.summand(jnp.arange(by), jnp.ones(by, bool))
+        return jnp.where(outcomes[Status.OK] == by, total, jnp.nan), None
+
+    return of_folds, None
+
+
+@jax.custom_jvp
+def _search(
+    work: _Work, starts: list[PyTree], coordinates: Angles, breadth: Array
+) -> tuple[Point, Array]:
+    tuned, data, _ = work
+    if not tuned._has_spectrum:
+        evaluate, warm_start = _criterion(work, starts)
+        return minimize(evaluate, coordinates, flattened(starts), breadth, 1, warm_start)
+    assert isinstance(tuned.learner, Ridge)
+    spectrum = tuned.learner.spectrum(data)
+    criterion = spectrum.reml if tuned.by == "reml" else spectrum.leave_one_out
+    return minimize(
+        lambda values, _: (criterion(values[0]), None),
+        coordinates,
+        flattened(starts),
+        jnp.maximum(breadth, _BREADTH_OF_RIDGE),
+        0.5,
+        None,
+    )
+
+
+@functools.partial(_search.defjvp, symbolic_zeros=True)
+def _search_jvp(primals: PyTree, changes: PyTree) -> tuple[PyTree, PyTree]:
+    """The angles move so that the criterion's gradient stays 0."""
+    best, _ = found = _search(*primals)
+    still = jax.tree.map(tangents.zero_tangent, found)
+    if not (moving := tangents.moving(changes[0])):
+        return found, still
+    (work, starts), best = _only_once(primals[:2]), lax.stop_gradient(best)
+
+    def gradient(angles: Array, work: _Work) -> Array:
+        evaluate = _criterion(work, starts)[0]
+        return jax.grad(lambda angles: evaluate(best.coordinates.values(angles), None)[0])(angles)
+
+    # Masking the tangents keeps a failed search's NaN from what it shares with its neighbours.
+    ok = jnp.isfinite(best.value)
+    moving = {leaf: jnp.where(ok, change, 0) for leaf, change in moving.items()}
+    push = tangents.change_in(functools.partial(gradient, best.angles), work, moving)
+    factor = factorize(jax.jacfwd(gradient)(best.angles, work))
+    factor = evolve(factor, whitening=jnp.where(factor.clear[None], factor.whitening, 0))
+    change = -jnp.where(ok, factor.solve(push), 0)
+    return found, (still[0]._replace(angles=change), still[1])
+
+
+@jax.custom_jvp
+def _only_once(tree: PyTree) -> PyTree:
+    return tree
+
+
+@_only_once.defjvp
+def _refuse_second_order(*_: object) -> NoReturn:
+    raise ValueError("Tuned has first derivatives only. For more, fit at its model's `settings`.")
