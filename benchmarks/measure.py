@@ -66,6 +66,8 @@ def print_table(found):
 
 
 def _best_time(run, replicates):
+    if not callable(run):  # a peer in another language has timed itself
+        return run / replicates
     times = []
     for threads in sorted({1, os.cpu_count()}):
         with threadpool_limits(threads):

@@ -247,3 +247,19 @@ def test_tuned_takes_a_share_by_folds(key):
 def test_what_one_fit_cannot_do_is_refused(call, message, key):
     with pytest.raises(ValueError, match=message):
         call(bv.Data(*rows(9, 1)), key)
+
+
+@pytest.mark.thorough
+def test_curves_and_a_map_beat_the_linear_model(data_folder, key):
+    frame = pd.read_parquet(data_folder / "beMTPL97.parquet")
+    curves = "smooth(ageph) + smooth(long, lat) + ordered(bm) + cred(postcode)"
+    deviances = []
+    for terms in "ageph + long + lat + bm", curves:
+        data = bv.Data.from_frame(frame, f"nclaims ~ {terms}", exposure="expo")
+        (train, test), learner = data.split(key), bv.GLM(bv.Poisson())
+        if terms == curves:
+            learner = bv.tune(learner, bv.REML(train), "k", key=key).learner
+        deviances.append(
+            test.weight * bv.Poisson().deviance(test.y, learner.fit(train).predict(test.x))
+        )
+    assert stats.ttest_rel(*deviances).statistic > 3

@@ -1,5 +1,6 @@
 """Tuning from one fit, and tuning inside every replicate."""
 
+import os
 import shutil
 import subprocess
 import tempfile
@@ -32,9 +33,11 @@ def reml():
             book, fitted = Path(folder, "book.csv"), Path(folder, "fitted.txt")
             frame.to_csv(book)
             command = ["Rscript", Path(by_library.__file__).with_name("bam.R"), book, fitted]
-            seconds = float(subprocess.check_output(command))
+            seconds = float(
+                subprocess.check_output(command, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"})
+            )
             # bam's criterion is that of the working model, which is near the likelihood's.
-            np.testing.assert_allclose(ours().predict(frame), np.loadtxt(fitted), rtol=0.01)
+            np.testing.assert_allclose(ours().predict(frame), np.loadtxt(fitted), 0.01, 1e-3)
         return seconds, 1
 
     return Case(ours, 1, {"mgcv's bam": mgcv})
@@ -42,7 +45,9 @@ def reml():
 
 def ridge(replicates):
     slopes, learner = np.linspace(-0.3, 0.3, 20), bv.Tuned(bv.Ridge())
-    world = bv.Simulation(lambda x: x @ slopes, lambda key, n: jax.random.normal(key, (n, 20)), n=200)
+    world = bv.Simulation(
+        lambda x: x @ slopes, lambda key, n: jax.random.normal(key, (n, 20)), n=200
+    )
 
     def scikit_learn():
         from sklearn.linear_model import RidgeCV

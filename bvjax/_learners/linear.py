@@ -1,7 +1,7 @@
 """The model that `GLM` and `Ridge` both make."""
 
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -241,7 +241,7 @@ class LinearModel(Model):
 
     def _credibilities(
         self, x: Numbers, hessian: Hessian, inverse: Inverse, dispersion: Array
-    ) -> dict[str, dict[str, Array]]:
+    ) -> dict[str, Any]:
         """Each factor's Z, its effects' errors against their mean, and its levels' weights."""
         if not (features := self._features).factors:
             return {}

@@ -55,10 +55,8 @@ def penalty_space(name: str, value: PyTree, features: Features, sizes: Sizes) ->
 def _space_of_k(value: PyTree, features: Features, curvature: Array) -> SearchSpace:
     parts = features.by_factor(curvature)
     for curve, own in features.by_curve(curvature).items():
-        # The best k of a smooth usually leaves only its smoothest waves.
         roughness = np.array(curve.roughness, curvature.dtype)
-        is_low = roughness <= np.quantile(roughness[roughness > 0], 0.3)
-        parts[curve.name] = own / np.where(is_low & (roughness > 0), roughness, np.inf)
+        parts[curve.name] = own / np.where(roughness > 0, roughness, np.inf)
     if not parts:
         raise ValueError("`k` belongs to cred(), ordered() and smooth() terms. Add one.")
     if value is not None and not isinstance(value, Mapping):

@@ -5,6 +5,7 @@ of a Hessian a cross-tabulation.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from bvjax._kernels.blocks import dot, inner, sum_short_blocks
 from bvjax._kernels.codes import sum_of_effects
 
 ROWS_PER_BLOCK = 4096
-_MOST_ROWS_PER_CROSS_TABLE = 2**14
+_MOST_ROWS_PER_CROSS_TABLE = {4: 2**14, 8: 2**16}  # by the bytes of a float, for its accuracy
 
 
 class CrossProducts(NamedTuple):
@@ -129,16 +130,11 @@ class Columns(Pytree):
                 jax.ops.segment_sum(each if i < crossed else each[:, :2], *own)
                 for i, own in enumerate(zip(block.codes, self.sizes, strict=True))
             ]
-            across = {
-                (i, j): jnp.zeros((self.sizes[i], self.sizes[j]), weight.dtype)
-                .at[block.codes[i], block.codes[j]]
-                .add(weight, mode="drop")
-                for i, j in pairs
-            }
+            across = {(i, j): block._cross_table(i, j, weight) for i, j in pairs}
             return _gram_and_sums(block.z, weight, score), by_code, across
 
         entries = sum(self.sizes[i] * self.sizes[j] for i, j in pairs)
-        least = min(entries // 4, _MOST_ROWS_PER_CROSS_TABLE)
+        least = min(entries, _MOST_ROWS_PER_CROSS_TABLE[weight.dtype.itemsize])
         sums, by_code, across = self.by_cell.sum_blocks(summand, weight, score, least=least)
         (matrix, gradient), by_level = sums, by_code[self.tabled :]
         levels = jnp.vstack([jnp.zeros((0, 2), weight.dtype), *(own[:, :2] for own in by_level)])
@@ -149,6 +145,14 @@ class Columns(Pytree):
             by_cell = (across[i, self.tabled].T for i in range(self.tabled))
             coupling = dot(jnp.hstack([coupling, *by_cell]), self.table)
         return CrossProducts(matrix, gradient, levels[:, 0], levels[:, 1], coupling)
+
+    def _cross_table(self, i: int, j: int, weight: Array) -> Array:
+        """By one index, which is quicker than two. Only code j may lie beyond its size."""
+        shape, places = (
+            (self.sizes[j], self.sizes[i]),
+            self.codes[j] * self.sizes[i] + self.codes[i],
+        )
+        return jax.ops.segment_sum(weight, places, math.prod(shape)).reshape(shape).T
 
     def _through_table(
         self,

@@ -113,7 +113,8 @@ def _log_determinant(
     if hessian.coupling is not None:
         matrix += dot(whitening.T, dot(hessian.coupling, whitening))
     value = 2 * jnp.log(jnp.where(inverse.kept, diagonal(inverse.root), 1)).sum()
-    value += jnp.log(quadratic.diagonal[size:]).sum()
+    if hessian.columns.levels:  # the derivatives of an empty sum can break the export to XLA
+        value += jnp.log(quadratic.diagonal[size:]).sum()
     return value + _log_determinant_near_identity(only_change(matrix)), inverse
 
 

@@ -32,7 +32,7 @@ class Angles(Pytree):
         def of_space(space: SearchSpace) -> Angles:
             start = flattened(space.value)
             scale = xp.where(start != 0, abs(start), 1.0)
-            flags = space.allowed == PROPORTION, to_host(space.is_free)
+            flags = to_host((space.allowed == PROPORTION, space.is_free))
             return cls(
                 scale if space.scale is None else flattened(space.scale),
                 *(xp.broadcast_to(own, start.shape) for own in flags),

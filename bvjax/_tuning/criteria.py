@@ -72,7 +72,9 @@ class _OfOneFit:
         """It is one program."""
 
     def slopes(self, learner: Learner, leaves: tuple[int, ...]) -> Slopes:
-        (value, (outcomes, warm_start)), slopes = self._for(learner).value_and_slopes(leaves)
+        # A rough fit is off by the square of its last step, and the steps of a search shrink.
+        work = self._for(learner.rough())
+        (value, (outcomes, warm_start)), slopes = work.value_and_slopes(leaves)
         if not np.asarray(outcomes)[1:].any():
             self.work = evolve(self.work, warm_start=warm_start)
         return float(value), jax.device_get(slopes), np.asarray(outcomes)

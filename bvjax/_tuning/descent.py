@@ -14,7 +14,7 @@ from jaxtyping import PyTree
 from bvjax._base.arrays import float_type
 from bvjax._host.progress import progress_bar
 from bvjax._tuning.angles import LONGEST_TURN
-from bvjax._tuning.grid_search import escape
+from bvjax._tuning.grid_search import Grid, escape, least
 from bvjax._tuning.objective import Objective, Point
 
 _LBFGS = optax.scale_by_lbfgs(memory_size=20)
@@ -32,16 +32,16 @@ class _Kink:
 
 def descend(
     objective: Objective,
-    start: Point,
-    unit: float,
+    grid: Grid,
     optimizer: optax.GradientTransformation | None,
     steps: int,
 ) -> tuple[list[Point], bool]:
     """The points on the way, and whether the last is a minimum."""
+    start, unit = least(grid.points), grid.unit
 
     def moves_from(point: Point) -> Iterator[Point | _Kink]:
         if optimizer is None:
-            return _quasi_newton(objective, point, unit)
+            return _quasi_newton(objective, point, grid)
         return _with_optimizer(objective, point, unit, optimizer)
 
     def is_level(share: float) -> bool:
@@ -60,12 +60,15 @@ def descend(
     return path, is_level(_ENOUGH)
 
 
-def _quasi_newton(objective: Objective, point: Point, unit: float) -> Iterator[Point | _Kink]:
+def _quasi_newton(objective: Objective, point: Point, grid: Grid) -> Iterator[Point | _Kink]:
     """L-BFGS, with a line search on the host so that every fit starts warm."""
     state, is_fresh = _lbfgs_init(point.angles), True
+    root = grid.curvature**0.5
     while True:
-        direction, state = _lbfgs_update(point.gradient / unit, state, point.angles)
-        direction = -np.asarray(direction, float)
+        direction, state = _lbfgs_update(
+            point.gradient / grid.unit / root, state, point.angles * root
+        )
+        direction = -np.asarray(direction, float) / root
         if is_fresh:
             direction *= (
                 0.1 * np.abs(np.sin(2 * point.angles)).max(initial=0.1) / np.abs(direction).max()

@@ -1,19 +1,28 @@
 """Finding the scale of each setting, from which a gradient can take over."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from bvjax._tuning.angles import POWERS
 from bvjax._tuning.objective import Objective, Point
 
 _FARTHEST = 11
+_LEAST_CURVATURE = 1e-3
 
 
-def grid_search(objective: Objective) -> tuple[list[Point], float]:
-    """The points of a grid, and a size of gradient that is typical a step away from the best."""
+class Grid(NamedTuple):
+    points: list[Point]
+    unit: float  # a size of gradient that is typical a step away from the best
+    curvature: np.ndarray  # in each angle, relative to the most in its group
+
+
+def grid_search(objective: Objective) -> Grid:
     for group, breadth in objective.groups:
         if breadth > 1:
             _find_scale(objective, group, breadth)
     angles, points, slopes = objective.middle(), [], []
+    curvature = np.ones_like(angles)
     for group, _ in objective.groups:
         grid = _scan(objective, angles, group)
         place = grid.index(best := least(grid))
@@ -22,11 +31,14 @@ def grid_search(objective: Objective) -> tuple[list[Point], float]:
         slopes.append(min(filter(None, sizes), default=0.0))
         points += grid
         if group.sum() > 1 and np.isfinite(best.value):
-            points.append(objective.evaluate(np.where(group, _best_of_each(grid), best.angles)))
+            each, bend = _best_of_each(grid)
+            points.append(objective.evaluate(np.where(group, each, best.angles)))
+            if (most := bend[group].max()) > 0:
+                curvature[group] = np.maximum(bend[group] / most, _LEAST_CURVATURE)
         angles = least(points).angles
     points = _with_own_start(objective, points)
     slopes.append(np.abs(least(points).gradient[objective.angles.is_free]).max(initial=0))
-    return points, max(slopes)
+    return Grid(points, max(slopes), curvature)
 
 
 def escape(objective: Objective, point: Point) -> Point | None:
@@ -53,6 +65,8 @@ def _with_own_start(objective: Objective, points: list[Point]) -> list[Point]:
     """The learner's own values alone, if they beat the grid. On a bound they have no gradient."""
     start, before = objective.start, objective.angles
     if (~before.is_free & ((start == 0) | (before.is_share & (start == 1)))).any():
+        return points
+    if any(np.allclose(point.angles, before.of_values(start), 1e-6, 0) for point in points):
         return points
     is_far = ~before.is_share & (np.abs(np.sin(2 * before.of_values(start))) < 0.02)
     objective.rescale(is_far & ~before.is_free, start)
@@ -93,12 +107,18 @@ def _scan(objective: Objective, angles: np.ndarray, group: np.ndarray) -> list[P
     return grid
 
 
-def _best_of_each(grid: list[Point]) -> np.ndarray:
-    """Each number's best angle, were their effects to add: its own gradient gives its profile."""
+def _best_of_each(grid: list[Point]) -> tuple[np.ndarray, np.ndarray]:
+    """Each number's best angle, were their effects to add, and its curvature there.
+
+    Its own gradient gives its profile.
+    """
     grid = [point for point in grid if np.isfinite(point.value)]
     angles, gradients = (
         np.array([getattr(p, name) for p in grid]) for name in ("angles", "gradient")
     )
     rises = np.diff(angles, axis=0) * (gradients[1:] + gradients[:-1])
     best = np.cumsum(np.vstack([0 * angles[0], rises]), axis=0).argmin(axis=0)
-    return angles[best, np.arange(len(best))]
+    numbers = np.arange(len(best))
+    sides = [np.clip(best + side, 0, len(grid) - 1) for side in (-1, 1)]
+    rise, run = (own[sides[1], numbers] - own[sides[0], numbers] for own in (gradients, angles))
+    return angles[best, numbers], np.abs(rise) / np.where(run > 0, run, np.inf)

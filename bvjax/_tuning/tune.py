@@ -74,9 +74,9 @@ def tune[L: Learner](
     objective = Objective(criterion_of(evolve(reducer, learner=started), options), started, spaces)
     objective.compile()
 
-    points, unit = grid_search(objective)
-    _require_a_slope(points, spaces)
-    path, converged = descent.descend(objective, least(points), unit, optimizer, steps)
+    grid = grid_search(objective)
+    _require_a_slope(grid.points, spaces)
+    path, converged = descent.descend(objective, grid, optimizer, steps)
     end, constant = path[-1] if converged else least(path), objective.criterion.constant
     found = objective.learner(end.angles)
     tuned = with_settings(reducer.learner, spaces, map(found.setting, spaces))
@@ -90,6 +90,8 @@ def tune[L: Learner](
         value = np.nan_to_num(again.value, posinf=np.nan) + objective.criterion.constant
     elif reducer.sampler.has_reference:
         value = float(risk(tuned, source, key=key, loss=loss, **vars(options)))
+    elif reducer.sampler.criterion is not None:
+        value = objective.evaluate(end.angles).value  # which finishes the rough fit
     is_reml = reducer.sampler.criterion == "reml"
     error = None if is_reml else functools.partial(_error, tuned, source, key, options, loss)
     return Tuning(

@@ -193,9 +193,10 @@ def _criterion(work: _Work, like: list[PyTree]) -> tuple[Evaluate, PyTree]:
 def _search(
     work: _Work, starts: list[PyTree], coordinates: Angles, breadth: Array
 ) -> tuple[Point, Array]:
-    tuned, data, _ = work
+    tuned, data, key = work
     if not tuned._has_spectrum:
-        evaluate, warm_start = _criterion(work, starts)
+        rough = evolve(tuned, learner=tuned.learner.rough()) if isinstance(tuned.by, str) else tuned
+        evaluate, warm_start = _criterion((rough, data, key), starts)
         return minimize(evaluate, coordinates, flattened(starts), breadth, 1, warm_start)
     assert isinstance(tuned.learner, Ridge)
     spectrum = tuned.learner.spectrum(data)
