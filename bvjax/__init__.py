@@ -10,6 +10,7 @@ from bvjax._base.pytree import static
 from bvjax._base.status import FitError, Status
 from bvjax._core.data import Data
 from bvjax._core.model import Model
+from bvjax._families.classes import Categorical, ZeroOne
 from bvjax._families.families import (
     Binomial,
     Gamma,
@@ -34,9 +35,12 @@ from bvjax._learners.ridge import Ridge
 from bvjax._learners.sklearn import Sklearn
 from bvjax._learners.tree import Tree
 from bvjax._results.decomposition import Decomposition
+from bvjax._results.merging import merge
+from bvjax._results.storage import load, save
 from bvjax._results.sweep import Sweep
 from bvjax._results.tuning import Tuning
 from bvjax._sources.bootstrap import Bootstrap
+from bvjax._sources.generator import Generator
 from bvjax._sources.kfold import KFold
 from bvjax._sources.one_fit import REML, LeaveOneOut
 from bvjax._sources.simulation import Simulation
@@ -57,6 +61,7 @@ __all__ = [
     "Binomial",
     "Boosting",
     "Bootstrap",
+    "Categorical",
     "Credibility",
     "Custom",
     "Data",
@@ -65,6 +70,7 @@ __all__ = [
     "FitError",
     "Gamma",
     "Gaussian",
+    "Generator",
     "Interval",
     "InverseGaussian",
     "KFold",
@@ -86,16 +92,20 @@ __all__ = [
     "Tuned",
     "Tuning",
     "Tweedie",
+    "ZeroOne",
     "compare",
     "credibility_risk",
     "decompose",
     "decompose_predictions",
     "exact",
     "legendre",
+    "load",
+    "merge",
     "motor_portfolio",
     "plot",
     "replicate",
     "risk",
+    "save",
     "static",
     "sweep",
     "tune",

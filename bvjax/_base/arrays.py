@@ -143,6 +143,25 @@ def as_column(values: Numbers, name: str, rows: int) -> Array:
         return jnp.broadcast_to(column, (rows,)) if column.ndim == 0 else column
 
 
+def as_outcomes(values: Numbers, name: str, rows: int | None = None) -> Array:
+    """`as_column`, or a row of floats for each row."""
+    if rows is None or (
+        np.ndim(values) == 2 and np.shape(values)[0] == rows and np.shape(values)[1] > 1
+    ):
+        return as_floats(values, name)
+    return as_column(values, name, rows)
+
+
+def is_integer(values: Numbers) -> bool:
+    """Whether it is an array of integers that the working precision holds exactly."""
+    if not hasattr(values, "dtype") or not isinstance(values.dtype, np.dtype):
+        values = np.asarray(values) if not is_traced(values) else np.zeros(0)
+    if values.dtype.kind not in "iu":
+        return False
+    most = 2 ** (np.finfo(float_type()).nmant + 1)
+    return is_traced(values) or bool(np.abs(np.asarray(values)).max(initial=0) <= most)
+
+
 def as_setting(value: Numbers, name: str, allowed: Interval) -> Array:
     """A continuous setting: always a float leaf, so that a new value compiles nothing."""
     setting = as_floats(value, name)

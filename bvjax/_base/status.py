@@ -53,6 +53,7 @@ CAUSES: dict[int, tuple[str, str]] = {
     OUT_OF_RANGE: (
         "a prediction is NaN or lies outside the range of the loss",
         f"{UNDETERMINED} Otherwise use a link that keeps predictions in range, or score with "
-        "loss=bv.Gaussian().",
+        "loss=bv.Gaussian(). Probabilities of classes must be above 0 and sum to 1, except under "
+        "loss=bv.ZeroOne().",
     ),
 }

@@ -1,6 +1,6 @@
 """Rows to train or score on."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Self, cast
 
 import jax
@@ -19,6 +19,7 @@ from bvjax._base.arrays import (
     as_resolved,
     finite_or_zero,
     float_type,
+    is_integer,
     is_traced,
     require,
     to_device,
@@ -41,10 +42,11 @@ class Data[X = Points](Pytree):
 
     Args:
         x: `(n, ...)` predictors; `(n, 0)` leaves only the intercept.
-        y: outcomes, per unit of weight.
+        y: outcomes, per unit of weight: `(n,)`, or `(n, m)` for vectors or probabilities.
         weight: prior weights, such as exposures. A row of weight 0 counts for nothing.
         offset: a known part of the prediction, on the link scale.
         groups: labels. Rows that share one stay together in splits and resamples.
+        claims: the number of claims in each row, for `FrequencySeverity`.
 
     A resample keeps every row, so that replicates share `x`. Its `count` says how often each row
     was drawn, and its `weight` is `prior_weight * count`.
@@ -55,10 +57,12 @@ class Data[X = Points](Pytree):
     prior_weight: Array
     offset: Array | None
     groups: Array | None
+    claims: Array | None
     count: Array | None
     most_rows: int | None = static()  # room for the rows that `count` draws
     column_names: tuple[Hashable, ...] | None = static()  # of an `x` that was a frame
     offset_name: str | None = static()
+    is_integer: bool = static()  # whether `x` was given as integers
 
     @entry_point
     def __init__(
@@ -68,13 +72,17 @@ class Data[X = Points](Pytree):
         weight: Numbers = None,
         offset: Numbers = None,
         groups: Labels = None,
+        claims: Numbers = None,
     ) -> None:
         self._set(column_names=column_names(x), offset_name=None)
+        self._set(
+            is_integer=self.column_names is None and not isinstance(x, Design) and is_integer(x)
+        )
         x, y = as_design_or_points(x, "x"), as_resolved(y, "y")
-        if y.shape != (len(x),):
+        if y.shape[:1] != (len(x),) or y.ndim > 2 or y.shape[1:] in [(0,), (1,)]:
             raise ValueError(
                 f"`x` has {len(x):,} rows, but `y` has shape {y.shape}. "
-                f"Pass one outcome for each row, in shape ({len(x)},)."
+                f"Pass one outcome for each row, in shape ({len(x)},), or a row of several."
             )
         if len(y) == 0:
             raise ValueError("The data has no rows. Pass at least one.")
@@ -85,6 +93,7 @@ class Data[X = Points](Pytree):
         self._set(
             x=x, y=y, prior_weight=weight, offset=offset, groups=groups, count=None, most_rows=None
         )
+        self._set(claims=None if claims is None else as_column(claims, "claims", len(y)))
         self._check()
 
     @classmethod
@@ -172,6 +181,10 @@ class Data[X = Points](Pytree):
         """The same rows with their predictors in another form, unchecked."""
         return cast("Data[Other]", evolve(self, x=x))
 
+    def for_scoring_on(self, test: Data) -> Self:
+        """A model may read `x` as integers only if the rows that it predicts have them too."""
+        return evolve(self, is_integer=self.is_integer and test.is_integer)
+
     def padded(self, rows: int) -> Self:
         """The data, filled out to so many rows by copies of the last one at weight 0."""
         if rows == len(self):
@@ -233,7 +246,7 @@ class Data[X = Points](Pytree):
     def is_valid(self, family: Family, *, with_x: bool = True) -> Array:
         """The traced counterpart of the checks on entry. Resampling does not change it."""
         weight = self.prior_weight
-        sound = POSITIVE.holds(weight) & family.outcomes.holds(self.y)
+        sound = POSITIVE.holds(weight) & family.takes(self.y)
         if self.offset is not None:
             sound &= jnp.isfinite(self.offset)
         if with_x:
@@ -261,6 +274,15 @@ def as_data(value: object, name: str) -> Data:
     if not isinstance(value, Data):
         raise ValueError(f"`{name}` must be a bv.Data(x, y), not {type(value).__name__}.")
     return value
+
+
+def count_classes(outcomes: Sequence[Array]) -> int | None:
+    """How many these labels or rows of probabilities show, if that can be known."""
+    if outcomes[0].ndim > 1:
+        return outcomes[0].shape[1]
+    if is_traced(outcomes):
+        return None
+    return max(2, *(int(np.nan_to_num(own, posinf=0).max()) + 1 for own in outcomes))
 
 
 def refuse_offset(offset: Array | None, learner: str) -> None:

@@ -83,6 +83,9 @@ class _Watched:
         """A box that holds the function's latest version."""
         return _box(_Identity(self.__wrapped__), self.name)
 
+    def contents(self) -> Hashable:
+        return tuple(known for _, known in self.seen)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _Watched, (self.__wrapped__, self.name)
 
@@ -129,6 +132,23 @@ def current[T](tree: T) -> T:
         if len(own.seen) > _MOST_CALLS or own.has_changed():
             own.latest[0] = _Watched(own.__wrapped__, own.name)
     return _renewed(tree)
+
+
+def have_changed(tree: PyTree) -> bool:
+    return any(own.has_changed() and own.is_repeatable() for own in _watched_in(tree))
+
+
+def traced_afresh[T](tree: T, use: Callable[[T], PyTree]) -> T:
+    """`tree`, whose functions have the fingerprints of just the calls that `use` makes."""
+
+    def renew(node: PyTree) -> PyTree:
+        if not _is_watched(node):
+            return node
+        return Partial(_Watched(node.func.__wrapped__, node.func.name), *node.args, **node.keywords)
+
+    if _watched_in(tree):
+        jax.eval_shape(use, tree := jax.tree.map(renew, tree, is_leaf=_is_watched))
+    return tree
 
 
 def as_fitted[T](model: T) -> T:

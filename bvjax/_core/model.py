@@ -58,7 +58,11 @@ class Model(Pytree):
         )
         if is_plain and (is_nan := np.isnan(np.asarray(means))).any():
             remedy = self.explanation().strip() or UNDETERMINED
-            refuse_rows(is_nan & _is_known(x), "The model has no estimate", remedy)
+            refuse_rows(
+                is_nan.reshape(len(x), -1).any(axis=1) & _is_known(x),
+                "The model has no estimate",
+                remedy,
+            )
         return means
 
     def trained_on(self, data: Data) -> Model:
@@ -75,6 +79,10 @@ class Model(Pytree):
     def mean(self, x: Points, offset: Array | None) -> Array:
         """`predict` for one model, unchecked. Its gradient is finite even if the fit failed."""
         raise NotImplementedError
+
+    def log_chances(self, x: Points, offset: Array | None) -> Array | None:
+        """Each class's log-probability, if the model has that more exactly than its `mean`."""
+        return None
 
     @entry_point
     def summary(self, data: Data) -> Any:
@@ -136,7 +144,8 @@ def _is_known(x: Points) -> Any:
 @jax.jit
 def _predict(model: Model, x: Points, offset: Array | None) -> Array:
     if model.status.ndim == 0:
-        return jnp.where(_is_known(x), model.unless_failed(model.mean(x, offset)), jnp.nan)
+        means = model.unless_failed(model.mean(x, offset))
+        return jnp.where(_is_known(x), means.T, jnp.nan).T
     predict_each = jax.vmap(lambda one: _predict(one, x, offset))
     return map_blocks(predict_each, model, 2**22 // max(math.prod(x.shape), len(x), 1))
 

@@ -5,9 +5,11 @@ For any anchor a, E d(a, g) = d(a, c) + E d(c, g), where c is the centroid. So p
 prediction, which keeps the subtraction from cancelling.
 """
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +17,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from bvjax._base.arrays import REAL, SAFE, aligned, without_gradient
+from bvjax._base.arrays import REAL, SAFE, aligned, finite_or_zero, without_gradient
 from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, evolve, select
 from bvjax._base.status import OUT_OF_RANGE, Status
@@ -55,7 +57,12 @@ class Estimates(Pytree):
     train_error: Estimate | None
     heavy_tailed: Bool[Array, ""]
     outcomes: Int[Array, " causes"]  # replicates by cause of failure, the first being none
-    seed_variance: Estimate | None = None  # the plug-in one, among fits to one training set
+    # The plug-in variances among the "seeds" of one training set, and the "draws" of one design.
+    within: dict[str, Estimate] = dataclasses.field(default_factory=dict)
+    # What more it takes to merge them with those of other replicates:
+    count: Float[Array, " groups"] | None = None
+    drift: Array | None = None  # the mean natural parameter, less the centroid's
+    largest: Array | None = None  # distance of a replicate from the centroid
 
     @classmethod
     def certain(cls, centroid: Array, variance: Array, train_error: Array | None) -> Estimates:
@@ -75,15 +82,18 @@ class Replicate(Pytree):
     status: Int[Array, " learners"]
     predictions: Float[Array, "learners points"]
     train_error: Float[Array, " learners"]
-    seed_variance: Float[Array, "learners points"] | None
+    within: dict[str, Float[Array, "learners points"]]
 
-    def over_seeds(self, loss: Family) -> Replicate:
+    def over(self, name: str, loss: Family) -> Replicate:
         """One that stands for those along the first axis, at their centroid."""
         in_range = loss.means.holds(self.predictions)
         centroid = loss.centroid(predictions := jnp.where(in_range, self.predictions, SAFE))
         scatter = loss.unit_deviance(centroid[None], predictions).mean(axis=0)
         centroid = jnp.where(in_range.all(axis=0), centroid, jnp.nan)
-        return Replicate(self.status.max(axis=0), centroid, self.train_error.mean(axis=0), scatter)
+        train_error, within = jax.tree.map(
+            lambda own: own.mean(axis=0), (self.train_error, self.within)
+        )
+        return Replicate(self.status.max(axis=0), centroid, train_error, within | {name: scatter})
 
 
 class Moments(Pytree):
@@ -99,19 +109,51 @@ class Moments(Pytree):
     deviance: Float[Array, "groups learners points"]
     train_error: Float[Array, "groups learners"]
     farthest: Float[Array, "learners points"]  # the predictions farthest from the anchor
-    seed_variance: Float[Array, "groups learners points"] | None
+    within: dict[str, Float[Array, "groups learners points"]]
 
     @staticmethod
     def groups(points: int) -> int:
         return GROUPS if points <= _MOST_POINTS_FOR_ALL_GROUPS else GROUPS // 2
 
     @classmethod
-    def empty(cls, learners: int, points: int, *, with_seeds: bool = False) -> Moments:
+    def empty(cls, learners: int, points: int, within: Iterable[str] = ()) -> Moments:
         groups = cls.groups(points)
         anchor = jnp.full((learners, points), SAFE, float)
         outcomes = jnp.zeros((learners, OUT_OF_RANGE + 1), int)
         count, sums = jnp.zeros((groups, learners)), jnp.zeros((groups, learners, points))
-        return cls(anchor, outcomes, count, sums, sums, count, anchor, sums if with_seeds else None)
+        return cls(anchor, outcomes, count, sums, sums, count, anchor, dict.fromkeys(within, sums))
+
+    @classmethod
+    def behind(cls, found: Estimates) -> Moments:
+        """Moments that give these stacked, concrete estimates."""
+        assert found.count is not None and found.centroid is not None
+        count = found.count.T
+
+        def sums(estimate: Estimate) -> Array:
+            own = count.reshape(*count.shape, *[1] * (estimate.value.ndim - 1))
+            scatter = estimate.errors.swapaxes(0, 1) * xp.sqrt(finite_or_zero(_pairs(own)))
+            return finite_or_zero(own * estimate.value[None] + scatter.astype(own.dtype))
+
+        centroid: Any = np.where(np.isfinite(found.centroid.value), found.centroid.value, SAFE)
+        natural, deviance, train_error, within = jax.tree.map(
+            sums,
+            (
+                evolve(found.centroid, value=found.drift),
+                found.variance,
+                found.train_error,
+                found.within,
+            ),
+            is_leaf=lambda node: isinstance(node, Estimate),
+        )
+        return cls(
+            centroid, found.outcomes, count, natural, deviance, train_error, centroid, within
+        )
+
+    def rolled(self, first: int) -> Moments:
+        """For replicates whose numbers were counted from `first`."""
+        names = "count", "natural", "deviance", "train_error", "within"
+        sums = {name: getattr(self, name) for name in names}
+        return evolve(self, **jax.tree.map(lambda own: xp.roll(own, first, axis=0), sums))
 
     def add(
         self,
@@ -155,7 +197,7 @@ class Moments(Pytree):
             deviance=deviance,
             train_error=self.train_error
             + self._by_group(first, jnp.where(ok, chunk.train_error, 0), is_cheap=True),
-            seed_variance=jax.tree.map(add_scatter, self.seed_variance, chunk.seed_variance),
+            within=jax.tree.map(add_scatter, self.within, chunk.within),
         )
 
     def merged(self, loss: Family, share: Array) -> Moments:
@@ -178,14 +220,16 @@ class Moments(Pytree):
         variance = mean(self._moved_to(loss, centroid).deviance)
         distances = loss.unit_deviance(centroid[None], xp.stack(self._extremes))
         largest = _weighted_sum(distances, share).max(axis=0)
-        limit = 1.5 * xp.sqrt(self.count.sum(axis=0)) * _weighted_sum(variance.value, share)
         return Estimates(
             Estimate(centroid, natural.errors),
             variance,
             jax.tree.map(lambda sums: mean_of_groups(sums, self.count), self.train_error),
-            (largest > limit) & (largest > 0),
+            is_heavy_tailed(largest, self.count.T, variance.value, share),
             self.outcomes,
-            jax.tree.map(mean, self.seed_variance),
+            jax.tree.map(mean, self.within),
+            *without_gradient(
+                (self.count.T, natural.value - loss.natural_gap(centroid, self.anchor), largest)
+            ),
         )
 
     @property
@@ -230,7 +274,7 @@ class Moments(Pytree):
             self.count[..., None],
             *(v[..., None, :, :] for v in (self.anchor, anchor)),
         )
-        cross = 2 * (old - new) * self.natural
+        cross = 2 * (loss.as_mean(old) - loss.as_mean(new)) * self.natural
         return evolve(
             self,
             anchor=anchor,
@@ -243,13 +287,21 @@ def mean_of_groups(
     sums: Float[Array, "groups learners ..."], count: Float[Array, "groups ..."]
 ) -> Estimate:
     """Each learner's mean, with the errors of a jackknife over groups of unequal size."""
-    size, groups = count.sum(axis=0, keepdims=True), (count > 0).sum(axis=0, keepdims=True)
-    mean = sums.sum(axis=0, keepdims=True) / size
+    mean = sums.sum(axis=0, keepdims=True) / count.sum(axis=0, keepdims=True)
     if len(sums) == 1:  # which leaves no other to compare with
         return Estimate(mean[0], xp.zeros_like(sums).swapaxes(0, 1))
-    pairs = xp.where((count > 0) & (count < size), count * (size - count) * groups, np.inf)
-    errors = (sums - count * mean) / xp.sqrt(pairs).astype(sums.dtype)
+    errors = (sums - count * mean) / xp.sqrt(_pairs(count)).astype(sums.dtype)
     return Estimate(mean[0], without_gradient(errors).swapaxes(0, 1))
+
+
+def _pairs(count: Array) -> Array:
+    size, groups = count.sum(axis=0, keepdims=True), (count > 0).sum(axis=0, keepdims=True)
+    return xp.where((count > 0) & (count < size), count * (size - count) * groups, np.inf)
+
+
+def is_heavy_tailed(largest: Array, count: Array, variance: Array, share: Array) -> Array:
+    limit = 1.5 * xp.sqrt(count.sum(axis=-1)) * _weighted_sum(variance, share)
+    return (largest > limit) & (largest > 0)
 
 
 def cause_of(status: Array, in_range: Array) -> Array:

@@ -2,7 +2,7 @@
 
 from jax import Array
 
-from bvjax._base.arrays import without_gradient
+from bvjax._base.arrays import to_host, without_gradient
 from bvjax._base.namespace import xp
 from bvjax._base.pytree import evolve
 from bvjax._core.data import Data
@@ -20,6 +20,8 @@ def rounding_shows(rounding: Array, noise: Array, rows: Array) -> Array:
 
 def is_rounded_away(loss: Family, data: Data, noise: Array | None = None) -> Array:
     """`rounding_shows` for real data. If its `noise` is not known, all its scatter counts."""
+    if loss.width or data.y.ndim > 1 or hasattr(loss, "classes"):
+        return xp.zeros_like(to_host(0.0 if noise is None else noise), bool)
     return _is_rounded_away(loss, *without_gradient((evolve(data, x=None), noise)))
 
 

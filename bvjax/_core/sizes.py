@@ -16,7 +16,7 @@ _DIGITS = {np.dtype(np.float32): 12, np.dtype(np.float64): 96}
 def is_in_range(y: Numbers, weight: Numbers) -> Any:
     """Whether the largest outcome and weight, and weight × outcome², can be summed and squared."""
     y, weight = to_host((y, weight))
-    y = abs(y)
+    y = abs(y) if y.ndim <= weight.ndim or not weight.ndim else xp.max(abs(y), axis=-1)
     is_counted = (weight > 0) & (y < np.inf)
     sizes = (xp.max(xp.where(is_counted, own, 0), initial=0) for own in (y, weight))
     of_y, of_weight = (xp.log10(xp.where(size > 0, size, 1)) for size in sizes)

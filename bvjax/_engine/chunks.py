@@ -9,7 +9,7 @@ from bvjax._engine.reducer import Plan
 from bvjax._kernels import backend
 from bvjax._kernels.blocks import even_size
 
-FEW = 12
+_FEW = 12
 _WIDE_ENOUGH = 100  # replicates, for a product with a shared design to run at full speed
 _MOST_AT_ONCE = 2**19
 _CELLS_IN_CACHE = 2**17
@@ -46,6 +46,11 @@ def plan_run(work: Workload, count: int, chunk: int | None, chosen: Devices | No
     return Plan(count, chunk, chosen, is_short and not devices.spans_hosts(chosen))
 
 
+def is_one_chunk(count: int) -> bool:
+    """Whether so few replicates are taken at once, where memory allows, and so by one core."""
+    return count <= _FEW
+
+
 def _on_accelerator(work: Workload, count: int, chosen: Devices | None) -> int:
     """As many as fit its memory."""
     device = devices.local(chosen)[0] if chosen else None
@@ -58,7 +63,7 @@ def _on_cpu(work: Workload, count: int, chosen: Devices | None) -> int:
     """As many as fit the cache where that is enough, and memory where it is not."""
     most = max(_CELLS_IN_CACHE // work.cells, work.batch_size or _least_worthwhile(work))
     most = min(most, _CELLS_IN_MEMORY // (work.cells * shards.count(chosen)))
-    if count <= min(most, FEW) and devices.count(chosen) == 1:
+    if is_one_chunk(count) and count <= most and devices.count(chosen) == 1:
         return count  # shards would each read the design for almost nothing
     per_shard = -(-count // shards.count(chosen))
     # One size serves many counts, and so spares them a compilation each.
@@ -71,7 +76,7 @@ def _on_cpu(work: Workload, count: int, chosen: Devices | None) -> int:
 
 def _least_worthwhile(work: Workload) -> int:
     if not work.shares_design and work.drawn_cells > 2 * work.predictions:
-        return FEW  # nothing is shared, and summing the predictions is the lesser work
+        return _FEW  # nothing is shared, and summing the predictions is the lesser work
     # Width pays for reading a design from memory, unless simulated outcomes weigh as much.
     is_heavy = work.drawn_cells * work.columns > 4 * _CELLS_IN_CACHE
     return _WIDE_ENOUGH if is_heavy and (work.columns > 64 or not work.is_simulated) else GROUPS

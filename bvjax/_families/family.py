@@ -61,6 +61,24 @@ class Family(Pytree):
         """Whether a fit's dispersion is 1 by definition, rather than estimated."""
         return False
 
+    @property
+    def width(self) -> int:
+        """How many numbers a prediction has, if it is a vector. See `Scale`."""
+        return 0
+
+    @property
+    def public(self) -> Family:
+        """The loss as the user knows it."""
+        return self
+
+    def as_mean(self, value: Array) -> Array:
+        """A prediction's mean, if it is held on another scale."""
+        return value
+
+    def takes(self, y: Array) -> Array:
+        """Whether each row's outcome is in range."""
+        return self.outcomes.holds(y) if y.ndim < 2 else self.outcomes.holds(y).all(axis=1)
+
     @entry_point
     def deviance(self, y: Numbers, mu: Numbers) -> Array:
         """The unit deviance of outcomes `y` from means `mu`, elementwise."""
@@ -167,10 +185,20 @@ def _taking_numpy(method: Callable[..., Array]) -> Callable[..., Array]:
     return call
 
 
-def as_family(value: object, name: str) -> Family:
+def as_loss(value: object, name: str) -> Family:
     if not isinstance(value, Family):
         raise ValueError(f"`{name}` must be a family, such as bv.Poisson(), not {value!r}.")
     return value
+
+
+def as_family(value: object, name: str, *, takes_classes: bool = False) -> Family:
+    family = as_loss(value, name)
+    if hasattr(family, "classes") and not (takes_classes and family.default_link == "softmax"):
+        raise ValueError(
+            f"`{name}` cannot be {family} here. GLM, Simulation and Generator take Categorical, "
+            "and ZeroOne is only a `loss`."
+        )
+    return family
 
 
 @jax.jit

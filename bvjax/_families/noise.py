@@ -61,16 +61,21 @@ def tweedie(mu: Array, scale: Array, p: float) -> Array:
 
 
 def binomial(mu: Array, scale: Array) -> Array:
-    def side(chance: Array) -> Array:  # 1 / v = 1 / y + 1 / (1 − y)
-        def integrand(x: Array) -> Array:
-            return _count_gap(x, chance / scale, -1 / scale) * jnp.exp(-x)
+    """1 / v = 1 / y + 1 / (1 − y), so it has a part from each class."""
+    chances, scales = jnp.concatenate([mu, 1 - mu]), jnp.tile(scale, 2)
+    logs = jnp.concatenate([jnp.log(mu), jnp.log1p(-mu)])
+    return of_one_class(chances, scales, logs).reshape(2, -1).sum(axis=0)
 
-        return chance * _integrate(integrand, chance / scale)
 
-    def entropy() -> Array:  # of a single trial
-        return -2 * (mu * jnp.log(mu) + (1 - mu) * jnp.log1p(-mu))
+def of_one_class(chance: Array, scale: Array, log_chance: Array) -> Array:
+    """E 2·y·log(y / chance), for that class's share y of 1 / scale trials."""
 
-    return lax.cond((scale == 1).all(), entropy, lambda: side(mu) + side(1 - mu))
+    def integrand(x: Array) -> Array:
+        return _count_gap(x, chance / scale, -1 / scale) * jnp.exp(-x)
+
+    return chance * lax.cond(
+        (scale == 1).all(), lambda: -2 * log_chance, lambda: _integrate(integrand, chance / scale)
+    )
 
 
 def negative_binomial(mu: Array, scale: Array, theta: float) -> Array:

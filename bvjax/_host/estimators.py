@@ -59,13 +59,10 @@ class Workshop:
     def __post_init__(self) -> None:
         if not all(hasattr(self.estimator, name) for name in ("fit", "predict", "get_params")):
             raise ValueError(
-                f"`estimator` must be a scikit-learn regressor, not {self.estimator!r}."
+                f"`estimator` must be a scikit-learn estimator, not {self.estimator!r}."
             )
         self.estimator = clone(self.estimator)
-        if is_classifier(self.estimator):
-            raise ValueError(
-                "`estimator` is a classifier, whose labels are not means. Pass a regressor."
-            )
+        self.is_classifier = is_classifier(self.estimator)
         self.batch_size = _FITS_PER_WORKER * joblib.effective_n_jobs(self.n_jobs)
         self._fits: collections.OrderedDict[bytes, Fit] = collections.OrderedDict()
         self._lock = threading.Lock()
@@ -78,6 +75,9 @@ class Workshop:
 
     def __hash__(self) -> int:
         return hash(self._fingerprint)
+
+    def contents(self) -> BaseEstimator:
+        return self.estimator
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Workshop, (self.estimator, self.n_jobs)
@@ -124,7 +124,9 @@ class Workshop:
         if not self._may_change or not (x := rows.x[rows.copies > 0]).size:
             return np.zeros(2)
         places = np.r_[np.linspace(0, len(x) - 1, 32, dtype=int), x.argmin(0), x.argmax(0)]
-        means = np.nan_to_num(predict(fit, x[np.unique(places)]).astype(float))
+        means = np.nan_to_num(
+            predict(fit, x[np.unique(places)], rows.y.shape[1:]).astype(float)
+        ).ravel()
         return np.array([means @ np.cos(np.arange(len(means))), np.abs(means).sum()])
 
 
@@ -155,16 +157,27 @@ def unseeded(estimator: BaseEstimator) -> list[str]:
     return [name for name, value in parameters if value is None and name.endswith("random_state")]
 
 
-def predict(fit: Fit, x: np.ndarray) -> np.ndarray:
-    """NaN if fitting or predicting raised."""
+def predict(fit: Fit, x: np.ndarray, outputs: tuple[int, ...]) -> np.ndarray:
+    """NaN if fitting or predicting raised. A classifier's outputs are probabilities."""
     if isinstance(fit, Changed):
         warn(str(fit))
     elif not isinstance(fit, Exception):
         try:
-            return np.reshape(fit.predict(x), len(x))
+            if is_classifier(fit):
+                return _probabilities(fit, x, *outputs)
+            return np.reshape(fit.predict(x), (len(x), *outputs))
         except Exception as error:
             warn(complaint(error))
-    return np.full(len(x), np.nan)
+    return np.full((len(x), *outputs), np.nan)
+
+
+def _probabilities(fit: BaseEstimator, x: np.ndarray, classes: int) -> np.ndarray:
+    """A class that the training rows lacked gets 0."""
+    if not hasattr(fit, "predict_proba"):
+        return 1.0 * (fit.predict(x)[:, None] == np.arange(classes))
+    found = np.zeros((len(x), classes))
+    found[:, fit.classes_] = fit.predict_proba(x)
+    return found
 
 
 def complaint(error: Exception) -> str:
@@ -178,11 +191,15 @@ def complaint(error: Exception) -> str:
 def _fit(estimator: BaseEstimator, rows: Rows, routes_metadata: bool) -> Fit:
     estimator, drawn = clone(estimator), np.repeat(np.arange(len(rows.y)), rows.copies)
     estimator.set_params(**dict.fromkeys(unseeded(estimator), int(rows.seed)))
+    y, weight = rows.y[drawn], rows.weight[drawn]
+    if is_classifier(estimator):  # a row stands once for each class that has a share of it
+        places, labels = np.nonzero(y)
+        drawn, y, weight = drawn[places], labels, weight[places] * y[places, labels]
     try:
         # The setting is the caller's, which does not reach this thread or process by itself.
         with sklearn.config_context(enable_metadata_routing=routes_metadata):
-            weighting = _weighting(estimator, rows.weight[drawn], routes_metadata)
-            return estimator.fit(rows.x[drawn], rows.y[drawn], **weighting)
+            weighting = _weighting(estimator, weight, routes_metadata)
+            return estimator.fit(rows.x[drawn], y, **weighting)
     except Exception as error:  # any error is one failed replicate, as for the other learners
         return error
 

@@ -126,12 +126,12 @@ class Schema:
                 "Make one Data from all the rows and split it, or predict from the frame itself."
             )
 
-    def _identity(self) -> tuple[Any, ...]:
+    def contents(self) -> tuple[Any, ...]:
         coding = self.names, self.terms, self.state, self.factors, self.runs, self.tables
         return *coding, self.nesting, tuple(map(_described, self.types)), self.origin.tobytes()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Schema) and self._identity() == other._identity()
+        return isinstance(other, Schema) and self.contents() == other.contents()
 
     def __hash__(self) -> int:
         return hash(self.names)

@@ -37,7 +37,7 @@ class BaggingModel(EnsembleModel):
         return self._members.model.family
 
     def means(self, x: Points, offset: Array | None, sizes: Sequence[int]) -> Array:
-        return self._averages(lambda member: member.mean(x, offset), len(x), sizes)
+        return self._averages(lambda member: member.mean(x, offset), sizes)
 
 
 class Bagging(Ensemble):
@@ -70,6 +70,10 @@ class Bagging(Ensemble):
     @property
     def is_random(self) -> bool:
         return True
+
+    @property
+    def takes_vectors(self) -> bool:
+        return self.learner.takes_vectors
 
     def check(self, data: Data) -> None:
         self.learner.check(data)

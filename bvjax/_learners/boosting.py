@@ -47,7 +47,7 @@ class BoostingModel(EnsembleModel):
         return self._likelihood.family
 
     def means(self, x: Points, offset: Array | None, sizes: Sequence[int]) -> Array:
-        step = self._averages(lambda m: _limited(self._likelihood, m.mean(x, None)), len(x), sizes)
+        step = self._averages(lambda m: _limited(self._likelihood, m.mean(x, None)), sizes)
         steps = step * jnp.array(sizes, step.dtype)[:, None]
         eta = self._start + self._rate * steps + (0 if offset is None else offset[None])
         return self._likelihood.link.inverse(eta)

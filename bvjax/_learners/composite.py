@@ -54,6 +54,9 @@ class Composite(Learner):
     def for_design(self, x: Points) -> Self:
         return evolve(self, **{part: getattr(self, part).for_design(x) for part in self.parts})
 
+    def for_classes(self, classes: int | None) -> Self:
+        return evolve(self, **{own: getattr(self, own).for_classes(classes) for own in self.parts})
+
     def _inner_names(self) -> dict[str, tuple[str, str]]:
         """For each, the part and its own name there."""
         pairs = [

@@ -1,6 +1,5 @@
 """A learner from the user's own JAX code."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -10,70 +9,73 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
-from bvjax._base.arrays import as_floats, finite_or_zero, float_type, is_traced
-from bvjax._base.pytree import Pytree, brief, evolve, static, with_leaves
+from bvjax._base.arrays import Numbers, aligned, finite_or_zero, float_type, is_integer, is_traced
+from bvjax._base.pytree import brief, evolve, static, with_leaves
 from bvjax._base.status import Status
 from bvjax._core.data import Data, as_data, refuse_offset
 from bvjax._core.design import Points, refuse_factors, values_of
 from bvjax._core.functions import watched
 from bvjax._core.layout import Layout
 from bvjax._core.model import Model
-from bvjax._families.families import Gaussian
+from bvjax._core.settings import Parted, as_settings, changed, joined
+from bvjax._families.classes import ANY_CLASSES
+from bvjax._families.families import Binomial, Gaussian
+from bvjax._families.family import Family
+from bvjax._families.links import LINKS
+from bvjax._host.messages import suggestion
 from bvjax._kernels.tangents import with_absent_rows
 from bvjax._learners.learner import Learner
 from bvjax._learners.search_space import SearchSpace
 
-
-@dataclasses.dataclass(frozen=True)
-class _Fixed:
-    """Anything at all, as a static field."""
-
-    value: PyTree = dataclasses.field(hash=False)
-
-
-class _Parted(Pytree):
-    """A user's tree, whose leaves that are not arrays, such as activations, are static."""
-
-    arrays: list[PyTree]
-    rest: _Fixed = static()
-
-    @classmethod
-    def of(cls, tree: PyTree) -> _Parted:
-        leaves, structure = jax.tree.flatten(tree)
-        arrays = [
-            leaf if isinstance(leaf, Array | np.ndarray | np.generic) else None for leaf in leaves
-        ]
-        others = [
-            leaf if array is None else None for leaf, array in zip(leaves, arrays, strict=True)
-        ]
-        return cls(arrays, _Fixed((structure, others)))
-
-    def joined(self) -> PyTree:
-        structure, others = self.rest.value
-        pairs = zip(self.arrays, others, strict=True)
-        return structure.unflatten([other if array is None else array for array, other in pairs])
+_LINKS = ("log", "logit", "softmax")
 
 
 class CustomModel(Model):
-    _trained: _Parted
+    _trained: Parted
     _apply: Callable[[PyTree, Array], Array]
+    _link: str | None = static()
+    _is_integer: bool = static()
 
     @property
     def trained(self) -> PyTree:
         """What `train` gave."""
         return self._trained.joined()
 
+    def predict(self, x: Numbers, offset: Numbers = None) -> Array:
+        as_given = evolve(self, _is_integer=self._is_integer and is_integer(x))
+        return Model.predict(as_given, x, offset)
+
     def mean(self, x: Points, offset: Array | None) -> Array:
-        refuse_offset(offset, "Custom")
+        found = self._predictor(x, offset)
+        if self._link == "softmax":
+            return jax.nn.softmax(found)
+        return found if self._link is None else LINKS[self._link].inverse(found)
+
+    def log_chances(self, x: Points, offset: Array | None) -> Array | None:
+        if self._link not in ("logit", "softmax"):
+            return None
+        logits = self._predictor(x, offset)
+        return jax.nn.log_softmax(
+            jnp.stack([0 * logits, logits], 1) if logits.ndim == 1 else logits
+        )
+
+    def _predictor(self, x: Points, offset: Array | None) -> Array:
+        if self._link is None:
+            refuse_offset(offset, "Custom")
         values = values_of(x).reshape(len(x), *(self._layout.row_shape or ()))
-        means = self._apply(self.trained, values)
-        if getattr(means, "shape", None) != (len(x),):
-            given = f"shape {means.shape}" if hasattr(means, "shape") else type(means).__name__
+        found = self._apply(self.trained, values.astype(int) if self._is_integer else values)
+        shape, ranks = (
+            getattr(found, "shape", None),
+            {"softmax": [2], "logit": [1]}.get(self._link or "", [1, 2]),
+        )
+        if shape is None or shape[:1] != (len(x),) or len(shape) not in ranks or shape[1:] == (1,):
+            wanted = " or ".join(f"({len(x)},{' outputs' * (rank - 1)})" for rank in ranks)
             raise ValueError(
-                f"`apply` gave {given} for {len(x):,} rows. "
-                f"It must give one mean for each row, in shape ({len(x)},)."
+                f"`apply` gave {type(found).__name__ if shape is None else f'shape {shape}'} for "
+                f"{len(x):,} rows. It must give one mean for each row, in shape {wanted}."
             )
-        return means.astype(float_type())
+        found = found.astype(float_type())
+        return found if offset is None else jnp.add(*aligned(found.T, offset)).T
 
     def explanation(self) -> str:
         return " `apply` gave NaN or infinity on the training rows." * int(
@@ -87,33 +89,55 @@ class Custom(Learner):
     Args:
         train: `train(data, key, **settings)` gives any pytree. `data` holds the drawn rows
             themselves. Where their number varies, some are repeated at weight 0 to fill it out.
-        apply: `apply(that, x)` gives one mean for each row of `x`.
+        apply: `apply(that, x)` gives one mean, or one row of them, for each row of `x`.
+        link: "log", "logit" or "softmax", if `apply` gives the linear predictor instead.
         settings: floats and arrays are leaves, which `tune` can turn. The rest are static.
     """
 
     train: Callable[..., Any]
     apply: Callable[[PyTree, Array], Array]
-    _settings: dict[str, _Parted]
+    link: str | None = static()
+    _settings: dict[str, Parted]
 
     def __init__(
-        self, train: Callable[..., PyTree], apply: Callable[[PyTree, Array], Array], **settings: Any
+        self,
+        train: Callable[..., PyTree],
+        apply: Callable[[PyTree, Array], Array],
+        *,
+        link: str | None = None,
+        **settings: Any,
     ) -> None:
+        if link is not None and link not in _LINKS:
+            raise ValueError(f"Custom has no `link` {link!r}. {suggestion(link, _LINKS)}")
         self._set(
             train=watched(train, "train"),
             apply=watched(apply, "apply"),
-            _settings={name: _as_setting(value, name) for name, value in settings.items()},
+            link=link,
+            _settings=as_settings(settings),
         )
 
     @property
     def settings(self) -> dict[str, PyTree]:
-        return {name: value.joined() for name, value in self._settings.items()}
+        return joined(self._settings)
+
+    @property
+    def loss(self) -> Family | None:
+        return {"logit": Binomial(), "softmax": ANY_CLASSES}.get(self.link or "")
+
+    @property
+    def takes_vectors(self) -> bool:
+        return True
+
+    @property
+    def gives_logits(self) -> bool:
+        return self.link == "logit"
 
     @property
     def is_random(self) -> bool:
         return True
 
     def setting_names(self) -> list[str]:
-        return ["train", "apply", *self._settings]
+        return ["train", "apply", "link", *self._settings]
 
     def setting(self, name: str) -> PyTree:
         return self.settings[name] if name in self._settings else super().setting(name)
@@ -133,10 +157,9 @@ class Custom(Learner):
         return super().search_space(name, data)
 
     def replace(self, **settings: Any) -> Self:
-        for name, value in settings.items():  # a float stays a leaf, even if typed as 1
-            if isinstance(self.setting(name), Array) and isinstance(value, int):
-                settings[name] = float(value)
-        return type(self)(**{"train": self.train, "apply": self.apply} | self.settings | settings)
+        self.require_settings(settings)
+        own = {name: settings.pop(name, getattr(self, name)) for name in ("train", "apply", "link")}
+        return type(self)(**own, **changed(self.settings, settings))
 
     def fit(self, data: Data, key: Array | None = None) -> Model:
         if not is_traced(weight := as_data(data, "data").weight) and not np.asarray(weight).all():
@@ -145,43 +168,40 @@ class Custom(Learner):
 
     def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> CustomModel:
         refuse_factors(data.x, "Custom")
-        refuse_offset(data.offset, "Custom")
+        if self.link is None:
+            refuse_offset(data.offset, "Custom")
         rows = _drawn_rows(data)
         try:
-            trained = _Parted.of(self.train(rows, key, **self.settings))
+            trained = Parted.of(self.train(_as_given(rows), key, **self.settings))
         except TypeError as error:
             if key is None:
                 error.add_note("`fit` was given no key. If `train` uses one, call fit(data, key).")
             raise
         if data.count is None and data.most_rows is None:
             trained = _with_absent_rows(trained, self, data, key)
-        model = CustomModel(jnp.int32(Status.OK), trained, self.apply, _layout=Layout.of(data.x))
-        status = jnp.where(
-            jnp.isfinite(model.mean(rows.x, None)).all(), Status.OK, Status.NOT_CONVERGED
+        statics = self.link, data.is_integer
+        model = CustomModel(
+            jnp.int32(Status.OK), trained, self.apply, *statics, _layout=Layout.of(data.x)
         )
+        fitted = model._predictor(rows.x, None)
+        if data.y.ndim > 1 and fitted.shape != rows.y.shape:
+            raise ValueError(
+                f"`apply` gave shape {fitted.shape}, but `y` has shape {rows.y.shape}."
+            )
+        status = jnp.where(jnp.isfinite(fitted).all(), Status.OK, Status.NOT_CONVERGED)
         status = jnp.where(data.is_valid(Gaussian()), status, Status.INVALID)
         return evolve(model, status=status.astype(jnp.int32))
 
     def __repr__(self) -> str:
         settings = "".join(f", {name}={brief(value)}" for name, value in self.settings.items())
-        return f"Custom({brief(self.train)}, {brief(self.apply)}{settings})"
+        link = f", link={self.link!r}" * (self.link is not None)
+        return f"Custom({brief(self.train)}, {brief(self.apply)}{link}{settings})"
 
 
-def _as_setting(value: PyTree, name: str) -> _Parted:
-    def convert(leaf: Any) -> PyTree:
-        is_float = (
-            isinstance(leaf, float | np.ndarray | np.floating)
-            and np.asarray(leaf).dtype.kind == "f"
-        )
-        return as_floats(leaf, name) if is_float else leaf
-
-    return _Parted.of(jax.tree.map(convert, value))
-
-
-def _with_absent_rows(trained: _Parted, learner: Custom, data: Data, key: Array | None) -> _Parted:
+def _with_absent_rows(trained: Parted, learner: Custom, data: Data, key: Array | None) -> Parted:
     """`train` never sees the rows of weight 0, except to find the derivative in their weights."""
 
-    def floats_of(tree: _Parted) -> dict[int, Array]:
+    def floats_of(tree: Parted) -> dict[int, Array]:
         leaves = enumerate(jax.tree.leaves(tree))
         return {i: leaf for i, leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)}
 
@@ -189,12 +209,16 @@ def _with_absent_rows(trained: _Parted, learner: Custom, data: Data, key: Array 
         learner, data, key = given
         rows = evolve(data, x=values_of(data.x), prior_weight=weight)
         rows = jax.tree.map(finite_or_zero, rows)
-        return floats_of(_Parted.of(learner.train(rows, key, **learner.settings)))
+        return floats_of(Parted.of(learner.train(_as_given(rows), key, **learner.settings)))
 
     given = learner, data, key
     return with_leaves(
         trained, with_absent_rows(on_all_rows, floats_of(trained), given, data.weight)
     )
+
+
+def _as_given(rows: Data) -> Data:
+    return evolve(rows, x=rows.x.astype(int)) if rows.is_integer else rows  # type: ignore[union-attr]
 
 
 def _drawn_rows(data: Data) -> Data:

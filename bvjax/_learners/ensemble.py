@@ -56,9 +56,12 @@ class EnsembleModel(Model):
         first = jax.tree.map(lambda leaf: leaf[failed[0]], self._members.model)
         return f" Member {failed[0]} is the first to fail.{first.explanation()}"
 
-    def _averages(self, term: Any, rows: int, sizes: Sequence[int]) -> Array:
+    def _averages(self, term: Any, sizes: Sequence[int]) -> Array:
         """The mean of term(member) over the first members, for each of `sizes`."""
-        counts = np.array(sizes)[:, None]
+        shape = jax.eval_shape(
+            lambda each: term(jax.tree.map(lambda leaf: leaf[0], each)), self._members
+        ).shape
+        counts = np.array(sizes).reshape(-1, *[1] * len(shape))
 
         # Summed around the first member, so that float32 keeps the others' differences.
         @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -67,7 +70,7 @@ class EnsembleModel(Model):
             first = jnp.where(each[1] == 0, lax.stop_gradient(own), first)
             return (first, sums + jnp.where(each[1] < counts, own - first, 0)), None
 
-        start = jnp.zeros((1, rows)), jnp.zeros((len(sizes), rows))
+        start = jnp.zeros((1, *shape)), jnp.zeros((len(sizes), *shape))
         numbers = jnp.arange(len(self._members.model.status))
         first, sums = lax.scan(add, start, (self._members, numbers))[0]
         return first + sums / counts.astype(sums.dtype)

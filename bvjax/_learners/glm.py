@@ -24,9 +24,12 @@ from bvjax._base.arrays import (
 )
 from bvjax._base.namespace import xp
 from bvjax._base.pytree import evolve, stack, static
-from bvjax._core.data import Data
+from bvjax._core.data import Data, refuse_offset
 from bvjax._core.design import Points, schema_of
 from bvjax._core.functions import watched
+from bvjax._core.model import Model
+from bvjax._families.classes import Categorical
+from bvjax._families.families import Gaussian
 from bvjax._families.family import Family, as_family
 from bvjax._families.links import LINKS, Likelihood
 from bvjax._host.messages import suggestion
@@ -36,11 +39,11 @@ from bvjax._learners.linear import LinearLearner, LinearModel, penalty_of, pose
 from bvjax._learners.penalties import null_sizes, penalty_space
 from bvjax._learners.penalty_matrix import as_penalty_matrix, diagonalize
 from bvjax._learners.search_space import SearchSpace
-from bvjax._solvers import glm, glm_path
+from bvjax._learners.softmax import SoftmaxModel, spelled_out
+from bvjax._solvers import glm, glm_path, softmax
 from bvjax._solvers.problem import Method, Penalty, Problem, Solution
 
-_MOST_COLUMNS = 20_000
-_MATRIX_BESIDE_L1 = "A `penalty` that is a matrix cannot go with `l1`. Leave one out."
+_MOST_COLUMNS, _MOST_SOFTMAX_COLUMNS = 20_000, 5000
 
 
 class GLM(LinearLearner):
@@ -50,7 +53,7 @@ class GLM(LinearLearner):
     ones and the second differences of `smooth` ones. The intercept is free.
 
     Args:
-        family: the family whose deviance d is minimized.
+        family: the family whose deviance d is minimized. `Categorical` gives softmax regression.
         link: "identity", "log", "inverse", "logit", "probit" or "cloglog". By default identity
             for Gaussian, logit for Binomial and log for the rest.
         penalty: a scalar, one value for each column, a dict by term, or a matrix S for ½ βᵀSβ.
@@ -84,15 +87,15 @@ class GLM(LinearLearner):
         basis: Callable[[Array], Array] | None = None,
         terms: Sequence[str] | None = None,
     ) -> None:
-        if link is not None and link not in LINKS:
+        if isinstance(family, Categorical):
+            _require_softmax(link, penalty, l1)
+        elif link is not None and link not in LINKS:
             raise ValueError(f"There is no `link` {link!r}. {suggestion(link, LINKS)}")
         lasso = _by_name(l1, "l1", NON_NEGATIVE, as_setting)
-        if _is_matrix(penalty) and (
-            isinstance(lasso, Mapping) or (not is_traced(lasso) and np.asarray(lasso).any())
-        ):
-            raise ValueError(_MATRIX_BESIDE_L1)
+        if _is_matrix(penalty) and _is_known_lasso(l1):
+            raise ValueError("A `penalty` that is a matrix cannot go with `l1`. Leave one out.")
         self._set(
-            family=as_family(family, "family"),
+            family=as_family(family, "family", takes_classes=True),
             link=link,
             penalty=as_penalty_matrix(penalty)
             if _is_matrix(penalty)
@@ -119,6 +122,9 @@ class GLM(LinearLearner):
     def likelihood(self) -> Likelihood:
         return Likelihood(self.family, self.link or self.family.default_link)
 
+    def lean(self) -> GLM:
+        return self if self.takes_vectors else super().lean()
+
     def check(self, data: Data) -> None:
         self.family.require_outcomes(data.y, "y", data.prior_weight)
 
@@ -141,14 +147,29 @@ class GLM(LinearLearner):
                 "A cred(), ordered() or smooth() term is shrunk by `k`."
             )
 
-    def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> LinearModel:
+    @property
+    def takes_vectors(self) -> bool:
+        return isinstance(self.family, Categorical)
+
+    @property
+    def takes_padding(self) -> bool:
+        return super().takes_padding and not self.takes_vectors
+
+    def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> Model:
         features, problem = self.pose(data)
+        if self.takes_vectors:
+            fit = softmax.solve(problem, warm_start)
+            return SoftmaxModel(fit.status, features, fit, self.family)
         return LinearModel.of(data.x, features, problem, glm.solve(problem, warm_start))
 
     def init_warm_start(
         self, data: Data, key: Array | None, earlier: PyTree = None
-    ) -> tuple[LinearModel, glm.WarmStart]:
+    ) -> tuple[Model, PyTree]:
         features, problem = self.pose(data)
+        if self.takes_vectors:
+            fit = softmax.solve(problem, None)
+            model = SoftmaxModel(fit.status, features, fit, self.family)
+            return model, softmax.warm_start_from(problem, fit)
         design, guess = earlier or (problem.standardize(), None)
         solution, pooled_fit = glm.init_warm_start(problem, design, guess)
         return LinearModel.of(data.x, features, problem, solution), (design, pooled_fit)
@@ -164,11 +185,13 @@ class GLM(LinearLearner):
         return evolve(self, _method=self._method._replace(is_rough=True))
 
     def _for_lasso(self, l1: list[Setting]) -> GLM:
-        has_l1 = is_traced(l1) or any(np.asarray(own).any() for own in jax.tree.leaves(l1))
+        has_l1 = is_traced(l1) or _is_known_lasso(l1)
         return evolve(self, _method=self._method._replace(has_l1=has_l1))
 
     def for_one_fit(self, x: Points, is_reml: bool) -> GLM:
-        if not is_traced(self.l1) and self.specialized()._method.has_l1:
+        if self.takes_vectors:
+            raise ValueError("One fit cannot score classes. Use bv.KFold, or a number of folds.")
+        if _is_known_lasso(self.l1):
             raise ValueError(
                 "Leaving one out and REML need quadratic penalties, so `l1` must be 0. "
                 "Use bv.KFold, or in bv.Tuned a number of folds."
@@ -190,9 +213,13 @@ class GLM(LinearLearner):
     def search_space(self, name: str, data: Data) -> SearchSpace:
         if name not in ("penalty", "l1", "k"):
             return super().search_space(name, data)
-        if name == "l1" and _is_matrix(self.penalty):
-            raise ValueError(_MATRIX_BESIDE_L1)
+        if name == "l1" and (_is_matrix(self.penalty) or self.takes_vectors):
+            raise ValueError("`l1` goes with neither a matrix nor Categorical. Tune `penalty`.")
         features = self.features(data.x)
+        if self.takes_vectors:  # whose curvature is about that of least squares, over the classes
+            weight = data.prior_weight / getattr(self.family, "classes", 1)
+            data = evolve(data, y=jnp.zeros(len(data)), prior_weight=weight)
+            self = evolve(self, family=Gaussian(), link=None)
         sizes = null_sizes(evolve(self, k=jnp.ones(())), data)
         return penalty_space(name, self.setting(name), features, sizes)
 
@@ -201,6 +228,11 @@ class GLM(LinearLearner):
 
     def pose(self, data: Data) -> tuple[Features, Problem]:
         features = self.features(data.x)
+        if self.takes_vectors and features.size > _MOST_SOFTMAX_COLUMNS:
+            raise ValueError(
+                f"Softmax regression takes at most {_MOST_SOFTMAX_COLUMNS:,} columns and levels, "
+                f"not {features.size:,}. Use Custom."
+            )
         if len(features.names) > _MOST_COLUMNS:
             raise ValueError(
                 f"GLM takes at most {_MOST_COLUMNS:,} columns, not {len(features.names):,}. "
@@ -213,10 +245,14 @@ class GLM(LinearLearner):
         else:
             l1 = self.l1 if method.has_l1 else jax.tree.map(jnp.zeros_like, self.l1)
             penalty = penalty_of(features, self.penalty, l1, self.k)
-        if is_matrix or method.is_alone:  # a traced `l1` could not be refused
+        if is_matrix or method.is_alone or self.takes_vectors:  # a traced `l1` could not be refused
             has_l1 = sum(map(jnp.sum, jax.tree.leaves(self.l1))) != 0
             penalty = evolve(penalty, l2=jnp.where(has_l1, jnp.nan, penalty.l2))
-        return features, pose(data, features, penalty, self.likelihood, self.intercept, method)
+        problem = pose(data, features, penalty, self.likelihood, self.intercept, method)
+        if self.takes_vectors:
+            refuse_offset(data.offset, "Softmax regression")
+            problem = evolve(problem, data=problem.data.with_x(spelled_out(problem.x)))
+        return features, problem
 
     def _rotated(self, features: Features, data: Data) -> tuple[Features, Penalty]:
         if features.schema is not None and (self.basis is None or features.factors):
@@ -293,6 +329,18 @@ def _fits(x: Points, features: Features, problem: Problem, solutions: Solution) 
 
 def _is_matrix(penalty: Any) -> bool:
     return not isinstance(penalty, Mapping) and np.ndim(penalty) == 2
+
+
+def _is_known_lasso(l1: Any) -> bool:
+    return not is_traced(l1) and any(np.asarray(own).any() for own in jax.tree.leaves(l1))
+
+
+def _require_softmax(link: str | None, penalty: Any, l1: Any) -> None:
+    if link not in (None, "softmax") or _is_matrix(penalty) or _is_known_lasso(l1):
+        raise ValueError(
+            "Under Categorical, a GLM takes no other `link`, no `l1`, and no `penalty` that is a "
+            "matrix. Leave it out."
+        )
 
 
 def _by_name(value: Any, name: str, allowed: Interval, convert: Callable[..., Array]) -> Setting:

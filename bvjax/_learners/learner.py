@@ -14,7 +14,7 @@ from bvjax._base.arrays import POSITIVE, as_key, is_traced, to_host
 from bvjax._base.namespace import xp
 from bvjax._base.pytree import Configurable, Pytree, evolve, static
 from bvjax._base.status import CAUSES, FitError, Status
-from bvjax._core.data import Data, as_data
+from bvjax._core.data import Data, as_data, count_classes
 from bvjax._core.design import Points
 from bvjax._core.functions import current
 from bvjax._core.model import Model
@@ -47,7 +47,10 @@ class Learner(Configurable):
 
         A failure raises `FitError`. Under `jit` or `vmap` it sets the model's `status` instead.
         """
-        self.check(as_data(data, "data"))
+        self.check_outputs(as_data(data, "data").y)
+        self.check(data)
+        if getattr(self.loss, "classes", 0) is None:
+            self = self.for_classes(count_classes([data.y]))
         self.check_settings(data.x)
         work = (
             current(self).specialized().for_design(data.x),
@@ -95,6 +98,10 @@ class Learner(Configurable):
         """A copy that may use what concrete predictors show, and must then be fitted to those."""
         return self
 
+    def for_classes(self, classes: int | None) -> Learner:
+        """A classifier that knows how many there are, if that can be known."""
+        return self
+
     def lean(self) -> Learner:
         """A copy without safeguards, whose fits fail where they would need one."""
         return self
@@ -134,6 +141,13 @@ class Learner(Configurable):
     def check(self, data: Data) -> None:
         """Raise if concrete `data` does not suit this learner."""
 
+    def check_outputs(self, y: Array) -> None:
+        if y.ndim > 1 and not self.takes_vectors:
+            raise ValueError(
+                f"{self} takes one outcome for each row, but `y` has shape {y.shape}. Use Ridge, "
+                "Custom or Sklearn, or for probabilities GLM(Categorical(classes))."
+            )
+
     def check_settings(self, x: Points) -> None:
         """Raise if a setting would have no effect on predictors like `x`."""
 
@@ -145,6 +159,16 @@ class Learner(Configurable):
     @property
     def is_linear(self) -> bool | Array:
         """Whether predictions are an affine function of `y`."""
+        return False
+
+    @property
+    def takes_vectors(self) -> bool:
+        """Whether `y` may be `(n, m)`."""
+        return False
+
+    @property
+    def gives_logits(self) -> bool:
+        """Whether its probabilities must be scored through `Model.log_chances`."""
         return False
 
     @property
@@ -216,7 +240,7 @@ class _Copies(Path):
 
     def _fits(self, model: Model) -> Fits:
         def mean(x: Points, offset: Array | None) -> Array:
-            return jnp.broadcast_to(model.mean(x, offset), (self.size, len(x)))
+            return jnp.broadcast_to(means := model.mean(x, offset), (self.size, *means.shape))
 
         return Fits(jnp.broadcast_to(model.status, self.size), mean)
 

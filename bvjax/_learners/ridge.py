@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
 from bvjax._base.arrays import NON_NEGATIVE, Numbers, as_floats, as_scalar
-from bvjax._base.pytree import stack, static
+from bvjax._base.pytree import evolve, stack, static
 from bvjax._core.data import Data
 from bvjax._core.design import Points, refuse_factors
 from bvjax._core.functions import watched
+from bvjax._core.model import Model
 from bvjax._families.families import Gaussian
 from bvjax._families.links import Likelihood
 from bvjax._learners.features import Features
@@ -29,6 +31,23 @@ class RidgeModel(LinearModel):
         if len(data) > (problem := self._problem(data)).x.width + 1:
             return super().leave_one_out(data)
         return data.y - ridge_criteria.residuals_left_out(problem, self._penalty.l2[0])
+
+
+class MultiOutputModel(Model):
+    """A fit for each output, along the axis before the columns in `coef`."""
+
+    _models: LinearModel
+
+    @property
+    def coef(self) -> Array:
+        return self._models.coef
+
+    @property
+    def intercept(self) -> Array:
+        return self._models.intercept
+
+    def mean(self, x: Points, offset: Array | None) -> Array:
+        return jax.vmap(lambda model: model.mean(x, offset), out_axes=1)(self._models)
 
 
 class Ridge(LinearLearner):
@@ -60,7 +79,17 @@ class Ridge(LinearLearner):
     def is_linear(self) -> bool:
         return True
 
-    def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> LinearModel:
+    @property
+    def takes_vectors(self) -> bool:
+        return True
+
+    def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> Model:
+        if data.y.ndim > 1:
+            models = jax.vmap(lambda y: self._solve(evolve(data, y=y)), 1)(data.y)
+            return MultiOutputModel(models.status.max(), models)
+        return self._solve(data)
+
+    def _solve(self, data: Data) -> LinearModel:
         features, problem = self.pose(data)
         solutions, _ = ridge_path.solve(problem, as_floats(self.penalty, "penalty")[None])
         return RidgeModel.of(data.x, features, problem, ridge_path.only_one(solutions))
@@ -75,7 +104,9 @@ class Ridge(LinearLearner):
         if name != "penalty":
             return super().search_space(name, data)
         features = self.features(data.x)
-        return penalty_space(name, self.penalty, features, null_sizes(self, data))
+        return penalty_space(
+            name, self.penalty, features, null_sizes(self, evolve(data, y=jnp.zeros(len(data))))
+        )
 
     def features(self, x: Points) -> Features:
         return Features.of(x, self.basis, None, self.intercept)

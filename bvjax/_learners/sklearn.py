@@ -1,5 +1,6 @@
-"""Any scikit-learn regressor as a learner."""
+"""Any scikit-learn regressor or classifier as a learner."""
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -10,13 +11,15 @@ from jax import Array, lax
 from jaxtyping import PyTree
 
 from bvjax._base.arrays import finite_or_zero
-from bvjax._base.pytree import static
+from bvjax._base.pytree import evolve, static
 from bvjax._base.status import Status
 from bvjax._core.data import Data, refuse_offset
 from bvjax._core.design import Points, matrix_of, refuse_factors
 from bvjax._core.layout import Layout
 from bvjax._core.model import Model
+from bvjax._families.classes import ANY_CLASSES, as_rows
 from bvjax._families.families import Gaussian
+from bvjax._families.family import Family
 from bvjax._host import extras
 from bvjax._host.messages import warn
 from bvjax._learners.learner import Learner
@@ -48,15 +51,18 @@ class SklearnModel(Model):
 
     def mean(self, x: Points, offset: Array | None) -> Array:
         refuse_offset(offset, "Sklearn")
+        outputs = self._rows[1].shape[1:]
 
         def predict(batch: list[list[np.ndarray]]) -> list[np.ndarray]:
             rows = [_host().Rows(*each[2:]) for each in batch]
             fits = self._workshop.fits([each[1].tobytes() for each in batch], rows)
-            return [_host().predict(fit, own[0]) for fit, own in zip(fits, batch, strict=True)]
+            return [
+                _host().predict(fit, own[0], outputs) for fit, own in zip(fits, batch, strict=True)
+            ]
 
         return _on_host(
             predict,
-            (len(x),),
+            (len(x), *outputs),
             np.dtype(self._rows[1].dtype),
             matrix_of(x),
             self._digest,
@@ -69,16 +75,17 @@ class SklearnModel(Model):
 
 
 class Sklearn(Learner):
-    """A scikit-learn regressor, cloned and fitted on the host to the drawn rows themselves.
+    """A scikit-learn regressor or classifier, cloned and fitted on the host to the drawn rows.
 
     Its parameters are settings too. Any `random_state` that is `None` comes from the fit's key.
     `n_jobs` is joblib's number of processes. There are no gradients.
     """
 
     _workshop: Workshop = static()
+    _classes: int | None = static()
 
     def __init__(self, estimator: "BaseEstimator", *, n_jobs: int | None = None) -> None:
-        self._set(_workshop=_host().Workshop(estimator, n_jobs))
+        self._set(_workshop=_host().Workshop(estimator, n_jobs), _classes=None)
 
     @property
     def estimator(self) -> BaseEstimator:
@@ -95,6 +102,23 @@ class Sklearn(Learner):
     @property
     def is_random(self) -> bool:
         return bool(_host().unseeded(self.estimator))
+
+    @property
+    def takes_vectors(self) -> bool:
+        return True
+
+    @property
+    def loss(self) -> Family | None:
+        if self._workshop.is_classifier:
+            return ANY_CLASSES.with_classes(self._classes)
+        return None
+
+    def for_classes(self, classes: int | None) -> Sklearn:
+        return evolve(self, _classes=classes)
+
+    def check(self, data: Data) -> None:
+        if self._workshop.is_classifier and self._classes != 2:
+            ANY_CLASSES.with_classes(self._classes).require_outcomes(data.y, "y", data.prior_weight)
 
     def setting_names(self) -> list[str]:
         return [*self.parameter_names(), *self.estimator.get_params()]
@@ -113,7 +137,15 @@ class Sklearn(Learner):
         refuse_offset(data.offset, "Sklearn")
         valid = data.is_valid(Gaussian())
         seed = jnp.uint32(0) if key is None else jax.random.bits(key, (), jnp.uint32)
-        floats = map(finite_or_zero, (matrix_of(data.x), data.y, data.prior_weight))
+        y = data.y
+        if self._workshop.is_classifier:
+            if self._classes is None:
+                raise ValueError(
+                    "Under jit, labels do not show how many classes there are. Pass "
+                    "loss=bv.Categorical(classes), or `y` as rows of probabilities."
+                )
+            valid &= evolve(data, y=(y := as_rows(y, self._classes))).is_valid(ANY_CLASSES)
+        floats = map(finite_or_zero, (matrix_of(data.x), y, data.prior_weight))
         rows = (*floats, data.copies.astype(jnp.int32), seed)
 
         def fit(batch: list[list[np.ndarray]]) -> list[np.ndarray]:
@@ -164,10 +196,10 @@ def _on_host(
     @jax.custom_jvp
     def call(*arrays: Array) -> Array:
         words = [lax.bitcast_convert_type(array, jnp.uint32).ravel() for array in arrays]
-        found = jax.ShapeDtypeStruct((shape[0] * dtype.itemsize // 4,), jnp.uint32)
+        found = jax.ShapeDtypeStruct((math.prod(shape) * dtype.itemsize // 4,), jnp.uint32)
         found = jax.pure_callback(callback, found, *words, vmap_method="expand_dims")
         return lax.bitcast_convert_type(
-            found.reshape(*shape, -1) if dtype.itemsize > 4 else found, dtype
+            found.reshape(*shape, -1) if dtype.itemsize > 4 else found.reshape(shape), dtype
         )
 
     call.defjvp(_refuse_gradient)

@@ -25,6 +25,9 @@ _STYLES = {
     "variance": (canvas.RED, "^", "-"),
     "variance_data": (canvas.ORANGE, "v", "-."),
     "variance_seed": (canvas.PURPLE, "<", "-."),
+    "variance_design": (canvas.ORANGE, "P", ":"),
+    "variance_outcome": (canvas.PURPLE, "X", ":"),
+    "disagreement": (canvas.ORANGE, "v", "-."),
     "noise": (canvas.GREY, "", "--"),
     "train_error": (canvas.SKY, "x", ":"),
 }

@@ -1,7 +1,7 @@
 """The result of a decomposition."""
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,11 @@ import numpy as np
 from jax import Array
 
 from bvjax._base.arrays import is_traced, to_device, to_host, without_gradient
+from bvjax._base.deferred import Deferred
 from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, evolve, static
+from bvjax._families.families import Binomial
+from bvjax._families.scales import Scale
 from bvjax._host import extras
 from bvjax._host.labels import Labels, encode_labels, in_declared_order
 from bvjax._host.tables import Table, Tabular
@@ -35,6 +38,8 @@ class Terms(Pytree):
         bias2: the distance from the truth to the centroid of the predictions.
         variance: the mean distance from that centroid to a prediction.
         variance_data, variance_seed: with several `seeds`, the parts of that from each.
+        variance_design, variance_outcome: with several `draws`, likewise.
+        disagreement: under `ZeroOne`, how often a replicate differs from the commonest prediction.
         explainable: `bias2 + variance`, the error in estimating the truth.
         total: all three, the error in predicting an outcome.
         bias2_plus_noise: what real data can show of those two.
@@ -46,6 +51,9 @@ class Terms(Pytree):
     variance: Array | None
     variance_data: Array | None
     variance_seed: Array | None
+    variance_design: Array | None
+    variance_outcome: Array | None
+    disagreement: Array | None
     explainable: Array | None
     total: Array | None
     bias2_plus_noise: Array | None
@@ -58,6 +66,13 @@ class Pointwise(Terms):
     centroid: Array | None
     truth: Array | None
     bias: Array | None
+
+
+class Origin(NamedTuple):
+    """What a result is of: a digest of each learner's work, and ranges of replicates."""
+
+    work: Deferred[list[str] | None]
+    spans: tuple[tuple[int, int], ...]
 
 
 class Result(Tabular, Terms):
@@ -84,7 +99,16 @@ class Result(Tabular, Terms):
     @property
     def scoring(self) -> Scoring:
         """The `loss`, and the `weight` of each scored point."""
-        return to_device(self._statistics.scoring)
+        scoring = self._statistics.scoring
+        return to_device(evolve(scoring, loss=scoring.loss.public))
+
+    @property
+    def origin(self) -> Origin | None:
+        """It is no field, so that results of different work still have one tree structure."""
+        return vars(self).get("_origin")
+
+    def made_by(self, origin: Origin | None) -> Self:
+        return evolve(self, _origin=origin)
 
     @entry_point
     def drop_failed(self) -> Self:
@@ -111,7 +135,9 @@ class Result(Tabular, Terms):
 
         def segment(code: int) -> Any:
             statistics = self._statistics.within(weight * (codes == code))
-            return evolve(self, **vars(summarize(statistics, conditional=self._conditional)))
+            return evolve(
+                self, **vars(summarize(statistics, conditional=self._conditional)), _origin=None
+            )
 
         codes_of = {label: code for code, label in enumerate(distinct)}
         return {label: segment(codes_of[label]) for label in in_declared_order(distinct, labels)}
@@ -155,14 +181,14 @@ def _summarize(statistics: Statistics, conditional: Array | bool) -> dict[str, A
         is_bare = (rest < 0) & xp.isnan(errors["bias2_plus_noise"])
         means["bias2_plus_noise"] = rest * xp.where(is_bare, np.nan, 1)
 
-    centroid, truth = (
-        None if estimates.centroid is None else estimates.centroid.value,
-        scoring.truth,
-    )
+    centroid = None if estimates.centroid is None else estimates.centroid.value
+    centroid, truth = _as_means(scoring, centroid)
     pointwise = {name: term.pointwise for name, term in terms.items()}
     if centroid is not None:
         pointwise |= {"centroid": centroid} | ({} if truth is None else {"bias": centroid - truth})
-    pointwise = {name: xp.where(scoring.weight > 0, v, np.nan) for name, v in pointwise.items()}
+    pointwise = {
+        name: xp.where(_leading(scoring.weight > 0, v), v, np.nan) for name, v in pointwise.items()
+    }
 
     replicates = estimates.outcomes.sum(axis=-1)
     failed = replicates - statistics.survivors
@@ -174,7 +200,7 @@ def _summarize(statistics: Statistics, conditional: Array | bool) -> dict[str, A
         return xp.where(void | is_overstated & (name in _OF_RESAMPLES), np.nan, 1)
 
     means, errors = ({name: own[name] * voided(name) for name in own} for own in (means, errors))
-    pointwise = {name: own * voided(name)[..., None] for name, own in pointwise.items()}
+    pointwise = {name: own * _leading(voided(name), own) for name, own in pointwise.items()}
     unknown = dict.fromkeys(describe.TERMS)
     return (
         unknown
@@ -190,6 +216,18 @@ def _summarize(statistics: Statistics, conditional: Array | bool) -> dict[str, A
             "_is_overstated": is_overstated,
         }
     )
+
+
+def _as_means(scoring: Scoring, centroid: Array | None) -> tuple[Array | None, Array | None]:
+    """The centroid and the truth, in the shape of the user's predictions."""
+    if not isinstance(loss := scoring.loss, Scale):
+        return centroid, scoring.truth
+    found = None if centroid is None else loss.as_mean(loss.by_point(centroid)), scoring.truth
+    return jax.tree.map(lambda rows: rows[..., 1], found) if loss.public == Binomial() else found
+
+
+def _leading(values: Array, like: Array) -> Array:
+    return values.reshape((*values.shape, *[1] * (like.ndim - values.ndim)))
 
 
 def pick[T](stacked: T, index: Array | int) -> T:

@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 
 from bvjax._base.arrays import is_traced
 from bvjax._base.status import CAUSES
+from bvjax._families.classes import ZeroOne
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family
 from bvjax._host.messages import warn
@@ -25,6 +26,9 @@ TERMS = {
     "variance": "variance",
     "variance_data": "variance from data",
     "variance_seed": "variance from seed",
+    "variance_design": "variance from design",
+    "variance_outcome": "variance from outcomes",
+    "disagreement": "disagreement",
     "explainable": "bias² + variance",
     "total": "total",
     "train_error": "training error",
@@ -46,6 +50,8 @@ def main_terms(result: Result) -> list[str]:
 
 
 def loss_name(loss: Family) -> str:
+    if isinstance(loss, ZeroOne):
+        return "0-1 loss"
     return "Squared error" if loss == Gaussian() else f"{loss} deviance".replace("()", "")
 
 

@@ -23,7 +23,9 @@ def standard_errors(statistics: Statistics, terms: dict[str, Term]) -> dict[str,
     means = {name: scoring.mean(terms[name]) for name in terms}
     # First-order errors vanish with the bias, where the centroid's own error takes over.
     survivors = statistics.survivors
-    floor = xp.where(survivors > 0, 2**0.5 * means.get("variance", 0) / survivors, 0)
+    floor = xp.where(
+        survivors > 0, 2**0.5 * xp.abs(means.get("variance", 0 * survivors)) / survivors, 0
+    )
     floors = dict.fromkeys(("bias2", "bias2_plus_noise", "variance"), floor)
     parts = {name: [scoring.standard_error(terms[name], floors.get(name, 0))] for name in terms}
     if train_error is not None:
@@ -106,5 +108,5 @@ def _rounding(statistics: Statistics) -> Array:
     """The mean deviance that rounding the predictions adds."""
     scoring, centroid = statistics.scoring, statistics.estimates.centroid
     assert centroid is not None
-    means = xp.where(scoring.weight > 0, centroid.value, SAFE)
-    return (scoring.share * scoring.loss.rounding(means)).sum(axis=-1)
+    means = xp.where(scoring.cell_share > 0, scoring.loss.as_mean(centroid.value), SAFE)
+    return (scoring.cell_share * scoring.loss.rounding(means)).sum(axis=-1)

@@ -1,16 +1,19 @@
 """The result of a sweep or a comparison."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from bvjax._base.arrays import is_traced, to_device
+from bvjax._base.deferred import Deferred
 from bvjax._base.namespace import xp
-from bvjax._base.pytree import brief, static
+from bvjax._base.pytree import brief, signature, static
 from bvjax._base.status import FitError
 from bvjax._host import extras
 from bvjax._host.messages import listing
@@ -28,7 +31,7 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Grid:
+class Grid:
     """Settings can be anything, arrays too, so they are compared by identity."""
 
     settings: Sequence[dict[str, Any]]
@@ -39,7 +42,7 @@ class Sweep(Result):
     """A `Decomposition` for each setting, along a leading axis."""
 
     _learners: tuple[Learner, ...]
-    _grid: _Grid = static()
+    _grid: Grid = static()
 
     @classmethod
     def of(
@@ -51,7 +54,7 @@ class Sweep(Result):
         """From the (learner, source) `pairs` that the `settings` made."""
         sources = np.unique([id(source) for _, source in pairs], return_inverse=True)[1]
         learners = tuple(learner for learner, _ in pairs)
-        return cls(**vars(stacked), _learners=learners, _grid=_Grid(settings, sources))
+        return cls(**vars(stacked), _learners=learners, _grid=Grid(settings, sources))
 
     @property
     def settings(self) -> list[dict[str, Any]]:
@@ -65,9 +68,24 @@ class Sweep(Result):
 
     @property
     def best_learner(self) -> Learner:
-        if self.best is None:
+        if (best := self.best) is None:
             raise FitError("Every setting has failed replicates. Print the sweep for the remedy.")
-        return self._learners[self.best]
+        if not self._learners:
+            raise ValueError(
+                "A file holds no learners. Use `settings[best]`, or the original sweep."
+            )
+        if not is_traced(best):
+            return self._learners[best]
+        if len(set(map(signature, self._learners))) > 1:
+            raise ValueError(
+                "Under jit, `best_learner` needs learners that differ only in continuous settings. "
+                "Return the sweep, and ask it outside."
+            )
+        # Where every setting has failures, its settings are NaN, which makes a fit INVALID.
+        return jax.tree.map(
+            lambda *leaves: jnp.take(jnp.stack(leaves), jnp.where(best < 0, len(leaves), best), 0),
+            *self._learners,
+        )
 
     @property
     @entry_point
@@ -100,7 +118,12 @@ class Sweep(Result):
     def __getitem__(self, index: int) -> Decomposition:
         names = [field.name for field in dataclasses.fields(Decomposition)]
         stacked = Decomposition(**{name: getattr(self, name) for name in names})
-        return to_device(pick(stacked, index if is_traced(index) else range(len(self))[index]))
+        if is_traced(index):
+            return pick(stacked, index)
+        place, origin = range(len(self))[index], self.origin
+        if origin is not None:
+            origin = origin._replace(work=Deferred(functools.partial(_work_at, origin.work, place)))
+        return to_device(pick(stacked, place)).made_by(origin)
 
     def labels(self) -> list[str]:
         """Each setting in a few words."""
@@ -139,6 +162,10 @@ class Sweep(Result):
         if not self._grid.sources.any():  # then the noise is the same, and float32 need not add it
             return pick(self.best_within, 0)
         return pick(_least(self._error, self.failed, 0 * self._grid.sources), 0)
+
+
+def _work_at(work: Deferred[list[str] | None], place: int) -> list[str] | None:
+    return work.value and [work.value[place]]
 
 
 @numpy_if_small

@@ -3,20 +3,23 @@
 Everything here allows leading axes, such as a sweep's settings.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array
 from jaxtyping import Float, Int, PyTree
 
-from bvjax._base.arrays import SAFE, to_host
+from bvjax._base.arrays import SAFE, as_count, to_host
 from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._base.status import Status
 from bvjax._core.data import by_unit
 from bvjax._core.moments import Estimate, Estimates
 from bvjax._families.family import Family
+from bvjax._families.scales import Scale
 from bvjax._kernels.blocks import matvec, norm
+
+_MOST_REPEATS = 10_000
 
 
 class Term(Pytree):
@@ -35,8 +38,27 @@ class Term(Pytree):
         return Term(self.pointwise * factor, self.errors * factor)
 
 
+class Repeats(NamedTuple):
+    """What each replicate stands for: sets of outcomes on its design, and fits to each."""
+
+    seeds: int = 1
+    draws: int = 1
+
+    def checked(self) -> Repeats:
+        return Repeats(
+            *(as_count(own, name, 1, _MOST_REPEATS) for name, own in self._asdict().items())
+        )
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, own in self._asdict().items() if own > 1]
+
+
 class Scoring(Pytree):
-    """The points that predictions are scored on, and what is known at each."""
+    """The points that predictions are scored on, and what is known at each.
+
+    Where a prediction is a vector, so are `truth` and `y`, and `Estimates` are by the cell.
+    """
 
     loss: Family = static()
     weight: Float[Array, " points"]
@@ -47,16 +69,27 @@ class Scoring(Pytree):
     is_sample: bool = static(default=False)
     ddof: int = static(default=1)
     seeds: int = static(default=1)
+    draws: int = static(default=1)
 
     @property
     def share(self) -> Array:
         return self.weight / self.weight.sum(axis=-1, keepdims=True)
+
+    @property
+    def cell_share(self) -> Array:
+        return xp.repeat(self.share, self.loss.width, axis=-1) if self.loss.width else self.share
+
+    def summed(self, cells: Array) -> Array:
+        """Over each point's cells."""
+        return self.loss.by_point(cells).sum(axis=-1) if isinstance(self.loss, Scale) else cells
 
     def repeated(self, learners: int) -> Scoring:
         return jax.tree.map(lambda leaf: xp.broadcast_to(leaf, (learners, *leaf.shape)), self)
 
     def safe(self, values: Array) -> Array:
         """`values`, made harmless where need be at the points that have no weight."""
+        if self.loss.width:  # vectors are made finite before
+            return values
         is_harmful = (self.weight == 0) & ~self.loss.outcomes.holds_mildly(values)
         return xp.where(is_harmful, SAFE, values)
 
@@ -102,17 +135,21 @@ class Statistics(Pytree):
     def terms(self) -> dict[str, Term]:
         """The terms that can be known, by name."""
         scoring, estimates = self.scoring, self.estimates
-        plug_in = self._term(estimates.variance)
+        plug_in = self._term(estimates.variance, by_cell=True)
         # Over R replicates the centroid is itself off by variance / R, which would count as bias².
         freedom = xp.maximum(self.survivors - scoring.ddof, 0)[..., None]
         correction = plug_in * (scoring.ddof / freedom if scoring.ddof else 0)
         terms = {"variance": plug_in + correction}
-        if estimates.seed_variance is not None:
-            # Likewise, the centroid over S seeds holds 1 / S of their variance.
-            within = self._term(estimates.seed_variance)
-            by_seed = within * (scoring.seeds / (scoring.seeds - 1))
-            whole = terms["variance"] + within
-            terms = {"variance": whole, "variance_seed": by_seed, "variance_data": whole - by_seed}
+        within = {name: self._term(own, by_cell=True) for name, own in estimates.within.items()}
+        whole = terms["variance"] = sum(within.values(), terms["variance"])
+        # Likewise, the centroid over S seeds holds 1 / S of their variance.
+        if "seeds" in within:
+            by_seed = within["seeds"] * (scoring.seeds / (scoring.seeds - 1))
+            terms |= {"variance_seed": by_seed, "variance_data": whole - by_seed}
+        if "draws" in within:
+            by_outcome = within["draws"] * (scoring.draws / (scoring.draws - 1))
+            by_outcome = by_outcome + within["seeds"] if "seeds" in within else by_outcome
+            terms |= {"variance_outcome": by_outcome, "variance_design": whole - by_outcome}
 
         if scoring.truth is not None:
             bias2 = self._distance_to_centroid(scoring.truth) - correction
@@ -120,6 +157,8 @@ class Statistics(Pytree):
             if scoring.noise is not None:
                 noise = Term(scoring.safe(scoring.noise), xp.zeros_like(bias2.errors))
                 terms |= {"noise": noise, "bias2_plus_noise": bias2 + noise}
+            elif scoring.y is not None:
+                terms["bias2_plus_noise"] = self._distance_to_centroid(scoring.y) - correction
         elif self.reference is not None:
             # Scoring the resampled fits instead would count the variance twice.
             total = self._term(self.reference)
@@ -153,24 +192,30 @@ class Statistics(Pytree):
         def with_cut(tree: PyTree, *names: str) -> Any:
             return evolve(tree, **{name: cut(getattr(tree, name)) for name in names})
 
-        estimates = with_cut(self.estimates, "centroid", "variance", "seed_variance")
+        estimates = with_cut(self.estimates, "centroid", "variance", "within", "drift")
         own = vars(self).keys() & {"scoring", "reference", "held_out"}
         return with_cut(evolve(self, estimates=estimates), *own)
 
     def replicates_total(self) -> Term:
         """The replicates' own mean deviance from the outcomes."""
-        return self._term(self.estimates.variance) + self._distance_to_centroid(self.scoring.y)
+        scatter = self._term(self.estimates.variance, by_cell=True)
+        return scatter + self._distance_to_centroid(self.scoring.y)
 
-    def _term(self, estimate: Estimate | None) -> Term:
+    def _term(self, estimate: Estimate | None, *, by_cell: bool = False) -> Term:
         assert estimate is not None
+        if by_cell:
+            estimate = Estimate(*map(self.scoring.summed, (estimate.value, estimate.errors)))
         return Term(estimate.value, matvec(estimate.errors, self.scoring.share))
 
     def _distance_to_centroid(self, target: Array | None) -> Term:
         assert target is not None and self.estimates.centroid is not None
         target, centroid = self.scoring.safe(target), self.estimates.centroid
-        slope = 2 * (centroid.value - target)  # of the deviance, in the natural parameter
-        errors = matvec(centroid.errors, self.scoring.share * slope)
-        return Term(self.scoring.loss.unit_deviance(target, centroid.value), errors)
+        loss, cells = self.scoring.loss, target.reshape(centroid.value.shape)
+        slope = 2 * (loss.as_mean(centroid.value) - cells)  # in the natural parameter
+        errors = matvec(centroid.errors, self.scoring.cell_share * slope)
+        if isinstance(loss, Scale):
+            return Term(loss.deviance_from(target, loss.by_point(centroid.value)), errors)
+        return Term(loss.unit_deviance(target, centroid.value), errors)
 
 
 class Validation(Statistics):

@@ -1,37 +1,18 @@
 """The result of tuning."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import jax
 import numpy as np
 from jax import Array
 
-from bvjax._base.arrays import is_traced, to_device
+from bvjax._base.arrays import is_traced
+from bvjax._base.deferred import Deferred
 from bvjax._base.pytree import Pytree, static
 from bvjax._host.tables import Table, Tabular, number, plus_minus
 from bvjax._learners.learner import Learner
 
 _FLATTERS = "That is the figure that was minimized, so it flatters. bv.Tuned gives a fair one."
-
-
-class Deferred:
-    """A figure that would take another program to compile, and so is found only when read."""
-
-    def __init__(self, find: Callable[[], Array | None] | None, found: Array | None = None) -> None:
-        self._find, self._found, self._is_x64 = find, found, jax.enable_x64.value
-
-    @property
-    def value(self) -> Array | None:
-        if self._find is not None:
-            with jax.core.eval_context(), jax.enable_x64(self._is_x64):
-                self._found = to_device(self._find())
-            self._find = None
-        return self._found
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds the figure, and not the data behind it."""
-        return Deferred, (None, self.value)
 
 
 class Tuning[L: Learner](Tabular, Pytree):
@@ -49,7 +30,7 @@ class Tuning[L: Learner](Tabular, Pytree):
     converged: bool = static()
     history: Array
     _names: tuple[str, ...] = static()
-    _se: Deferred = static()
+    _se: Deferred[Array | None] = static()  # which takes another program to compile
     _flatters: bool = static()
 
     @property

@@ -174,7 +174,20 @@ def conjugate_gradients(
     vector: Array,
     most_steps: int = _MOST_CONJUGATE_STEPS,
 ) -> Array:
-    """Solve times(x) = vector, or give NaN. The stopping rule ignores the scale of columns."""
+    """Solve times(x) = vector, or give NaN."""
+    share = max(1e-16, 1e3 * float(jnp.finfo(vector.dtype).eps) ** 2)
+    solution, is_solved = approach_solution(times, precondition, vector, most_steps, share)
+    return jnp.where(is_solved, solution, jnp.nan)
+
+
+def approach_solution(
+    times: Callable[[Array], Array],
+    precondition: Callable[[Array], Array],
+    vector: Array,
+    most_steps: int,
+    share: Array | float,
+) -> tuple[Array, Array]:
+    """Conjugate gradients, and whether they left only a `share` of the squared residual."""
 
     def advance(state: PyTree) -> PyTree:
         steps, size, solution, residual, direction = state
@@ -193,13 +206,13 @@ def conjugate_gradients(
 
     direction = precondition(vector)
     size = dot(vector, direction)
-    goal = max(1e-16, 1e3 * float(jnp.finfo(size.dtype).eps) ** 2) * size
+    goal = share * size
     _, left, solution, *_ = lax.while_loop(
         lambda state: (state[1] > goal) & (state[0] < most_steps),
         advance,
         (jnp.int32(0), size, jnp.zeros_like(vector), vector, direction),
     )
-    return jnp.where(left <= goal, solution, jnp.nan)
+    return solution, left <= goal
 
 
 def _level_steps(gradient: Array, diagonal: Array) -> Array:

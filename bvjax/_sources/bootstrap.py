@@ -23,10 +23,15 @@ class Bootstrap(Source):
 
     def __init__(self, data: Data, test: Data) -> None:
         Layout.of_data(as_data(data, "data")).accept_data(test, "test")
+        if data.y.shape[1:] != test.y.shape[1:]:
+            raise ValueError(
+                f"`data.y` has shape {data.y.shape}, but `test.y` has shape {test.y.shape}. "
+                "Give both the same number of outputs."
+            )
         self._set(data=data, test=test)
 
     def sampler(self, key: Array) -> Sampler:
-        data = self.data
+        data = self.data.for_scoring_on(self.test)
         test, most = self.test.scrubbed(), _most_rows(data)
         if data.groups is None and not is_traced(data.weight) and np.asarray(data.weight).all():
             return _BootstrapSampler(test, data, None, np.int32(len(data)), most)

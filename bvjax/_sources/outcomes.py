@@ -7,6 +7,7 @@ from jax import Array
 
 from bvjax._base.pytree import Pytree, static
 from bvjax._core.data import Data
+from bvjax._families.classes import Categorical
 from bvjax._families.families import Binomial, Gaussian, PowerFamily
 from bvjax._families.family import Family
 from bvjax._kernels.bits import fold_in
@@ -23,18 +24,25 @@ class Outcomes(Pytree):
     dispersion: Array
 
     def sample(self, key: Array, rows: Data) -> Array:
-        return self.family.sample(key, rows.y, self.dispersion, rows.weight)
+        return self.family.sample(key, rows.y, self.dispersion, self._by_cell(rows.weight, rows))
 
     def variance(self, rows: Data) -> Array:
-        return self.dispersion * self.family.variance_function(rows.y) / _positive(rows.weight)
+        """Summed over any outputs, as `deviance` is."""
+        variance = self.family.variance_function(rows.y).reshape(len(rows), -1).sum(axis=1)
+        return self.dispersion * variance / _positive(rows.weight)
 
     def deviance(self, rows: Data) -> Array:
-        return self.family.noise(rows.y, self.dispersion, _positive(rows.weight))
+        weight = self._by_cell(_positive(rows.weight), rows)
+        return self.family.noise(rows.y, self.dispersion, weight).reshape(len(rows), -1).sum(axis=1)
 
     def noise(self, loss: Family, rows: Data) -> Array | None:
         if loss == self.family:
             return self.deviance(rows)
         return self.variance(rows) if loss == Gaussian() else None
+
+    def _by_cell(self, weight: Array, rows: Data) -> Array:
+        is_by_point = rows.y.ndim == 1 or isinstance(self.family, Categorical)
+        return weight if is_by_point else jnp.broadcast_to(weight[:, None], rows.y.shape)
 
 
 class ResampledRatios(Outcomes):

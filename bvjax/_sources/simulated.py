@@ -59,12 +59,18 @@ class SimulatedSampler(Sampler):
     def draw(self, key: Array, index: Array) -> Data:
         return self._draw(*(fold_in(fold_in(key, part), index) for part in (0, 1)))
 
+    def redraw_outcomes(self, key: Array, index: Array, number: Array) -> Data:
+        if self.redraw is None:
+            return super().redraw_outcomes(key, index, number)
+        design_key, outcome_key = (fold_in(fold_in(key, part), index) for part in (0, 1))
+        return self._draw(design_key, fold_in(outcome_key, number))
+
     def _draw(self, design_key: Array, outcome_key: Array) -> Data:
         rows: Any = self.pooled
         if self.redraw is not None:
             x, means = self.redraw(design_key)
             rows = evolve(self.blank, x=x, y=means)
-        return evolve(rows, y=self.outcomes.sample(outcome_key, rows))
+        return evolve(rows, y=self.outcomes.sample(outcome_key, rows)).for_scoring_on(self.test)
 
     def alike(self, samplers: Sequence[Sampler], replicates: int) -> Sequence[Sampler]:
         small = {
@@ -107,6 +113,8 @@ class SimulatedSampler(Sampler):
 
     def resolved(self) -> SimulatedSampler:
         """Refuses outcomes that this precision cannot hold. If traced, they are NaN."""
+        if self.test.y.ndim > 1:
+            return self
         rows: Any = self.pooled or self.blank
         size, is_lost = _resolution(self.outcomes, self.test.with_x(None), rows.prior_weight)
         if is_traced((size, is_lost)):
@@ -122,7 +130,7 @@ class SimulatedSampler(Sampler):
         return self
 
     def can_score_training(self, loss: Family) -> bool:
-        return loss.outcomes.covers(self.outcomes.family.outcomes)
+        return bool(loss.width) or loss.outcomes.covers(self.outcomes.family.outcomes)
 
 
 class _AnySize(SimulatedSampler):

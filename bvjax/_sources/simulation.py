@@ -1,5 +1,6 @@
 """A simulation around a truth that the user writes down."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,13 +16,16 @@ from bvjax._base.arrays import (
     as_column,
     as_count,
     as_floats,
+    as_outcomes,
     as_points,
     as_scalar,
+    is_integer,
     require,
+    to_device,
 )
 from bvjax._base.pytree import evolve, static
 from bvjax._core.data import Data
-from bvjax._core.design import Points, as_design_or_points, values_of
+from bvjax._core.design import Design, Points, as_design_or_points, values_of
 from bvjax._core.functions import as_pytree
 from bvjax._core.layout import Layout, require_same_columns
 from bvjax._core.model import Model
@@ -47,7 +51,7 @@ class Simulation(Source):
     """New outcomes around the mean `truth(x)`.
 
     Args:
-        truth: a pure function from the `(n, ...)` predictors to their `(n,)` means.
+        truth: a pure function from the `(n, ...)` predictors to their means, `(n,)` or `(n, m)`.
         x: an array, for a fixed design, or a function `x(key, n)`, redrawn for each replicate.
         n: the number of rows to draw.
         family: how outcomes scatter, with variance `dispersion * variance(mean) / weight`.
@@ -84,7 +88,7 @@ class Simulation(Source):
             raise ValueError("`x` is a function, so pass `n`, the number of rows to draw.")
         names = test.column_names if isinstance(test, Data) else column_names(test)
         require_same_columns(column_names(x), names, "test")
-        x = as_pytree(x, "x") if callable(x) else as_design_or_points(x, "x")
+        x = as_pytree(x, "x") if callable(x) else _as_given(x, "x")
         rows = len(x) if n is None else as_count(n, "n", least=1, most=_MOST_ROWS)
         if not callable(x) and rows != len(x):
             raise ValueError(
@@ -92,12 +96,12 @@ class Simulation(Source):
                 "To choose `n`, make `x` a function x(key, n)."
             )
         if test is not None and not isinstance(test, Data):
-            test = as_design_or_points(test, "test")
+            test = _as_given(test, "test")
         self._set(
             truth=as_pytree(truth, "truth"),
             x=x,
             n=None if n is None else rows,
-            family=as_family(family, "family"),
+            family=as_family(family, "family", takes_classes=True),
             dispersion=as_scalar(dispersion, "dispersion", NON_NEGATIVE),
             weight=_scalar_or_column(weight, "weight", rows),
             offset=_scalar_or_column(offset, "offset", rows),
@@ -129,9 +133,15 @@ class Simulation(Source):
                 test.scrubbed(), design, outcomes, None, None, False, test is design
             ).resolved()
 
-        redraw = Snapshot.of(self._draw_design, key)
+        are_integers: list[bool] = []
+        redraw = Snapshot.of(functools.partial(self._draw_design, are_integers), key)
         shape = redraw.shapes[0]
-        blank = Data(np.zeros((shape[0], 0)), np.zeros(shape[0]), self.weight, self.offset)
+        blank = Data(
+            np.zeros((shape[0], 0), int if any(are_integers) else float),
+            np.zeros(shape[0]),
+            self.weight,
+            self.offset,
+        )
         if self.test is None:
             # The scored points take the training rows' weights and offsets in turn.
             turn = blank.take(np.arange(_DRAWN_TEST_POINTS) % shape[0])
@@ -151,19 +161,29 @@ class Simulation(Source):
                 require(values, name, REAL, weight=self.weight if is_by_row else None)
         self.family.require_scale(self.dispersion, 1.0 if self.weight is None else self.weight)
 
-    def _draw_x(self, key: Array, rows: int) -> Array:
+    def _draw_x(self, key: Array, rows: int) -> Any:
         assert callable(self.x)
-        if len(x := as_points(self.x(key, rows), "x(key, n)")) != rows:
+        if len(x := _as_given(self.x(key, rows), "x(key, n)")) != rows:
             raise ValueError(f"`x(key, {rows})` gave shape {x.shape}. It must give n rows.")
         return x
 
-    def _draw_design(self, key: Array) -> tuple[Array, Array]:
-        x = self._draw_x(key, self.n or 0)
+    def _draw_design(self, are_integers: list[bool], key: Array) -> tuple[Array, Array]:
+        """It notes whether `x` gave integers."""
+        are_integers.append(is_integer(x := self._draw_x(key, self.n or 0)))
+        x = as_points(x, "x(key, n)")
         x = once(x.ravel()).reshape(x.shape)  # XLA leaves a short row unvectorized
         return x, once(self._means(x, "x"))
 
     def _means(self, x: Points, name: str) -> Array:
-        return as_column(self.truth(values_of(x)), f"truth({name})", len(x))
+        means = as_outcomes(
+            self.truth(values_of(as_design_or_points(x, name))), f"truth({name})", len(x)
+        )
+        if means.ndim > 1 and self.family != Gaussian() and not hasattr(self.family, "classes"):
+            raise ValueError(
+                f"`truth({name})` has shape {means.shape}, but under {self.family} a mean is one "
+                "number. Rows are for Gaussian and Categorical."
+            )
+        return means
 
     def _rows(self, x: Points, weight: Numbers, offset: Numbers, name: str) -> Data:
         means = self._means(x, name)
@@ -202,6 +222,14 @@ def _from_many_calls(draw: Snapshot, key: Array) -> tuple[Array, Array]:
     shares = lax.map(share_of, jnp.arange(_TEST_CALLS))
     x = lax.collapse(shares.swapaxes(0, 1), 0, 2)
     return x, jnp.arange(len(x), dtype=jnp.int32) % _TEST_CALLS
+
+
+def _as_given(x: Numbers, name: str) -> Points:
+    """Checked, with integers left as they are."""
+    points = as_design_or_points(x, name)
+    if isinstance(points, Design) or column_names(x) is not None or not is_integer(x):
+        return points
+    return x if isinstance(x, Array) else to_device(np.asarray(x))
 
 
 def _scalar_or_column(values: Numbers, name: str, rows: int) -> Array | None:

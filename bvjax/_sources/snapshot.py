@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 import jax
 from jax import Array
 from jax.extend.core import Jaxpr
+from jaxtyping import PyTree
 
 from bvjax._base.pytree import Pytree, static
 from bvjax._core.fingerprint import fingerprint
@@ -19,6 +20,7 @@ from bvjax._kernels.unroll import with_unrolled_hashes
 @dataclasses.dataclass(frozen=True)
 class _Program:
     jaxpr: Jaxpr = dataclasses.field(compare=False)
+    example: PyTree = dataclasses.field(compare=False)  # the shapes of what it gives
     fingerprint: Hashable
 
 
@@ -29,17 +31,24 @@ class Snapshot(Pytree):
     program: _Program = static()
 
     @classmethod
-    def of(cls, function: Callable[[Array], tuple[Array, ...]], example: Array) -> Snapshot:
+    def of(cls, function: Callable[[PyTree], PyTree], example: PyTree) -> Snapshot:
         # A new lambda, or `make_jaxpr` would answer from its own cache.
-        traced = jax.make_jaxpr(lambda argument: function(argument))(example)
+        traced, gives = jax.make_jaxpr(lambda argument: function(argument), return_shape=True)(
+            example
+        )
         jaxpr = traced.with_consts([])  # the constants become its first arguments
-        return cls(list(traced.consts), _Program(jaxpr, fingerprint(jaxpr)))
+        known = fingerprint(jaxpr), jax.tree.structure(gives)
+        return cls(list(traced.consts), _Program(jaxpr, gives, known))
+
+    @property
+    def example(self) -> PyTree:
+        return self.program.example
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
         return [output.shape for output in self.program.jaxpr.out_avals]
 
-    def __call__(self, argument: Array) -> list[Array]:
-        return jax.core.eval_jaxpr(
-            with_unrolled_hashes(self.program.jaxpr), [], *self.constants, argument
-        )
+    def __call__(self, argument: PyTree) -> PyTree:
+        jaxpr, leaves = with_unrolled_hashes(self.program.jaxpr), jax.tree.leaves(argument)
+        found = jax.core.eval_jaxpr(jaxpr, [], *self.constants, *leaves)
+        return jax.tree.unflatten(jax.tree.structure(self.example), found)

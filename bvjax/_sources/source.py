@@ -60,6 +60,14 @@ class Sampler(Pytree):
         """Training set number `index`, which depends on nothing but that and the run's `key`."""
         raise NotImplementedError
 
+    def redraw_outcomes(self, key: Array, index: Array, number: Array) -> Data:
+        """One of several sets of outcomes on the design of that training set."""
+        raise ValueError("`draws` needs a Simulation whose `x` is a function, and so is redrawn.")
+
+    def observed(self, loss: Family) -> Data | None:
+        """Outcomes at the scored points, if they stand beside a truth whose noise is not known."""
+        return None
+
     def scored(self, index: Array) -> Data:
         """The points of `test` that this replicate is scored on."""
         return self.test

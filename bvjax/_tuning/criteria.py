@@ -10,7 +10,7 @@ from bvjax._base.pytree import evolve
 from bvjax._engine.reducer import Plan
 from bvjax._learners.learner import Learner
 from bvjax._verbs.one_fit import OneFit
-from bvjax._verbs.plan import RunOptions, blank_start, reference_plan
+from bvjax._verbs.plan import RunOptions, blank_start, has_reference, reference_plan
 from bvjax._verbs.risk import Risk, compile_slopes, mean_risk, unless_failed, value_and_slopes
 
 Slopes = tuple[float, dict[int, np.ndarray], np.ndarray]  # with the value, and the outcomes
@@ -38,11 +38,11 @@ class _OfRefits:
 
     def __init__(self, reducer: Risk, options: RunOptions) -> None:
         self.constant = float(reducer.noise() or 0)
-        if reducer.learner.merges_ties and not reducer.sampler.has_reference:
+        if reducer.learner.merges_ties and not has_reference(reducer.sampler, reducer.loss):
             sampler, within = reducer.sampler.merged(reducer.loss)
             reducer, self.constant = evolve(reducer, sampler=sampler), self.constant + within
         self.plan = options.plan(reducer.learner, reducer.sampler, reducer.streams, reducer.loss)
-        if reducer.sampler.has_reference:
+        if has_reference(reducer.sampler, reducer.loss):
             reducer, self.plan = reducer.reference(), reference_plan(reducer.learner, self.plan)
         blank = blank_start(reducer.learner, reducer.sampler.pooled)
         self.reducer = evolve(reducer, warm_start=blank)

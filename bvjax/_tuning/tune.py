@@ -9,24 +9,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._base.arrays import as_count, as_floats, as_key
+from bvjax._base.arrays import as_count, as_floats, as_key, to_device
+from bvjax._base.deferred import Deferred
 from bvjax._base.pytree import evolve
 from bvjax._base.status import FitError
+from bvjax._core.functions import current
 from bvjax._families.family import Family
 from bvjax._kernels.compiling import is_transformed
 from bvjax._kernels.entry import entry_point
 from bvjax._learners.learner import Learner, SearchSpace
 from bvjax._results import describe
 from bvjax._results.decomposition import pick, summarize
-from bvjax._results.tuning import Deferred, Tuning
+from bvjax._results.terms import Repeats
+from bvjax._results.tuning import Tuning
 from bvjax._sources.kfold import refuse_unseen_factors
 from bvjax._sources.source import Source
 from bvjax._tuning.criteria import criterion_of
 from bvjax._tuning.grid_search import grid_search, least
 from bvjax._tuning.objective import Objective, Point, with_settings
-from bvjax._verbs.decompose import run_pairs
 from bvjax._verbs.plan import RunOptions
 from bvjax._verbs.risk import Risk, risk
+from bvjax._verbs.run import Run
 
 if TYPE_CHECKING:
     import optax
@@ -79,17 +82,30 @@ def tune[L: Learner](
     path, converged = descent.descend(objective, grid, optimizer, steps)
     end, constant = path[-1] if converged else least(path), objective.criterion.constant
     found = objective.learner(end.angles)
-    tuned = with_settings(reducer.learner, spaces, map(found.setting, spaces))
+    tuned = with_settings(current(learner), spaces, map(found.setting, spaces))
     tuned, value = jax.tree.map(jnp.asarray, tuned), end.value + constant
-    if reducer.sampler.knows_truth:
+    is_simulated = reducer.sampler.knows_truth or reducer.sampler.pooled is None
+    if is_simulated:
         # The search has fitted its own replicates, so its least value flatters.
         key = jax.random.fold_in(as_key(key), 4)
-        objective.criterion = criterion_of(Risk.of(found, source, key, loss), options)
+        objective.criterion = criterion_of(
+            evolve(Risk.of(tuned, source, key, loss), learner=found), options
+        )
         again = objective.evaluate(end.angles)
         describe.warn_of_void_risk(again.outcomes)
         value = np.nan_to_num(again.value, posinf=np.nan) + objective.criterion.constant
     elif reducer.sampler.has_reference:
-        value = float(risk(tuned, source, key=key, loss=loss, **vars(options)))
+        value = float(
+            risk(
+                tuned,
+                source,
+                key=key,
+                loss=loss,
+                replicates=replicates,
+                chunk=chunk,
+                devices=devices,
+            )
+        )
     elif reducer.sampler.criterion is not None:
         value = objective.evaluate(end.angles).value  # which finishes the rough fit
     is_reml = reducer.sampler.criterion == "reml"
@@ -101,7 +117,7 @@ def tune[L: Learner](
         as_floats([point.value + constant for point in path], "history"),
         tuple(spaces),
         Deferred(error),
-        _flatters=not reducer.sampler.knows_truth and not is_reml,
+        _flatters=not is_simulated and not is_reml,
     )
 
 
@@ -127,8 +143,8 @@ def _error(
     """The standard error of `risk`, from a decomposition on the same training sets."""
     if options.count(source.sampler(as_key(key))) < 2:
         return as_floats(np.nan, "se")
-    errors = summarize(run_pairs([(learner, source)], key, options, loss, 1)).se
-    return pick(errors.explainable if errors.total is None else errors.total, 0)
+    errors = summarize(Run([(learner, source)], key, options, loss, Repeats()).statistics()).se
+    return to_device(pick(errors.explainable if errors.total is None else errors.total, 0))
 
 
 def _require_a_slope(points: list[Point], spaces: dict[str, SearchSpace]) -> None:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from bvjax._base.arrays import as_count
+from bvjax._base.arrays import Numbers, as_count
 from bvjax._base.pytree import evolve, signature, static
 from bvjax._base.status import Status
 from bvjax._core.data import Data
@@ -30,6 +30,7 @@ from bvjax._tuning.traced_search import Evaluate, Point, minimize
 from bvjax._verbs.one_fit import OneFit
 from bvjax._verbs.plan import Streams
 from bvjax._verbs.risk import Risk
+from bvjax._verbs.scaled import on_one_scale
 
 _SOURCES = {"loo": LeaveOneOut, "reml": REML}
 _BREADTH_OF_RIDGE = 2  # powers of ten, which its spectrum makes cheap
@@ -48,11 +49,17 @@ class TunedModel(Model):
     def trained_on(self, data: Data) -> Model:
         return evolve(super().trained_on(data), model=self.model.trained_on(data))
 
+    def predict(self, x: Numbers, offset: Numbers = None) -> Array:
+        return evolve(self.model, status=self.status).predict(x, offset)
+
     def accept(self, x: Any, name: str) -> Points:
         return self.model.accept(x, name)
 
     def mean(self, x: Points, offset: Array | None) -> Array:
         return self.model.mean(x, offset)
+
+    def log_chances(self, x: Points, offset: Array | None) -> Array | None:
+        return self.model.log_chances(x, offset)
 
     def summarize(self, data: Data) -> Any:
         return self.model.summarize(data)
@@ -100,6 +107,14 @@ class Tuned(Composite):
     @property
     def loss(self) -> Family | None:
         return self.learner.loss
+
+    @property
+    def takes_vectors(self) -> bool:
+        return self.learner.takes_vectors and not isinstance(self.by, str)
+
+    @property
+    def gives_logits(self) -> bool:
+        return self.learner.gives_logits
 
     @property
     def is_random(self) -> bool:
@@ -182,7 +197,8 @@ def _criterion(work: _Work, like: list[PyTree]) -> tuple[Evaluate, PyTree]:
     folds = KFold(data, by).sampler(streams.test_key)
 
     def of_folds(values: Array, _: None) -> tuple[Array, None]:
-        reducer = Risk(learner_at(values), None, folds, streams, loss)
+        (learner,), scale = on_one_scale([learner_at(values)], folds, loss)
+        reducer = Risk(learner, None, folds, streams, scale)
         total, outcomes = reducer.summand(jnp.arange(by), jnp.ones(by, bool))
         return jnp.where(outcomes[Status.OK] == by, total, jnp.nan), None
 

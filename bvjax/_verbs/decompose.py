@@ -2,33 +2,27 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from bvjax._base.arrays import as_count, is_traced
-from bvjax._base.namespace import xp
-from bvjax._core.functions import current
+from bvjax._base.arrays import is_traced
 from bvjax._families.family import Family
 from bvjax._host.messages import suggestion
-from bvjax._kernels.compiling import is_transformed, numpy_if_small
 from bvjax._kernels.entry import entry_point
 from bvjax._learners.learner import Learner, as_learner
-from bvjax._results import describe
 from bvjax._results.decomposition import Decomposition, pick, summarize
 from bvjax._results.sweep import Sweep
-from bvjax._results.terms import Statistics
+from bvjax._results.terms import Repeats
 from bvjax._sources.source import Source, as_source
-from bvjax._verbs import one_fit
-from bvjax._verbs.plan import RunOptions, Streams, loss_of
-from bvjax._verbs.study import Study, shared_among_cores, statistics_of
+from bvjax._verbs.plan import RunOptions
+from bvjax._verbs.run import Run
 
 _MOST_SETTINGS = 20_000
-_MOST_SEEDS = 10_000
-_STUDIES_AT_ONCE = 4  # between which old programs may be dropped
 
 
 @entry_point
@@ -42,6 +36,9 @@ def decompose(
     loss: Family | None = None,
     chunk: int | None = None,
     devices: Sequence[jax.Device] | None = None,
+    draws: int = 1,
+    first: int = 0,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Decomposition:
     """Split a learner's expected error into noise, bias² and variance.
 
@@ -55,12 +52,15 @@ def decompose(
             learner's, else Gaussian.
         chunk: the most replicates that are fitted at once. It changes results only by rounding.
         devices: such as `jax.devices()`, to share out the replicates, across hosts too.
+        draws: sets of outcomes on each redrawn design. Several part the variance into that of each.
+        first: the number of the first replicate, for runs that `merge` will join.
+        checkpoint: a file that is saved as the run goes, and from which the same call resumes.
     """
     pairs = [(as_learner(learner, "learner"), as_source(source, "source"))]
-    stacked = run_pairs(pairs, key, RunOptions(replicates, chunk, devices), loss, seeds)
-    result = summarize(pick(stacked, 0))
-    describe.warn_of_failures(result)
-    return result
+    run = Run(
+        pairs, key, RunOptions(replicates, chunk, devices, first), loss, Repeats(seeds, draws)
+    )
+    return run.result(lambda stacked: summarize(pick(stacked, 0)), checkpoint)
 
 
 @entry_point
@@ -75,6 +75,9 @@ def sweep(
     chunk: int | None = None,
     devices: Sequence[jax.Device] | None = None,
     seeds: int = 1,
+    draws: int = 1,
+    first: int = 0,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Sweep:
     """`decompose` at each setting of the learner or the source, on the same training sets.
 
@@ -93,10 +96,10 @@ def sweep(
             sources[where] = source.replace(**changes) if changes else source
         settings.append(setting)
         pairs.append((learner.replace(**{name: setting[name] for name in own}), sources[where]))
-    stacked = summarize(run_pairs(pairs, key, RunOptions(replicates, chunk, devices), loss, seeds))
-    result = Sweep.of(stacked, pairs, settings)
-    describe.warn_of_failures(result)
-    return result
+    run = Run(
+        pairs, key, RunOptions(replicates, chunk, devices, first), loss, Repeats(seeds, draws)
+    )
+    return run.result(lambda stacked: Sweep.of(summarize(stacked), pairs, settings), checkpoint)
 
 
 @entry_point
@@ -110,6 +113,9 @@ def compare(
     chunk: int | None = None,
     devices: Sequence[jax.Device] | None = None,
     seeds: int = 1,
+    draws: int = 1,
+    first: int = 0,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Sweep:
     """`decompose` for each of several named learners, on the same training sets."""
     if not isinstance(learners, Mapping) or not learners:
@@ -117,10 +123,11 @@ def compare(
     source = as_source(source, "source")
     _require_few(len(learners))
     pairs = [(as_learner(one, f"learners[{name!r}]"), source) for name, one in learners.items()]
-    stacked = summarize(run_pairs(pairs, key, RunOptions(replicates, chunk, devices), loss, seeds))
-    result = Sweep.of(stacked, pairs, [{"name": name} for name in learners])
-    describe.warn_of_failures(result)
-    return result
+    run = Run(
+        pairs, key, RunOptions(replicates, chunk, devices, first), loss, Repeats(seeds, draws)
+    )
+    settings = [{"name": name} for name in learners]
+    return run.result(lambda stacked: Sweep.of(summarize(stacked), pairs, settings), checkpoint)
 
 
 def _grid_axes(
@@ -154,55 +161,3 @@ def _require_few(settings: int) -> None:
         raise ValueError(
             f"A sweep takes at most {_MOST_SETTINGS:,} settings. Use a coarser grid, or bv.tune."
         )
-
-
-def run_pairs(
-    pairs: Sequence[tuple[Learner, Source]],
-    key: Array,
-    options: RunOptions,
-    loss: Family | None,
-    seeds: int,
-) -> Statistics:
-    """The statistics of each pair, stacked. Learners that can share work run together."""
-    streams, loss = Streams.of(key), loss_of(pairs, loss)
-    seeds = as_count(seeds, "seeds", least=1, most=_MOST_SEEDS)
-    fitted = current([learner for learner, _ in pairs])
-    sources = {id(source): source for _, source in pairs}
-    samplers = {tag: source.sampler(streams.test_key) for tag, source in sources.items()}
-    if all(own.takes_padding for own in fitted) and not is_transformed((fitted, samplers, key)):
-        first, *_ = each = list(samplers.values())
-        samplers = dict(zip(samplers, first.alike(each, options.count(first, 2)), strict=True))
-    if any(sampler.criterion for sampler in samplers.values()):
-        each = [samplers[id(source)] for _, source in pairs]
-        parts = [one_fit.statistics(*own, loss, seeds) for own in zip(fitted, each, strict=True)]
-        return _interleave(parts, [[place] for place in range(len(parts))])
-    paths: dict[tuple[int, Hashable], list[int]] = {}
-    for place, (learner, (_, source)) in enumerate(zip(fitted, pairs, strict=True)):
-        paths.setdefault((id(source), learner.path_key()), []).append(place)
-    shares = [
-        (samplers[tag], share)
-        for (tag, _), places in paths.items()
-        for share in shared_among_cores(places, fitted[places[0]], samplers[tag], options)
-    ]
-    studies = [
-        Study.of([fitted[i] for i in places], sampler, loss, streams, options, seeds)
-        for sampler, places in shares
-    ]
-    batches = itertools.batched(studies, _STUDIES_AT_ONCE, strict=False)
-    parts = [part for batch in batches for part in statistics_of(batch)]
-    return parts[0] if len(parts) == 1 else _interleave(parts, [places for _, places in shares])
-
-
-def _interleave(parts: list[Statistics], places: list[list[int]]) -> Statistics:
-    shapes = (tuple(leaf.shape[1:] for leaf in jax.tree.leaves(part)) for part in parts)
-    if len(set(zip(map(jax.tree.structure, parts), shapes, strict=True))) > 1:
-        raise ValueError(
-            "These settings differ in their scored points or in which terms can be known. "
-            "Give them one `test`, or pass loss=bv.Gaussian()."
-        )
-    return _in_order(parts, np.unique(np.concatenate(places), return_index=True)[1])
-
-
-@numpy_if_small
-def _in_order(parts: list[Statistics], order: Array) -> Statistics:
-    return jax.tree.map(lambda *leaves: xp.concatenate(leaves)[order], *parts)

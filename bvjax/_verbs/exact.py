@@ -39,6 +39,8 @@ def exact(learner: Learner, source: Source) -> Decomposition:
     knows_noise = type(sampler).outcome_variance is not Sampler.outcome_variance
     if sampler.pooled is None or not sampler.knows_truth or not knows_noise:
         raise ValueError("`exact` needs a Simulation on a fixed design. Use decompose.")
+    if sampler.test.y.ndim > 1:
+        raise ValueError("`exact` takes one outcome for each row. Use decompose.")
     size = learner.fit(sampler.pooled).parameters.size  # raises if the design defeats the learner
     if size * (rows := max(size, len(sampler.pooled), len(sampler.test))) > _MOST_CELLS:
         raise ValueError(

@@ -19,7 +19,7 @@ from bvjax._kernels.blocks import dot
 from bvjax._kernels.compiling import bare_jit
 from bvjax._learners.lean import lean_first
 from bvjax._learners.learner import Learner
-from bvjax._results.terms import Statistics
+from bvjax._results.terms import Repeats, Statistics
 from bvjax._sources.source import Sampler
 from bvjax._verbs.deviance import deviances, deviances_of, scoring_of
 from bvjax._verbs.plan import check_run, refuse_reml
@@ -62,11 +62,11 @@ class OneFit(Pytree):
         return lean_first(run, self, lambda found: found[0][1][0][1:])
 
 
-def statistics(learner: Learner, sampler: Sampler, loss: Family, seeds: int) -> Statistics:
+def statistics(learner: Learner, sampler: Sampler, loss: Family, repeats: Repeats) -> Statistics:
     """Those of leaving out each row, with a leading axis of length 1."""
     refuse_reml(sampler)
-    if seeds > 1 or sampler.criterion is None:
-        raise ValueError("LeaveOneOut takes no `seeds`, and goes with no other source. Use KFold.")
+    if repeats.names or sampler.criterion is None:
+        raise ValueError("LeaveOneOut takes no `seeds` or `draws`, and goes with no other source.")
     check_run([learner], sampler, loss)
     work = OneFit.of(learner, sampler, loss)
     sums = lean_first(_held_out, work, lambda found: found.outcomes[:, 1:])

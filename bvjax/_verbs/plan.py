@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from bvjax._base.arrays import as_count, as_key
+from bvjax._base.arrays import Numbers, as_count, as_key
 from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._core.data import Data
 from bvjax._core.model import Model
@@ -20,14 +20,17 @@ from bvjax._engine import devices, shards
 from bvjax._engine.chunks import Workload, plan_run
 from bvjax._engine.reducer import Plan, Reducer
 from bvjax._engine.run import run_chunks
+from bvjax._families.classes import ANY_CLASSES
 from bvjax._families.families import Gaussian
-from bvjax._families.family import Family, as_family
+from bvjax._families.family import Family, as_loss
+from bvjax._families.scales import Votes
 from bvjax._host.messages import listing
 from bvjax._kernels.bits import fold_in, split
 from bvjax._kernels.blocks import map_items
 from bvjax._kernels.compiling import bare_jit, is_transformed, minor_jit
 from bvjax._learners.lean import first_tried, lean_first
 from bvjax._learners.learner import Learner, Path
+from bvjax._results.terms import Repeats
 from bvjax._sources.source import Sampler, Source
 
 MOST_REPLICATES = 10**8  # beyond it, float32 sums would stop growing
@@ -40,14 +43,25 @@ class Streams(Pytree):
     data_key: Array
     fit_key: Array
     init_key: Array
+    first: Numbers = 0  # the number of the replicate that has index 0
 
     @classmethod
     def of(cls, key: Array) -> Streams:
-        return cls(*split(as_key(key), 4))
+        return cls(*split(as_key(key), 4)).starting_at(0)
+
+    def starting_at(self, first: int) -> Streams:
+        return evolve(self, first=np.int32(first))
 
     def draw(self, sampler: Sampler, index: Array) -> tuple[Data, Array]:
         """A replicate's training set, and the key for fitting it."""
+        index += self.first
         return sampler.draw(self.data_key, index), fold_in(self.fit_key, index)
+
+    def redraw(self, sampler: Sampler, index: Array, number: Array) -> tuple[Data, Array]:
+        """Likewise, for one of several sets of outcomes on its design."""
+        index += self.first
+        data = sampler.redraw_outcomes(self.data_key, index, number)
+        return data, fold_in(fold_in(self.fit_key, index), number)
 
     def reference_key(self, index: Array) -> Array:
         return fold_in(self.init_key, index)
@@ -102,7 +116,7 @@ class PathReducer(Reducer):
     sampler: Sampler
     streams: Streams
     loss: Family = static()
-    seeds: int = static()  # fits to each training set
+    repeats: Repeats = static()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,9 +126,15 @@ class RunOptions:
     replicates: int
     chunk: int | None
     devices: Sequence[jax.Device] | None
+    first: int = 0
 
     def count(self, sampler: Sampler, least: int = 1) -> int:
+        as_count(self.first, "first", least=0, most=10 * MOST_REPLICATES)
         if sampler.partitions is not None:
+            if self.first:
+                raise ValueError(
+                    "Folds are all run at once, so they take no `first`. Use `repeats`."
+                )
             return math.prod(sampler.partitions)
         return as_count(self.replicates, "replicates", least)
 
@@ -150,19 +170,26 @@ class RunOptions:
         return plan
 
 
-def reference_plan(learner: Learner, plan: Plan) -> Plan:
+def has_reference(sampler: Sampler, loss: Family) -> bool:
+    """0-1 loss has no additive variance to take off, so its total is the replicates' own."""
+    return sampler.has_reference and not isinstance(loss, Votes)
+
+
+def reference_plan(learner: Learner, plan: Plan, first: int = 0) -> Plan:
     """That of the fits to the real data which give a bootstrap's total, each with its own key."""
     if not learner.is_random:
         return Plan(1, 1, is_short=True)
-    return Plan(min(plan.replicates, GROUPS), 1, plan.devices)
+    return Plan(min(first + plan.replicates, GROUPS), 1, plan.devices)
 
 
 def loss_of(pairs: Sequence[tuple[Learner, Source]], loss: Family | None) -> Family:
     """The caller's `loss`, else the sources', else the learners', else Gaussian."""
     if loss is not None:
-        return as_family(loss, "loss")
+        return as_loss(loss, "loss")
     for side in (1, 0):
         asked = dict.fromkeys(own for pair in pairs if (own := pair[side].loss) is not None)
+        if any(getattr(own, "classes", None) for own in asked):
+            asked.pop(ANY_CLASSES, None)
         if len(asked) > 1:
             raise ValueError(
                 f"The deviances of {listing(asked)} cannot be compared. Choose one with `loss`."
@@ -174,10 +201,11 @@ def loss_of(pairs: Sequence[tuple[Learner, Source]], loss: Family | None) -> Fam
 
 def check_run(learners: Sequence[Learner], sampler: Sampler, loss: Family | None) -> None:
     if loss is not None:
-        sampler.check(loss)
+        sampler.check(loss.public)
     if not sampler.knows_truth and sampler.pooled is not None:
         learners[0].check(sampler.pooled)
     for learner in learners:
+        learner.check_outputs((sampler.observed(loss or Gaussian()) or sampler.test).y)
         learner.check_settings(sampler.test.x)
 
 

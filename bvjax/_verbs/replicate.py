@@ -20,6 +20,7 @@ from bvjax._kernels.entry import entry_point
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._sources.source import Source, as_source
 from bvjax._verbs.plan import Refits, RunOptions, Streams, check_run, refuse_reml
+from bvjax._verbs.scaled import for_classes
 
 
 @entry_point
@@ -32,6 +33,7 @@ def replicate(
     replicates: int = 1000,
     chunk: int | None = None,
     devices: Sequence[jax.Device] | None = None,
+    first: int = 0,
 ) -> PyTree:
     """`keep(model, data)` for each training set, stacked; by default the models.
 
@@ -40,12 +42,15 @@ def replicate(
     """
     learner, source = as_learner(learner, "learner"), as_source(source, "source")
     sampler = source.sampler((streams := Streams.of(key)).test_key)
+    learner = for_classes(learner, sampler, source.loss)
     check_run([learner], sampler, None)
     refuse_reml(sampler)
-    options = RunOptions(replicates, chunk, devices)
+    options = RunOptions(replicates, chunk, devices, first)
     kept = jax.tree_util.Partial(_model) if keep is None else watched(keep, "keep")
     (learner, kept), count = current((learner, kept)), options.count(sampler)
-    reducer = _Collector(learner := learner.specialized(), None, sampler, streams, kept)
+    reducer = _Collector(
+        learner := learner.specialized(), None, sampler, streams.starting_at(first), kept
+    )
     memory.require_memory(
         count * sum(v.size * v.dtype.itemsize for v in jax.tree.leaves(_one.eval_shape(reducer))),
         f"What is kept of {count:,} replicates",

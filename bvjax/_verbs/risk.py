@@ -17,6 +17,7 @@ from bvjax._core.moments import cause_of, count_causes
 from bvjax._engine.reducer import Plan, Sum
 from bvjax._engine.threads import compile_side_by_side, is_new
 from bvjax._families.family import Family
+from bvjax._families.scales import Votes
 from bvjax._kernels import tangents
 from bvjax._kernels.compiling import minor_jit
 from bvjax._kernels.entry import entry_point
@@ -30,11 +31,13 @@ from bvjax._verbs.plan import (
     RunOptions,
     Streams,
     check_run,
+    has_reference,
     loss_of,
     program_of,
     reference_plan,
     run_fits,
 )
+from bvjax._verbs.scaled import on_one_scale
 
 
 @entry_point
@@ -55,8 +58,8 @@ def risk(
     reducer = Risk.of(learner, source, key, loss)
     if (noise := reducer.noise()) is None:
         raise ValueError(
-            f"The noise of this simulation under {reducer.loss} cannot be known, so it has no "
-            "total. Use decompose(...).explainable, or score by the simulation's own family."
+            f"The noise of this simulation under {reducer.loss.public} cannot be known, so it has "
+            "no total. Use decompose(...).explainable, or score by the simulation's own family."
         )
     if reducer.sampler.criterion is not None:
         value, outcomes = OneFit.of(reducer.learner, reducer.sampler, reducer.loss).value()
@@ -66,7 +69,9 @@ def risk(
         reducer.learner, reducer.sampler, reducer.streams, reducer.loss
     )
     reducer = reducer.warm_started(reducer.learner)
-    if reducer.sampler.has_reference:  # the replicates then decide only whether there is a figure
+    if has_reference(
+        reducer.sampler, reducer.loss
+    ):  # the replicates then decide only whether there is a figure
         value, outcomes = _run(reducer.reference(), reference_plan(learner, plan))
         outcomes += _run(lax.stop_gradient(reducer), plan)[1]
     else:
@@ -85,14 +90,20 @@ class Risk(Refits, Sum):
     def of(cls, learner: Learner, source: Source, key: Array, loss: Family | None) -> Risk:
         learner, source = current(as_learner(learner, "learner")), as_source(source, "source")
         streams, loss = Streams.of(key), loss_of([(learner, source)], loss)
-        check_run([learner], sampler := source.sampler(streams.test_key), loss)
+        (learner,), loss = on_one_scale(
+            [learner], sampler := source.sampler(streams.test_key), loss
+        )
+        check_run([learner], sampler, loss)
         return cls(learner, None, sampler, streams, loss)
 
     def reference(self) -> Risk:
         return evolve(self, is_reference=True)
 
     def noise(self) -> Array | float | None:
-        return _noise(self.sampler, self.loss) if self.sampler.knows_truth else 0.0
+        is_included = isinstance(self.loss, Votes) or self.sampler.observed(self.loss.public)
+        return (
+            _noise(self.sampler, self.loss) if self.sampler.knows_truth and not is_included else 0.0
+        )
 
     def summand(self, indices: Array, wanted: Array) -> tuple[Array, Array]:
         status, deviance = self.each(self._score, indices)
@@ -107,7 +118,8 @@ class Risk(Refits, Sum):
         return super().draw(index)
 
     def _score(self, index: Array, model: Model, data: Data) -> tuple[Array, Array]:
-        return model.status, total_deviance(self.loss, model.mean, self.sampler.scored(index))
+        rows = self.sampler.observed(self.loss.public) or self.sampler.scored(index)
+        return model.status, total_deviance(self.loss, model.mean, rows)
 
 
 class _Slope(Sum):

@@ -15,12 +15,15 @@ from bvjax._core.moments import Moments, Replicate
 from bvjax._engine.reducer import Sum
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family
+from bvjax._families.scales import Votes
 from bvjax._kernels.blocks import Block, fold_blocks, map_items, total
 from bvjax._kernels.compiling import numpy_if_small
 from bvjax._learners.learner import Fits
 from bvjax._results.terms import Scoring, Statistics
+from bvjax._results.votes import VoteStatistics
 from bvjax._verbs.deviance import (
     deviances_of,
+    require_numbers,
     rows_per_block,
     scoring_of,
     total_deviance,
@@ -35,21 +38,28 @@ class Scorer(PathReducer):
 
     @property
     def groups(self) -> int:
-        return Moments.groups(len(self.sampler.test))
+        return Moments.groups(len(self.sampler.test) * (self.loss.width or 1))
+
+    @property
+    def share(self) -> Array:
+        return Scoring(self.loss, self.sampler.test.weight).cell_share
 
     def statistics(self, moments: Moments) -> Statistics:
         if not self.sampler.can_score_training(self.loss):
             moments = evolve(moments, train_error=None)
-        return _statistics(evolve(scoring_of(self.sampler, self.loss), seeds=self.seeds), moments)
+        scoring = evolve(scoring_of(self.sampler, self.loss), **self.repeats._asdict())
+        first = int(self.streams.first) % len(moments.count)
+        return statistics_from(scoring, moments.rolled(first) if first else moments)
 
     def init(self, size: int) -> Moments:
-        return Moments.empty(self.path.size, len(self.sampler.test), with_seeds=self.seeds > 1)
+        cells = len(self.sampler.test) * (self.loss.width or 1)
+        return Moments.empty(self.path.size, cells, self.repeats.names)
 
     def update(self, state: Moments, indices: Array, wanted: Array, place: Array) -> Moments:
         return self.add(state, indices, wanted)
 
     def merge(self, states: Moments) -> Moments:
-        return states.merged(self.loss, self.sampler.test.share)
+        return states.merged(self.loss, self.share)
 
     def differentiable_part(self, state: Moments) -> Sum:
         """Differentiating the moments themselves would keep a copy of them for each chunk."""
@@ -59,29 +69,38 @@ class Scorer(PathReducer):
         self, moments: Moments, indices: Array, wanted: Array, is_anchored: bool = False
     ) -> Moments:
         results = map_items(self._replicate, indices, self.path.learner.batch_size)
-        return moments.add(
-            self.loss, self.sampler.test.share, indices[0], wanted, results, is_anchored
-        )
+        return moments.add(self.loss, self.share, indices[0], wanted, results, is_anchored)
 
     def _replicate(self, index: Array) -> Replicate:
-        data, key = self.streams.draw(self.sampler, index)
-        if self.seeds == 1:
+        def of_draw(number: Array) -> Replicate:
+            return self._over_seeds(*self.streams.redraw(self.sampler, index, number))
+
+        if self.repeats.draws == 1:
+            return self._over_seeds(*self.streams.draw(self.sampler, index))
+        each = map_items(of_draw, jnp.arange(self.repeats.draws), self.path.learner.batch_size)
+        return each.over("draws", self.loss)
+
+    def _over_seeds(self, data: Data, key: Array) -> Replicate:
+        if self.repeats.seeds == 1:
             return _fit(self, data, key)
-        keys = jax.random.split(key, self.seeds)
+        keys = jax.random.split(key, self.repeats.seeds)
         each = map_items(functools.partial(_fit, self, data), keys, self.path.learner.batch_size)
-        return each.over_seeds(self.loss)
+        return each.over("seeds", self.loss)
 
 
 def _fit(scorer: Scorer, data: Data, key: Array) -> Replicate:
     fits = scorer.path.fit(data, key, scorer.warm_start)
-    predictions, train_error = predict(fits, scorer.sampler.test), jnp.zeros(scorer.path.size)
+    predictions, train_error = (
+        predict(scorer.loss, fits, scorer.sampler.test),
+        jnp.zeros(scorer.path.size),
+    )
     if scorer.loss == Gaussian() and fits.squared_error is not None:
         train_error = fits.squared_error
     elif scorer.sampler.can_score_training(scorer.loss):
         mean = predictions if scorer.sampler.test_is_design else fits.mean
         weight = data.sum_blocks(lambda rows: total(rows.weight), rows_per_block())
         train_error = total_deviance(scorer.loss, mean, data) / weight
-    return Replicate(fits.status, predictions, train_error, None)
+    return Replicate(fits.status, predictions.reshape(len(predictions), -1), train_error, {})
 
 
 class _AnchoredSums(Sum):
@@ -95,7 +114,7 @@ class _AnchoredSums(Sum):
         moments = self.scorer.add(blank, indices, wanted, is_anchored=True)
         return {
             name: getattr(moments, name)
-            for name in ("natural", "deviance", "train_error", "seed_variance")
+            for name in ("natural", "deviance", "train_error", "within")
         }
 
 
@@ -107,7 +126,7 @@ class Reference(PathReducer, Sum):
         assert data is not None
         fits = self.path.fit(data, self.streams.reference_key(index), self.warm_start)
         test = self.sampler.test
-        return reference_sums(self.loss, predict(fits, test), fits.status, test, index)
+        return reference_sums(self.loss, predict(self.loss, fits, test), fits.status, test, index)
 
 
 @numpy_if_small
@@ -120,14 +139,25 @@ def reference_sums(
 
 
 @numpy_if_small
-def _statistics(scoring: Scoring, moments: Moments) -> Statistics:
-    estimates = moments.estimates(scoring.loss, scoring.share)
-    return Statistics(scoring.repeated(len(moments.anchor)), estimates)
+def statistics_from(scoring: Scoring, moments: Moments) -> Statistics:
+    estimates = moments.estimates(scoring.loss, scoring.cell_share)
+    if not isinstance(scoring.loss, Votes):
+        return Statistics(scoring.repeated(len(moments.anchor)), estimates)
+    # Votes are bounded, so their tails cannot be heavy.
+    estimates = evolve(
+        estimates,
+        heavy_tailed=estimates.heavy_tailed & False,
+        largest=0 * estimates.outcomes[:, 0].astype(moments.anchor.dtype),
+    )
+    return VoteStatistics(scoring.repeated(len(moments.anchor)), estimates)
 
 
-def predict(fits: Fits, rows: Data) -> Array:
+def predict(loss: Family, fits: Fits, rows: Data) -> Array:
     def put_block(means: Array, block: Block) -> Array:
-        return block.put(means, fits.mean(*block.of((rows.x, rows.offset), axis=0)))
+        own = block.of(rows, axis=0)
+        return block.put(means, require_numbers(loss, fits.mean(own.x, own.offset), own))
 
+    if loss.width:
+        return fits.mean(rows.x, rows.offset)
     blank = jnp.zeros((len(fits.status), len(rows)))
     return fold_blocks(put_block, blank, len(rows), rows_per_block())

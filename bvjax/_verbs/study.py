@@ -1,6 +1,8 @@
 """From learners and samplers to their statistics."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -21,13 +23,14 @@ from bvjax._kernels.entry import entry_point
 from bvjax._learners.lean import first_tried, lean_first
 from bvjax._learners.learner import Learner, Path
 from bvjax._results.errors import unless_rounded_away
-from bvjax._results.terms import Statistics
+from bvjax._results.terms import Repeats, Statistics
 from bvjax._sources.source import Sampler
 from bvjax._verbs.plan import (
     PathReducer,
     RunOptions,
     Streams,
     check_run,
+    has_reference,
     program_of,
     reference_plan,
     run_fits,
@@ -35,6 +38,8 @@ from bvjax._verbs.plan import (
 from bvjax._verbs.sample import describe_sample, has_too_many_parameters
 from bvjax._verbs.score import Reference, Scorer, predict, reference_sums
 from bvjax._verbs.validate import Validator
+
+_PooledWork = tuple[Path, Sampler, Array, Family]
 
 _LEAST_SHARE = 4  # learners
 _LEAST_CELLS_TO_SHARE = 2**20
@@ -48,6 +53,7 @@ class Study:
     reducer: Scorer | Validator
     plan: Plan
     points: int
+    first: int
 
     @classmethod
     def of(
@@ -57,29 +63,34 @@ class Study:
         loss: Family,
         streams: Streams,
         options: RunOptions,
-        seeds: int,
+        repeats: Repeats,
     ) -> Study:
         check_run(learners, sampler, loss)
         path, points = learners[0].as_path(learners), len(sampler.test)
         options.count(sampler, least=2)
-        if sampler.partitions is not None and seeds > 1:
+        if sampler.partitions is not None and repeats.names:
             raise ValueError(
-                "KFold gives no variance for `seeds` to part. Use `repeats`, or Bootstrap."
+                f"Folds give no variance for `{repeats.names[0]}` to part. "
+                "Use `repeats`, or another source."
             )
         if learners[0].takes_padding and not is_transformed((learners, sampler, streams)):
             sampler = sampler.padded()
         if sampler.pooled is not None:
             path = evolve(path, learner=path.learner.for_design(sampler.pooled.x))
         kind = Scorer if sampler.partitions is None else Validator
-        reducer = kind(path, None, sampler, streams, loss, seeds)
+        reducer = kind(path, None, sampler, streams, loss, repeats)
         memory.require_memory(
-            2 * reducer.groups * path.size * points * float_type().itemsize,
+            2 * reducer.groups * path.size * points * (loss.width or 1) * float_type().itemsize,
             f"The sums for {path.size:,} settings at {points:,} points",
             "Sweep fewer settings at a time, or score fewer points.",
         )
-        kept = path.size * len(sampler.test) * seeds
+        kept = path.size * len(sampler.test) * (loss.width or 1) * math.prod(repeats)
         return cls(
-            learners, reducer, options.plan(path.learner, sampler, streams, loss, kept), points
+            learners,
+            reducer,
+            options.plan(path.learner, sampler, streams, loss, kept),
+            points,
+            options.first,
         )
 
     def programs(self) -> Iterator[jax.stages.Traced]:
@@ -93,18 +104,29 @@ class Study:
             reducer = evolve(reducer, warm_start=pooled.out_info.warm_start)
         yield program_of(reducer, self.plan)
 
-    def statistics(self) -> Statistics:
-        """Those of each learner, stacked."""
-        pooled = _PooledFits(None, None, None)
-        if (work := self._pooled_work) is not None:
-            pooled = lean_first(_fit_pooled, work, lambda found: found.status)
-        reducer = evolve(self.reducer, warm_start=without_gradient(pooled.warm_start))
-        statistics = reducer.statistics(run_fits(reducer, self.plan, lambda sums: sums.outcomes))
-        if pooled.means is not None:
-            statistics = self._with_real_data(statistics, reducer, pooled.status, *pooled.means)
+    def statistics(self, first: int | None, count: int | None) -> Statistics:
+        """Those of each learner, stacked: over all its replicates, or `count` from the `first`."""
+        plan = self.plan if count is None else dataclasses.replace(self.plan, replicates=count)
+        reducer, of_real_data = self._started
+        reducer = evolve(
+            reducer, streams=reducer.streams.starting_at(self.first if first is None else first)
+        )
+        statistics = reducer.statistics(run_fits(reducer, plan, lambda sums: sums.outcomes))
+        statistics = evolve(statistics, **of_real_data)
         if not (sampler := reducer.sampler).knows_truth and sampler.pooled is not None:
             statistics = unless_rounded_away(statistics, sampler.pooled)
         return statistics if len(sampler.test) == self.points else statistics.at_first(self.points)
+
+    @functools.cached_property
+    def _started(self) -> tuple[Scorer | Validator, dict[str, PyTree]]:
+        """The reducer with its warm start, and what the fits to the real data add to statistics."""
+        if (work := self._pooled_work) is None:
+            return self.reducer, {}
+        pooled = lean_first(_fit_pooled, work, lambda found: found.status)
+        reducer = evolve(self.reducer, warm_start=without_gradient(pooled.warm_start))
+        return reducer, self._of_real_data(
+            reducer, pooled.status, *pooled.means
+        ) if pooled.means else {}
 
     @property
     def fills_one_core(self) -> bool:
@@ -113,40 +135,46 @@ class Study:
         return is_one_chunk and _may_share(reducer.path.learner, reducer.sampler, plan.devices)
 
     @property
-    def _pooled_work(self) -> tuple[Path, Sampler, Array] | None:
+    def _pooled_work(self) -> _PooledWork | None:
         path, sampler = self.reducer.path, self.reducer.sampler
-        is_needed = sampler.has_reference or path.learner.has_warm_start
+        is_needed = has_reference(sampler, loss := self.reducer.loss) or path.learner.has_warm_start
         return (
-            (path, sampler, self.reducer.streams.init_key) if is_needed and sampler.pooled else None
+            (path, sampler, self.reducer.streams.init_key, loss)
+            if is_needed and sampler.pooled
+            else None
         )
 
-    def _with_real_data(
+    def _of_real_data(
         self,
-        statistics: Statistics,
         reducer: PathReducer,
         status: Array | None,
         scored: Array,
         fitted: Array,
-    ) -> Statistics:
-        """With what the fits to the data itself show: the total, and how samples would differ."""
+    ) -> dict[str, PyTree]:
+        """What the fits to the data itself show: the total, and how samples would differ."""
         loss, test, data = reducer.loss, reducer.sampler.test, reducer.sampler.pooled
         assert data is not None
-        if (refits := reference_plan(reducer.path.learner, self.plan)).replicates > 1:
+        if (refits := reference_plan(reducer.path.learner, self.plan, self.first)).replicates > 1:
             sums = run_chunks(Reference(**vars(reducer)), refits)
         else:
             sums = reference_sums(loss, scored, status, test, 0)
         flags = stack([has_too_many_parameters(learner, data) for learner in self.learners])
         sample = describe_sample(loss, data.with_x(None), fitted)
         sample = evolve(sample, has_too_many_parameters=flags)
-        return evolve(statistics, reference=_mean_of_groups(*sums), sample=sample)
+        return {"reference": _mean_of_groups(*sums), "sample": sample}
 
 
 @entry_point
-def statistics_of(studies: Sequence[Study]) -> list[Statistics]:
+def statistics_of(
+    studies: Sequence[Study], first: int | None, count: int | None
+) -> list[Statistics]:
     compile_side_by_side(program for study in studies for program in study.programs())
     if len(studies) > 1 and all(study.fills_one_core for study in studies):
-        return on_threads([study.statistics for study in studies], shards.count(None))
-    return [study.statistics() for study in studies]
+        return on_threads(
+            [functools.partial(study.statistics, first, count) for study in studies],
+            shards.count(None),
+        )
+    return [study.statistics(first, count) for study in studies]
 
 
 def shared_among_cores(
@@ -155,7 +183,7 @@ def shared_among_cores(
     """A long path on a few large folds, in equal parts, of which the last may reach back."""
     parts = min(shards.count(None), len(places) // _LEAST_SHARE)
     is_large = len(places) * len(sampler.test) >= _LEAST_CELLS_TO_SHARE
-    is_one_chunk = options.chunk is None and options.count(sampler) <= chunks.FEW
+    is_one_chunk = options.chunk is None and chunks.is_one_chunk(options.count(sampler))
     if parts < 2 or not (
         is_large and is_one_chunk and _may_share(learner, sampler, options.devices)
     ):
@@ -177,15 +205,15 @@ class _PooledFits(NamedTuple):
 
 
 @minor_jit
-def _fit_pooled(work: tuple[Path, Sampler, Array]) -> _PooledFits:
-    path, sampler, key = work
+def _fit_pooled(work: _PooledWork) -> _PooledFits:
+    path, sampler, key, loss = work
     assert sampler.pooled is not None
-    if not sampler.has_reference:
+    if not has_reference(sampler, loss):
         path = evolve(path, learner=path.learner.rough())
     fits, warm_start = path.init_warm_start(sampler.pooled, key)
-    if not sampler.has_reference:
+    if not has_reference(sampler, loss):
         return _PooledFits(None if warm_start is None else fits.status, None, warm_start)
-    means = predict(fits, sampler.test), without_gradient(predict(fits, sampler.pooled))
+    means = predict(loss, fits, sampler.test), without_gradient(predict(loss, fits, sampler.pooled))
     return _PooledFits(fits.status, means, warm_start)
 
 
