@@ -27,6 +27,7 @@ from bvjax._learners.basis import legendre
 from bvjax._learners.boosting import Boosting
 from bvjax._learners.credibility import Credibility
 from bvjax._learners.custom import Custom
+from bvjax._learners.frequency_severity import FrequencySeverity
 from bvjax._learners.glm import GLM
 from bvjax._learners.learner import Learner
 from bvjax._learners.loess import Loess
@@ -34,6 +35,7 @@ from bvjax._learners.polynomial import Polynomial
 from bvjax._learners.ridge import Ridge
 from bvjax._learners.sklearn import Sklearn
 from bvjax._learners.tree import Tree
+from bvjax._report.report import report
 from bvjax._results.decomposition import Decomposition
 from bvjax._results.merging import merge
 from bvjax._results.storage import load, save
@@ -43,6 +45,7 @@ from bvjax._sources.bootstrap import Bootstrap
 from bvjax._sources.generator import Generator
 from bvjax._sources.kfold import KFold
 from bvjax._sources.one_fit import REML, LeaveOneOut
+from bvjax._sources.rolling import Rolling
 from bvjax._sources.simulation import Simulation
 from bvjax._sources.source import Sampler, Source
 from bvjax._tuning.tune import tune
@@ -68,6 +71,7 @@ __all__ = [
     "Decomposition",
     "Family",
     "FitError",
+    "FrequencySeverity",
     "Gamma",
     "Gaussian",
     "Generator",
@@ -82,6 +86,7 @@ __all__ = [
     "Poisson",
     "Polynomial",
     "Ridge",
+    "Rolling",
     "Sampler",
     "Simulation",
     "Sklearn",
@@ -104,6 +109,7 @@ __all__ = [
     "motor_portfolio",
     "plot",
     "replicate",
+    "report",
     "risk",
     "save",
     "static",

@@ -2,6 +2,16 @@
 
 from bvjax._plots.fitted import credibility, tuning
 from bvjax._plots.replicates import bullseye, fits
+from bvjax._plots.tariff import actual_expected, relativities
 from bvjax._plots.terms import pointwise, tradeoff
 
-__all__ = ["bullseye", "credibility", "fits", "pointwise", "tradeoff", "tuning"]
+__all__ = [
+    "actual_expected",
+    "bullseye",
+    "credibility",
+    "fits",
+    "pointwise",
+    "relativities",
+    "tradeoff",
+    "tuning",
+]

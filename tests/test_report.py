@@ -61,13 +61,16 @@ def test_a_report_holds_the_figures_and_reproduces_itself(frame, command, tmp_pa
     assert not page.tags & {"i", "script", "link", "a"}
     assert HOSTILE in page.texts
     assert len(page.pictures) == 3
+    headings = ["The finding", "Actual against expected", "Relativities", "Method"]
+    assert [own for own in page.texts if own in headings] == headings
     assert any(HOSTILE[:20] in "".join(picture.itertext()) for picture in page.pictures)
 
     data = bv.Data.from_frame(frame, FORMULA, exposure="Exposure")
-    summary = bv.GLM(bv.Poisson(), k=20).fit(data).summary(data)
-    error = summary.std_error[0] * summary.overdispersion**0.5
-    interval = np.exp(summary.coef[0] + 1.96 * error * np.array([0, -1, 1]))
-    np.testing.assert_allclose(np.array(page.after("Intercept", 3), float), interval, 1e-3)
+    model = bv.GLM(bv.Poisson(), k=20).fit(data)
+    assert any(f"base rate, {model.base_rate:#.4g}," in text for text in page.texts)
+    rating = model.ratings(data)["<i>Region"].to_frame().loc[HOSTILE]
+    shown = np.array(page.after(HOSTILE, 3), float)
+    np.testing.assert_allclose(shown, rating[["weight", "z", "estimate"]], 0.01)
 
     again, first = (
         shlex.split(*page.after("To reproduce this", 1)),
@@ -81,7 +84,7 @@ def test_a_report_holds_the_figures_and_reproduces_itself(frame, command, tmp_pa
 @pytest.mark.thorough
 def test_tune_reports_too(command, tmp_path):
     assert main(["tune", *command]) == 0
-    headings = {"The tuned k", "The terms by factor", "Relativities", "Credibility"}
+    headings = {"The finding", "Actual against expected", "Relativities", "Credibility"}
     assert headings <= set(Parsed(tmp_path / "r.html").texts)
 
 

@@ -23,6 +23,7 @@ ROLES = {
     "weight": "prior weights",
     "offset": "an offset on the link scale",
     "groups": "rows that share this label stay together",
+    "claims": "the number of claims: the response is then their cost, as frequency × severity",
 }
 
 
@@ -30,13 +31,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", type=Path, help="a CSV, Excel or Parquet file")
     add("formula", help='such as "ClaimNb ~ DrivAge + Area"')
-    add("--family", choices=_FAMILIES, default="gaussian", type=str.lower, help="default gaussian")
+    add(
+        "--family", choices=_FAMILIES, type=str.lower, help="default gaussian; with --claims, gamma"
+    )
     add("--power", type=float, help="of the tweedie family, from 1 to 2")
     add("--theta", type=float, help="of the negative-binomial family")
     add("--link", choices=LINKS, help="default identity, logit for binomial, log for the rest")
     for role, meaning in ROLES.items():
         add(f"--{role}", metavar="COLUMN", help=meaning)
     add("--where", metavar="EXPR", help='use only the rows where this holds, as in "Exposure > 0"')
+    add("--test", metavar="EXPR", help='hold out these rows, as in "Year == 2010"; default a fifth')
+    add("--tables", type=Path, metavar="FILE.xlsx", help="write the rating tables")
     add("--sheet", help="of a workbook, where several have the formula's columns")
     add("--encoding", help="of a CSV file that is not UTF-8, such as cp1252")
     add("--decimal", choices=".,", metavar="MARK", help="a point or a comma, where it is in doubt")
@@ -45,6 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def family_of(options: argparse.Namespace) -> Family:
+    """With --claims, that of the severity."""
+    options.family = options.family or ("gamma" if options.claims else "gaussian")
     make, needed = _FAMILIES[options.family]
     for name in ("power", "theta"):
         if (getattr(options, name) is None) == (name == needed):

@@ -1,6 +1,7 @@
 """Decompose the error of a GLM on a CSV, Excel or Parquet file."""
 
 import argparse
+import itertools
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -9,22 +10,21 @@ import numpy as np
 from jax import Array
 
 from bvjax._base.pytree import brief
-from bvjax._cli import arguments, loading, model
+from bvjax._cli import arguments, loading, model, results
 from bvjax._cli.output import show, show_json
 from bvjax._core.data import Data
 from bvjax._host.messages import listing
 from bvjax._host.tables import printable
 from bvjax._kernels import bits
-from bvjax._learners.glm import GLM
-from bvjax._report import sections
+from bvjax._learners.learner import Learner
 from bvjax._report.page import Page
-from bvjax._results.decomposition import Result
+from bvjax._results.decomposition import Decomposition, Result
 from bvjax._results.describe import TERMS
 from bvjax._results.sweep import Sweep
 from bvjax._sources.bootstrap import Bootstrap
 from bvjax._sources.simulation import Simulation
 from bvjax._sources.source import Source
-from bvjax._verbs.decompose import decompose, sweep
+from bvjax._verbs.decompose import compare, decompose, sweep
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--k", metavar="K", help="of marked terms, as 50 or Region=50,a:b=9; tuned if absent")
     add("--sweep", metavar="NAME=A,B,C", action="append", help="try each penalty, k or link")
     add("--truth", metavar="FORMULA", help="simulate from this model, and give all three terms")
+    add("--against", metavar="FORMULA", action="append", default=[], help="compare with this too")
     add("--replicates", type=int, default=1000, help="default 1000")
 
 
@@ -46,44 +47,72 @@ def run(options: argparse.Namespace) -> Page | None:
     for name in over:
         if getattr(options, name):
             raise ValueError(f"Pass --{name} or --sweep {name}=..., not both.")
+    if over and (options.against or options.claims):
+        raise ValueError("--sweep goes with neither --against nor --claims. Run it on its own.")
     split_key, key = bits.split(jax.random.key(options.seed), 2)
-    source, train, scored, heading = _source(options, learner, split_key)
-    if not model.has_strengths(train):
-        if options.k is not None or "k" in over:
-            raise ValueError(
-                "k belongs to cred(), ordered() and smooth() terms, and the formula has none."
-            )
-    elif options.k is not None:
-        learner = learner.replace(k=_k(options.k))
-    elif "k" not in over:
-        learner = model.tune_k(learner, train, key).learner
-        heading += f" By cross-validation, k = {brief(learner.k)}."
+    (frame, is_held), formulas = loading.frame(options), _formulas(options)
+    splits = [
+        loading.split(loading.data(frame, options, own), is_held, split_key) for own in formulas
+    ]
+    sources, heading = _sources(options, frame, splits, learner, split_key)
+    trained = [rows.train if options.truth is None else rows.whole for rows in splits]
+    if (options.k is not None or "k" in over) and not any(map(model.has_strengths, trained)):
+        raise ValueError(
+            "k belongs to cred() terms, ordered() and smooth(), and the formula has none."
+        )
+    learners = [learner if "k" in over else _with_k(options, learner, own, key) for own in trained]
+    if options.k is None and (k := _k_of(learners[0])) is not None:
+        heading += f" By cross-validation, k = {brief(k)}."
     with warnings.catch_warnings():
         if not options.json:  # the table says it all
             warnings.filterwarnings("ignore", ".*(replicates failed|Resamples overstate)")
         keywords = {"key": key, "replicates": options.replicates}
-        result = (
-            sweep(learner, source, over, **keywords)
-            if over
-            else decompose(learner, source, **keywords)
-        )
+        result: Decomposition | Sweep
+        if options.against:
+            pairs = zip(learners, sources, strict=True)
+            result = compare(dict(zip(formulas, pairs, strict=True)), **keywords)
+        elif over:
+            result = sweep(learners[0], sources[0], over, **keywords)
+        else:
+            result = decompose(learners[0], sources[0], **keywords)
     failed = np.asarray(result.failed)
     is_void = np.all(failed == np.asarray(result.replicates))
-    if not over and isinstance(source, Bootstrap) and is_void:
-        learner.fit(source.data)  # raises, and names the columns
-    if failed.any() and (thin := model.thin_levels(learner, train)):
+    if not over and options.truth is None and is_void:
+        learners[0].fit(trained[0])  # raises, and names the columns
+    if failed.any() and (thin := _thin_levels(learner, trained)):
         heading += f" Levels with few claims or rows, in which fits can fail: {listing(thin)}."
     if options.json:
-        show_json(_figures(result) | ({} if learner.k is None else {"k": learner.k}))
+        show_json(_figures(result) | ({} if (k := _k_of(learners[0])) is None else {"k": k}))
     else:
         show(printable(heading), result)
     if is_void:
         raise ValueError("Every replicate failed, so there are no figures.")
-    if options.report is None:
-        return None
-    page = model.page(options, heading)
-    sections.study(page, result, learner, train, loading.predictors(scored, options))
-    return page
+    place = results.chosen(result) if options.against and isinstance(result, Sweep) else 0
+    if isinstance(result, Sweep) and over:
+        learners[0] = learners[0].replace(**result.settings[results.chosen(result)])
+    return results.write(options, result, learners[place], splits[place], heading, [])
+
+
+def _with_k(options: argparse.Namespace, learner: Learner, data: Data, key: Array) -> Learner:
+    if not model.has_strengths(data):
+        return learner
+    if options.k is None:
+        return model.with_tuned_k(learner, data, key)
+    if isinstance(k := _k(options.k), dict) and options.against:
+        known = {own.name for own in data.x.schema.with_strength}  # type: ignore[union-attr]
+        k = {name: own for name, own in k.items() if name in known}
+    return learner.replace(**{f"{prefix}k": k for prefix in model.parts(learner)})
+
+
+def _k_of(learner: Learner) -> object:
+    found = {prefix.rstrip("."): own.k for prefix, own in model.parts(learner).items()}
+    return None if all(own is None for own in found.values()) else found.get("", found)
+
+
+def _thin_levels(learner: Learner, trained: list[Data]) -> list[str]:
+    prefix, first = next(iter(model.parts(learner).items()))
+    found = (model.thin_levels(first, model.rows_of(prefix, own)) for own in trained)
+    return list(dict.fromkeys(itertools.chain(*found)))
 
 
 def _k(text: str) -> float | dict[str, float]:
@@ -110,26 +139,42 @@ def _sweep_axis(text: str) -> tuple[str, list[Any]]:
         ) from None
 
 
-def _source(
-    options: argparse.Namespace, learner: GLM, key: Array
-) -> tuple[Source, Data, pd.DataFrame, str]:
-    """The source, the rows behind its training sets, the scored frame, and a description."""
-    data = loading.data(frame := loading.frame(options), options)
-    if options.truth is None:
-        train, test, held = loading.split(frame, data, key)
-        heading = (
-            f"Bootstrap of {loading.rows(train)} rows, scored on {loading.rows(test)} held out."
-        )
-        return Bootstrap(train, test), train, held, heading
-    response, (given, _, terms) = options.formula.split("~")[0], options.truth.rpartition("~")
+def _formulas(options: argparse.Namespace) -> list[str]:
+    found = [options.formula, *(_completed(options, own, "--against") for own in options.against)]
+    if len({"".join(own.split()) for own in found}) < len(found):
+        raise ValueError("--against repeats a formula. Name each once.")
+    return found
+
+
+def _completed(options: argparse.Namespace, formula: str, option: str) -> str:
+    """With the response, which may be left out."""
+    response, (given, _, terms) = options.formula.split("~")[0], formula.rpartition("~")
     if given.split() not in ([], response.split()):
-        raise ValueError(f"--truth must have the formula's response, {response.strip()}.")
-    known = loading.data(frame, options, formula := f"{response.strip()} ~ {terms.strip()}")
-    truth = learner.replace(penalty=0)
+        raise ValueError(f"{option} must have the formula's response, {response.strip()}.")
+    return f"{response.strip()} ~ {terms.strip()}"
+
+
+def _sources(
+    options: argparse.Namespace,
+    frame: pd.DataFrame,
+    splits: list[loading.Split],
+    learner: Learner,
+    key: Array,
+) -> tuple[list[Source], str]:
+    """One for each formula, and a description."""
+    if options.truth is None:
+        train, test = map(loading.rows, splits[0][1:])
+        heading = f"Bootstrap of {train} rows, scored on {test} held out."
+        return [Bootstrap(own.train, own.test) for own in splits], heading
+    if options.test is not None:
+        raise ValueError("--truth simulates on all the rows, so it takes no --test.")
+    known = loading.data(frame, options, formula := _completed(options, options.truth, "--truth"))
+    truth = learner.replace(**{f"{prefix}penalty": 0 for prefix in model.parts(learner)})
     if model.has_strengths(known):
-        truth = model.tune_k(truth, known, key).learner
-    world = Simulation.from_model(truth.fit(known), known).replace(x=data.x)
-    return world, data, frame, f"Simulation on {loading.rows(data)} rows from the fit of {formula}."
+        truth = model.with_tuned_k(truth, known, key)
+    world = Simulation.from_model(truth.fit(known), known)
+    heading = f"Simulation on {loading.rows(known)} rows from the fit of {formula}."
+    return [world.replace(x=own.whole.x) for own in splits], heading
 
 
 def _figures(result: Result) -> dict[str, Any]:

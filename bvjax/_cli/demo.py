@@ -20,6 +20,7 @@ from bvjax._learners.glm import GLM
 from bvjax._learners.polynomial import Polynomial
 from bvjax._plots.replicates import fits
 from bvjax._report import sections
+from bvjax._report.finding import finding
 from bvjax._report.page import Page
 from bvjax._results.sweep import Sweep
 from bvjax._sources.simulation import Simulation
@@ -62,8 +63,11 @@ def run(options: argparse.Namespace) -> Page | None:
     page.picture(functools.partial(fits, degrees.best_learner, curve, key=key), "The best fits")
     page.add("h2", "A motor portfolio")
     page.add("p", _PORTFOLIO)
-    segments = {name: columns[name] for name in ("Region", "DrivAge")}
-    sections.study(page, shrunk, learner, data, segments)
+    for paragraph in finding(shrunk):
+        page.add("p", paragraph)
+    sections.decomposition(page, shrunk)
+    model = shrunk.best_learner.fit(data)
+    sections.relativities(page, model, data, model.ratings(data))
     return page
 
 

@@ -40,15 +40,25 @@ class File:
     sheet: str | None = None
     decimal: str | None = None
 
-    def read(self, where: str | None = None) -> pd.DataFrame:
-        """The rows for which `where` holds, indexed by their place. Unused columns stay text."""
+    def read(
+        self, where: str | None = None, test: str | None = None
+    ) -> tuple[pd.DataFrame, np.ndarray | None]:
+        """The rows for which `where` holds, indexed by their place; and flags for `test`.
+
+        Unused columns stay text.
+        """
         rows, decimal = self._open()
+
+        def typed_for(condition: Where) -> pd.DataFrame:
+            return _typed(rows, decimal, self._uses_in(condition, rows, decimal))
+
         if where is not None:  # before the final types: it may leave out the text among numbers
-            whole = _typed(rows, decimal, self._uses_in(condition := Where(where), rows, decimal))
+            whole = typed_for(condition := Where(where, "--where"))
             refuse_summaries(whole, self.uses, is_kept := condition.holds(whole))
             rows = rows[is_kept]
+        is_held = None if test is None else (held := Where(test, "--test")).holds(typed_for(held))
         refuse_summaries(rows := _typed(rows, decimal, self.uses), self.uses)
-        return rows
+        return rows, is_held
 
     def _uses_in(self, where: Where, rows: pd.DataFrame, decimal: str | None) -> dict[str, Use]:
         """Numbers, but for codes that are quoted or that would equal each other, as 1 and 01."""

@@ -4,7 +4,7 @@ import argparse
 import re
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -24,11 +24,18 @@ if TYPE_CHECKING:  # it needs formulaic, which the demo does without
     from bvjax._host.programs import Program
 
 
-def frame(options: argparse.Namespace) -> pd.DataFrame:
-    """The file's rows. How each column was read goes to standard error."""
+class Split(NamedTuple):
+    whole: Data
+    train: Data
+    test: Data
+
+
+def frame(options: argparse.Namespace) -> tuple[pd.DataFrame, np.ndarray | None]:
+    """The file's rows, and those of --test. How each column was read goes to standard error."""
     uses, columns = _uses(options), extras.load(".columns")
     file = files.File(options.file, uses, options.encoding, options.sheet, options.decimal)
-    used = columns.select(rows := file.read(options.where), uses)
+    rows, is_held = file.read(options.where, options.test)
+    used = columns.select(rows, uses)
     for name, column in used.items():
         if uses[name] >= Use.NUMBER and columns.kind_of(column) == "text":
             fields.refuse_doubtful(column)
@@ -36,15 +43,20 @@ def frame(options: argparse.Namespace) -> pd.DataFrame:
         fields.refuse_alike(options.groups, rows[options.groups].unique())
     readings = ", ".join(_reading(used[name], use) for name, use in uses.items())
     print(printable(f"bvjax: read {len(rows):,} rows: {readings}"), file=sys.stderr)
-    return rows
+    return rows, is_held
 
 
 def _uses(options: argparse.Namespace) -> dict[str, Use]:
     formulas = extras.load(".formulas")
     parsed = [formulas.parse(options.formula)]
-    if getattr(options, "truth", None):
-        parsed.append(formulas.parse(f"y ~ {options.truth.rpartition('~')[2]}"))
-    amounts = [*formulas.variables(parsed[0].response), options.exposure, options.weight]
+    for other in filter(None, [getattr(options, "truth", None), *getattr(options, "against", ())]):
+        parsed.append(formulas.parse(f"y ~ {other.rpartition('~')[2]}"))
+    amounts = [
+        *formulas.variables(parsed[0].response),
+        options.exposure,
+        options.weight,
+        options.claims,
+    ]
     found = [(name, Use.AMOUNT) for name in amounts]
     for own in parsed:
         found += [(name, Use.LABEL) for name in own.predictors]
@@ -77,15 +89,6 @@ def _reading(column: pd.Series, use: Use) -> str:
     return f"{column.name} ({'date' if kind == 'dates' else 'number'})"
 
 
-def predictors(frame: pd.DataFrame, options: argparse.Namespace) -> dict[str, pd.Series]:
-    """The columns that the formula's terms read, with factors as categories."""
-    uses = _uses(options)
-    return {
-        name: frame[name].astype("category") if uses[name] is Use.LABEL else frame[name]
-        for name in extras.load(".formulas").parse(options.formula).predictors
-    }
-
-
 def data(frame: pd.DataFrame, options: argparse.Namespace, formula: str | None = None) -> Data:
     formula, family = formula or options.formula, family_of(options)
     data = Data.from_frame(frame, formula, **{role: getattr(options, role) for role in ROLES})
@@ -101,16 +104,21 @@ def data(frame: pd.DataFrame, options: argparse.Namespace, formula: str | None =
         f" / {options.exposure}" if options.exposure else ""
     )
     problem = f"Under --family {options.family}, {response} must be {family.outcomes}, but is not"
-    bad = ~family.outcomes.holds(y) & (np.asarray(data.weight) > 0)
+    weight = np.asarray((data.severities() if options.claims else data).weight)
+    bad = ~family.outcomes.holds(y) & (weight > 0)
     remedy = "Correct those rows, leave them out with --where, or choose another family."
     refuse_rows(bad, problem, remedy, y, frame.index)
     return data
 
 
-def split(frame: pd.DataFrame, data: Data, key: Array) -> tuple[Data, Data, pd.DataFrame]:
-    """The training rows, the held-out fifth, and that fifth of the frame."""
-    kept, held = data.split_rows(key)
-    return data.take(kept), data.take(held), frame.iloc[held]
+def split(data: Data, is_held: np.ndarray | None, key: Array) -> Split:
+    """By --test, or else with a random fifth held out."""
+    if is_held is None:
+        return Split(data, *data.split(key))
+    has_weight = np.asarray(data.weight) > 0
+    if not (has_weight & is_held).any() or not (has_weight & ~is_held).any():
+        raise ValueError("--test must hold in some rows that have weight, and not in all of them.")
+    return Split(data, data.take(~is_held), data.take(is_held))
 
 
 def rows(data: Data) -> str:

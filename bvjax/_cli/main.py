@@ -18,7 +18,8 @@ from bvjax._cli import cache, decompose, demo, tune
 from bvjax._host.tables import printable
 from bvjax._kernels.compiling import single_use
 from bvjax._report import sections
-from bvjax._report.page import require_writable
+from bvjax._report.page import require_page
+from bvjax._report.workbook import require_workbook
 
 
 def console() -> NoReturn:
@@ -69,10 +70,14 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 
 def _run(options: argparse.Namespace, arguments: list[str]) -> None:
+    if (tables := getattr(options, "tables", None)) is not None:
+        require_workbook(tables)
+        if tables.exists() and options.file.exists() and tables.samefile(options.file):
+            raise ValueError("--tables would write over the data. Name another file.")
     if options.report is None:
         options.run(options)
         return
-    require_writable(options.report)
+    require_page(options.report, "--report")
     page, digest = options.run(options), None
     if "file" in options:
         with options.file.open("rb") as file:

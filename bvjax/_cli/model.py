@@ -10,8 +10,10 @@ from bvjax._base.status import FitError
 from bvjax._cli.arguments import family_of
 from bvjax._core.data import Data
 from bvjax._core.design import Design
+from bvjax._families.families import Poisson
+from bvjax._learners.frequency_severity import FrequencySeverity
 from bvjax._learners.glm import GLM
-from bvjax._report.page import Page
+from bvjax._learners.learner import Learner
 from bvjax._results.tuning import Tuning
 from bvjax._sources.kfold import KFold
 from bvjax._sources.one_fit import REML, LeaveOneOut
@@ -26,15 +28,35 @@ CRITERIA: dict[str, tuple[Callable[[Data], Source], str]] = {
 }
 
 
-def learner(options: argparse.Namespace) -> GLM:
-    return GLM(family_of(options), link=options.link, penalty=options.penalty)
+def learner(options: argparse.Namespace) -> Learner:
+    glm = GLM(family_of(options), link=options.link, penalty=options.penalty)
+    if options.claims is None:
+        return glm
+    if options.link not in (None, "log"):
+        raise ValueError("--claims multiplies two models, so it takes no other --link than log.")
+    return FrequencySeverity(GLM(Poisson(), penalty=options.penalty), glm.replace(link="log"))
 
 
-def page(options: argparse.Namespace, heading: str) -> Page:
-    page = Page(f"Prediction error in {options.file.name}")
-    page.add("pre", options.formula)
-    page.add("p", heading)
-    return page
+def parts(learner: Learner) -> dict[str, GLM]:
+    """Its GLMs, by the prefix of their settings."""
+    if isinstance(learner, GLM):
+        return {"": learner}
+    return {f"{part}.": getattr(learner, part) for part in FrequencySeverity.parts}
+
+
+def rows_of(prefix: str, data: Data) -> Data:
+    """Those to which one of the `parts` is fitted."""
+    if not prefix:
+        return data
+    return data.frequencies() if prefix == "frequency." else data.severities()
+
+
+def with_tuned_k(learner: Learner, data: Data, key: Array) -> Learner:
+    """Each part is tuned on its own deviance."""
+    each = parts(learner).items()
+    return learner.replace(
+        **{f"{prefix}k": tune_k(own, rows_of(prefix, data), key).learner.k for prefix, own in each}
+    )
 
 
 def thin_levels(learner: GLM, data: Data) -> list[str]:

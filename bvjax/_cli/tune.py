@@ -1,9 +1,11 @@
 """Find the k of each cred(), ordered() or smooth() term, and test it on held-out rows."""
 
 import argparse
+import dataclasses
 import functools
 import math
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -11,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from bvjax._base.status import FitError
-from bvjax._cli import arguments, loading, model
+from bvjax._cli import arguments, loading, model, results
 from bvjax._cli.output import show, show_json
 from bvjax._core.data import Data
 from bvjax._core.model import Model
@@ -24,8 +26,6 @@ from bvjax._kernels import bits
 from bvjax._kernels.compiling import minor_jit, numpy_if_small
 from bvjax._learners.glm import GLM
 from bvjax._learners.rating import Rating
-from bvjax._plots.fitted import tuning
-from bvjax._report import sections
 from bvjax._report.page import Page
 from bvjax._results.terms import Scoring, Term
 from bvjax._sources.bootstrap import Bootstrap
@@ -43,57 +43,74 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Page | None:
-    learner, data = model.learner(options), loading.data(frame := loading.frame(options), options)
-    if not model.has_strengths(data):
+    learner, (frame, is_held) = model.learner(options), loading.frame(options)
+    if not model.has_strengths(data := loading.data(frame, options)):
         raise ValueError('The formula has no factor to tune. Mark one, as in "y ~ cred(Region)".')
     split_key, key = bits.split(jax.random.key(options.seed), 2)
-    train, test, held = loading.split(frame, data, split_key)
-    cells, features = merge_ties(train)[0], learner.features(data.x)
+    _, train, test = rows = loading.split(data, is_held, split_key)
+    found = {
+        prefix: _tune(
+            part, model.rows_of(prefix, train), model.rows_of(prefix, test), key, options.by
+        )
+        for prefix, part in model.parts(learner).items()
+    }
+    learner = learner.replace(**{f"{prefix}k": own[0]["k"] for prefix, own in found.items()})
+    heading = (
+        f"Tuned by {model.CRITERIA[options.by][1]} on {loading.rows(train)} rows; "
+        f"{loading.rows(test)} held out."
+    )
+
+    def titled(prefix: str, tables: Iterable[Table]) -> list[Table]:
+        part = f", for the {prefix.rstrip('.')}" * bool(prefix)
+        return [dataclasses.replace(own, title=own.title + part) for own in tables]
+
+    overview = [
+        table
+        for prefix, own in found.items()
+        for table in titled(prefix, _overview(own[0], options.by))
+    ]
+    if options.json:
+        figures = {prefix.rstrip("."): own[0] for prefix, own in found.items()}
+        show_json(figures.get("", figures))
+    else:
+        levels = (table for prefix, own in found.items() for table in titled(prefix, own[1]))
+        show(heading, *(table.text() for table in (*overview, *levels)))
+    result = None
+    if options.report is not None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*replicates failed")  # the page says so
+            result = decompose(learner, Bootstrap(train, test), key=key, replicates=_REPLICATES)
+    heading += " The error is split by a bootstrap, at the tuned k."
+    return results.write(options, result, learner, rows, heading, overview)
+
+
+def _tune(
+    learner: GLM, train: Data, test: Data, key: Array, by: str
+) -> tuple[dict[str, Any], list[Table]]:
+    """The figures, and each factor's levels."""
+    cells, features = merge_ties(train)[0], learner.features(train.x)
 
     def rate(learner: GLM) -> tuple[np.ndarray, dict[str, Rating], dict[str, Array]]:
-        fitted = learner.fit(cells)
-        df = fitted.summary(train).df if features.curves else {}
-        return _held_out(fitted, test), fitted.ratings(train), df
+        fitted: Any = learner.fit(cells)
+        summary = fitted.summary(train)
+        return _held_out(fitted, test), fitted.credibility_tables(train, summary), summary.df
 
     # Any k compiles what the tuned one will need.
-    any_k = dict.fromkeys(
-        [*(own.name for own in features.factors), *(own.name for own in features.curves)], 100.0
-    )
-    with beside(functools.partial(rate, learner.replace(k=any_k))):
-        found = model.tune_k(learner, train, key, options.by)
+    names = [*(own.name for own in features.factors), *(own.name for own in features.curves)]
+    with beside(functools.partial(rate, learner.replace(k=dict.fromkeys(names, 100.0)))):
+        found = model.tune_k(learner, train, key, by)
     tuned, ratings, df = rate(found.learner)
+    k = found.learner.setting("k")
     figures = {
-        "k": found.learner.k,
+        "k": k,
         "risk": found.risk,
         "converged": found.converged,
         "history": found.history,
         "test_deviance": _mean_and_error(learner.family, test, tuned)[0],
         "factors": _factors(found.learner, ratings, tuned, cells, test),
-        "curves": {
-            own.term: {"k": found.learner.setting("k")[own.name], "df": df[own.term]}
-            for own in features.curves
-        },
+        "curves": {own.term: {"k": k[own.name], "df": df[own.term]} for own in features.curves},
     }
-    heading = (
-        f"Tuned by {model.CRITERIA[options.by][1]} on {loading.rows(train)} rows; "
-        f"{loading.rows(test)} held out."
-    )
-    if options.json:
-        show_json(figures)
-    else:
-        show(heading, *(own.text() for own in _overview(figures, options.by)), *ratings.values())
-    if options.report is None:
-        return None
-    page = model.page(options, f"{heading} The error is split by a bootstrap, at the tuned k.")
-    page.add("h2", "The tuned k")
-    for table in _overview(figures, options.by):
-        page.table(table)
-    page.picture(functools.partial(tuning, found), "The risk at each step")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*replicates failed")  # the page says so
-        result = decompose(found.learner, Bootstrap(train, test), key=key, replicates=_REPLICATES)
-    sections.study(page, result, found.learner, train, loading.predictors(held, options))
-    return page
+    return figures, [rating.table() for rating in ratings.values()]
 
 
 def _factors(

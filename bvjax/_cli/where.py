@@ -1,4 +1,4 @@
-"""The rows that `--where` chooses."""
+"""The rows that `--where` or `--test` chooses."""
 
 import ast
 import re
@@ -25,7 +25,8 @@ class _Comparison(NamedTuple):
 class Where:
     """A pandas expression, with the columns that it takes for text and those that it matches."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, option: str) -> None:
+        self.option = option
         self.source, self._comparisons = source, list(_comparisons(source))
         self.quoted = [own.column for own in self._comparisons if "text" in own.kinds]
         self.matched = [own.column for own in self._comparisons if not own.is_ordered]
@@ -36,11 +37,15 @@ class Where:
             kept = frame.eval(self.source, engine="python", local_dict={}, global_dict={})
         except Exception as error:  # the expression is the user's own Python
             hint = ". A name with spaces goes between backticks." * isinstance(error, SyntaxError)
-            raise ValueError(f"Cannot evaluate --where {self.source!r}: {error}{hint}") from None
+            raise ValueError(
+                f"Cannot evaluate {self.option} {self.source!r}: {error}{hint}"
+            ) from None
         if getattr(kept, "dtype", None) not in (bool, "boolean"):
-            raise ValueError(f"--where {self.source!r} must be a condition, as in 'Exposure > 0'.")
+            raise ValueError(
+                f"{self.option} {self.source!r} must be a condition, as in 'Exposure > 0'."
+            )
         if not kept.any():
-            raise ValueError(f"--where {self.source!r} holds in no row. Loosen it.")
+            raise ValueError(f"{self.option} {self.source!r} holds in no row. Loosen it.")
         return kept.fillna(False).to_numpy(bool)
 
     def _refuse_unlike(self, frame: pd.DataFrame) -> None:
@@ -51,7 +56,8 @@ class Where:
             if (held := extras.load(".columns").kind_of(frame[name])) != "dates" and kinds - {held}:
                 how = "with" if held == "text" else "without"
                 raise ValueError(
-                    f"Column {name!r} holds {held}. In --where, write its values {how} quotes."
+                    f"Column {name!r} holds {held}. "
+                    f"In {self.option}, write its values {how} quotes."
                 )
             if held == "text" and is_ordered and has_date:
                 raise ValueError(f"Column {name!r} is compared as text. Save dates as 2020-01-31.")

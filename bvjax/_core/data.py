@@ -1,7 +1,7 @@
 """Rows to train or score on."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Self, cast
+from typing import NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from bvjax._base.arrays import (
     Numbers,
     aligned,
     as_column,
+    as_floats,
     as_key,
     as_resolved,
     finite_or_zero,
@@ -32,9 +33,17 @@ from bvjax._core.sizes import marked_if_out_of_range, require_in_range
 from bvjax._families.family import Family
 from bvjax._host import extras
 from bvjax._host.labels import Frame, Labels, column_names, encode_labels
+from bvjax._host.messages import refuse_rows
 from bvjax._kernels.bits import draw_lots
 from bvjax._kernels.blocks import dot, in_any_row, sum_short_blocks
 from bvjax._kernels.entry import entry_point
+
+
+class FrameRows(NamedTuple):
+    """The columns that a formula read, and the position there of each row."""
+
+    frame: Frame
+    positions: np.ndarray
 
 
 class Data[X = Points](Pytree):
@@ -58,6 +67,7 @@ class Data[X = Points](Pytree):
     offset: Array | None
     groups: Array | None
     claims: Array | None
+    _exposure: Array | None  # beside claims, where it is only a factor of the weight
     count: Array | None
     most_rows: int | None = static()  # room for the rows that `count` draws
     column_names: tuple[Hashable, ...] | None = static()  # of an `x` that was a frame
@@ -93,7 +103,9 @@ class Data[X = Points](Pytree):
         self._set(
             x=x, y=y, prior_weight=weight, offset=offset, groups=groups, count=None, most_rows=None
         )
-        self._set(claims=None if claims is None else as_column(claims, "claims", len(y)))
+        self._set(
+            _exposure=None, claims=None if claims is None else as_column(claims, "claims", len(y))
+        )
         self._check()
 
     @classmethod
@@ -107,16 +119,62 @@ class Data[X = Points](Pytree):
         exposure: str | None = None,
         offset: str | None = None,
         groups: str | None = None,
+        claims: str | None = None,
     ) -> Self:
         """Build data from a pandas, polars or Arrow table, a formulaic formula and column names.
 
         With `exposure`, the response is a total: it becomes `y / exposure`, of weight `exposure`.
         """
-        roles = weight, exposure, offset, groups
+        roles = weight, exposure, offset, groups, claims
         table = extras.load(".frames").read_table(frame, formula, *roles, float_type())
         design = Design.of(table.x, table.codes, table.schema)
-        data = cls(design, table.y, table.weight, table.offset, table.groups)
-        return evolve(data, offset_name=offset)
+        data = cls(design, table.y, table.weight, table.offset, table.groups, table.claims)
+        if claims is not None and weight is not None:
+            data = evolve(data, _exposure=as_floats(table.exposure, "exposure"))
+        source = FrameRows(table.predictors, np.arange(len(data), dtype=np.int32))
+        return evolve(data, offset_name=offset, _source=source)
+
+    @property
+    def source(self) -> FrameRows | None:
+        """Where these rows came from. It is no field, so it does not pass through `jit`."""
+        return vars(self).get("_source")
+
+    @property
+    def exposure(self) -> Array:
+        return self.prior_weight if self._exposure is None else self._exposure
+
+    def frequencies(self) -> Self:
+        """With claims over exposure as the outcome."""
+        claims, exposure = to_host((self._known_claims(), self.exposure))
+        y = to_device(claims / xp.where(exposure > 0, exposure, 1))
+        return evolve(self, y=y, claims=None, _exposure=None)
+
+    def severities(self) -> Self:
+        """With the mean claim as the outcome, weighted by the claims, and without any offset."""
+        claims, exposure, y, weight = to_host(
+            (self._known_claims(), self.exposure, self.y, self.prior_weight)
+        )
+        has_claims = (weight > 0) & (claims != 0)
+        y = xp.where(has_claims, y * exposure / xp.where(has_claims, claims, 1), 1)
+        weight = xp.where(has_claims, claims * (weight / xp.where(has_claims, exposure, 1)), 0)
+        y, weight = to_device((y, weight))
+        return evolve(
+            self,
+            y=y,
+            prior_weight=weight,
+            offset=None,
+            offset_name=None,
+            claims=None,
+            _exposure=None,
+        )
+
+    def _known_claims(self) -> Array:
+        if self.claims is None:
+            raise ValueError(
+                "The data has no `claims`. Pass each row's number of them to Data or from_frame; "
+                "a Simulation has them only from a FrequencySeverity model."
+            )
+        return self.claims
 
     @property
     def weight(self) -> Array:
@@ -172,10 +230,20 @@ class Data[X = Points](Pytree):
 
     @entry_point
     def take(self, rows: Numbers) -> Self:
-        """The rows at these positions."""
+        """The rows at these positions, or where this mask holds, on the same columns and levels."""
         if is_traced((self, rows)):
             return jax.tree.map(lambda leaf: leaf[rows], self)
-        return to_device(jax.tree.map(lambda leaf: np.asarray(leaf)[rows], self))
+        try:
+            rows = np.arange(len(self))[rows if isinstance(rows, slice) else np.asarray(rows)]
+        except IndexError as error:
+            raise ValueError(
+                f"`rows` must be positions below {len(self):,}, or a flag for each row ({error})."
+            ) from None
+        if rows.ndim != 1 or not rows.size:
+            raise ValueError("`rows` must pick one or more rows, as a list or a mask does.")
+        taken = to_device(jax.tree.map(lambda leaf: np.asarray(leaf)[rows], self))
+        source = self.source and self.source._replace(positions=self.source.positions[rows])
+        return evolve(taken, _source=source)
 
     def with_x[Other](self, x: Other) -> Data[Other]:
         """The same rows with their predictors in another form, unchecked."""
@@ -267,6 +335,12 @@ class Data[X = Points](Pytree):
         }.items():
             if values is not None:
                 require(values, name, REAL, weight=weight, fix=fix)
+        if self.claims is not None:
+            require(self.claims, "claims", NON_NEGATIVE, weight=weight)
+        if self.claims is not None and not is_traced(parts := (self.claims, self.y, weight)):
+            claims, y, live = map(np.asarray, parts)
+            bad = (live > 0) & (claims == 0) & (y != 0).reshape(len(y), -1).any(axis=1)
+            refuse_rows(bad, "There is a loss but no claim", "Correct or remove those rows.")
         require_in_range(self.y, weight, "outcome")
 
 

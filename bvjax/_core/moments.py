@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from bvjax._base.arrays import REAL, SAFE, aligned, finite_or_zero, without_gradient
+from bvjax._base.arrays import POSITIVE, REAL, SAFE, aligned, finite_or_zero, without_gradient
 from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, evolve, select
 from bvjax._base.status import OUT_OF_RANGE, Status
@@ -30,6 +30,7 @@ from bvjax._kernels.blocks import (
     sum_blocks,
     sum_by_remainder,
     sum_of_few,
+    total,
 )
 
 # Replicate i belongs to group i mod GROUPS, whatever the chunks. Their scatter gives the errors.
@@ -63,6 +64,8 @@ class Estimates(Pytree):
     count: Float[Array, " groups"] | None = None
     drift: Array | None = None  # the mean natural parameter, less the centroid's
     largest: Array | None = None  # distance of a replicate from the centroid
+    # Where means are positive: the first two moments of the predictions about the centroid.
+    powers: dict[str, Array] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def certain(cls, centroid: Array, variance: Array, train_error: Array | None) -> Estimates:
@@ -110,18 +113,22 @@ class Moments(Pytree):
     train_error: Float[Array, "groups learners"]
     farthest: Float[Array, "learners points"]  # the predictions farthest from the anchor
     within: dict[str, Float[Array, "groups learners points"]]
+    powers: dict[str, Float[Array, "learners points"]]  # of the differences from the anchor
 
     @staticmethod
     def groups(points: int) -> int:
         return GROUPS if points <= _MOST_POINTS_FOR_ALL_GROUPS else GROUPS // 2
 
     @classmethod
-    def empty(cls, learners: int, points: int, within: Iterable[str] = ()) -> Moments:
+    def empty(cls, loss: Family, learners: int, points: int, within: Iterable[str] = ()) -> Moments:
         groups = cls.groups(points)
         anchor = jnp.full((learners, points), SAFE, float)
         outcomes = jnp.zeros((learners, OUT_OF_RANGE + 1), int)
         count, sums = jnp.zeros((groups, learners)), jnp.zeros((groups, learners, points))
-        return cls(anchor, outcomes, count, sums, sums, count, anchor, dict.fromkeys(within, sums))
+        powers = dict.fromkeys(("first", "second") if loss.means == POSITIVE else (), sums[0])
+        return cls(
+            anchor, outcomes, count, sums, sums, count, anchor, dict.fromkeys(within, sums), powers
+        )
 
     @classmethod
     def behind(cls, found: Estimates) -> Moments:
@@ -134,7 +141,7 @@ class Moments(Pytree):
             scatter = estimate.errors.swapaxes(0, 1) * xp.sqrt(finite_or_zero(_pairs(own)))
             return finite_or_zero(own * estimate.value[None] + scatter.astype(own.dtype))
 
-        centroid: Any = np.where(np.isfinite(found.centroid.value), found.centroid.value, SAFE)
+        centroid = xp.where(xp.isfinite(found.centroid.value), found.centroid.value, SAFE)
         natural, deviance, train_error, within = jax.tree.map(
             sums,
             (
@@ -145,8 +152,19 @@ class Moments(Pytree):
             ),
             is_leaf=lambda node: isinstance(node, Estimate),
         )
+        powers = jax.tree.map(
+            lambda own: finite_or_zero(own * count.sum(axis=0)[:, None]), found.powers
+        )
         return cls(
-            centroid, found.outcomes, count, natural, deviance, train_error, centroid, within
+            centroid,
+            found.outcomes,
+            count,
+            natural,
+            deviance,
+            train_error,
+            centroid,
+            within,
+            powers,
         )
 
     def rolled(self, first: int) -> Moments:
@@ -176,7 +194,7 @@ class Moments(Pytree):
         if not is_anchored:
             self = self._anchored(loss, share, ok, jax.lax.stop_gradient(predictions))
         sums = functools.partial(self._sums, loss, share, first, predictions)
-        natural, deviance = _unless(is_clean, lambda: sums(ok), lambda: sums(None))
+        natural, deviance, powers = _unless(is_clean, lambda: sums(ok), lambda: sums(None))
         cause = jnp.where(wanted[:, None], cause_of(status, ok), -1)
 
         def add_scatter(sums: Array, scatter: Array) -> Array:
@@ -195,6 +213,7 @@ class Moments(Pytree):
             count=self.count + self._by_group(first, ok.astype(share.dtype), is_cheap=True),
             natural=natural,
             deviance=deviance,
+            powers=powers,
             train_error=self.train_error
             + self._by_group(first, jnp.where(ok, chunk.train_error, 0), is_cheap=True),
             within=jax.tree.map(add_scatter, self.within, chunk.within),
@@ -217,7 +236,7 @@ class Moments(Pytree):
 
         natural = mean(self.natural)
         centroid = loss.from_natural_gap(natural.value, self.anchor)
-        variance = mean(self._moved_to(loss, centroid).deviance)
+        variance = mean((centred := self._moved_to(loss, centroid)).deviance)
         distances = loss.unit_deviance(centroid[None], xp.stack(self._extremes))
         largest = _weighted_sum(distances, share).max(axis=0)
         return Estimates(
@@ -227,9 +246,10 @@ class Moments(Pytree):
             is_heavy_tailed(largest, self.count.T, variance.value, share),
             self.outcomes,
             jax.tree.map(mean, self.within),
-            *without_gradient(
-                (self.count.T, natural.value - loss.natural_gap(centroid, self.anchor), largest)
-            ),
+            count=self.count.T,
+            drift=without_gradient(natural.value - loss.natural_gap(centroid, self.anchor)),
+            largest=without_gradient(largest),
+            powers=jax.tree.map(lambda own: own / self.count.sum(axis=0)[:, None], centred.powers),
         )
 
     @property
@@ -245,20 +265,22 @@ class Moments(Pytree):
 
     def _sums(
         self, loss: Family, share: Array, first: Array, predictions: Array, ok: Array | None
-    ) -> list[Array]:
-        """`natural` and `deviance`, with the replicates that are `ok` added, by default all."""
+    ) -> list[Any]:
+        """`natural`, `deviance` and `powers`, with those that are `ok` added, by default all."""
         most = _points_per_block(predictions)
         is_cheap = loss == Gaussian() and len(share) <= most
 
-        def add_block(sums: list[Array], block: Block) -> list[Array]:
+        def add_block(sums: list[Any], block: Block) -> list[Any]:
             values, anchor, weight = block.of((predictions, self.anchor[None], share))
             if ok is not None:  # a failure adds 0
                 values = jnp.where(ok[..., None] & _is_scored(loss, weight, values), values, anchor)
             parts = loss.natural_gap(values, anchor), loss.unit_deviance(anchor, values)
             grouped = (self._by_group(first, part, is_cheap=is_cheap) for part in parts)
-            return list(map(block.add, sums, grouped, strict=True))
+            gap = values - anchor
+            powers = {"first": total(gap), "second": total(gap**2)} if self.powers else {}
+            return jax.tree.map(block.add, sums, [*grouped, powers])
 
-        return fold_blocks(add_block, [self.natural, self.deviance], len(share), most)
+        return fold_blocks(add_block, [self.natural, self.deviance, self.powers], len(share), most)
 
     def _with_farthest(self, loss: Family, share: Array, suspects: Array) -> Moments:
         suspects = xp.concatenate([self.farthest[None], without_gradient(suspects)])
@@ -275,9 +297,17 @@ class Moments(Pytree):
             *(v[..., None, :, :] for v in (self.anchor, anchor)),
         )
         cross = 2 * (loss.as_mean(old) - loss.as_mean(new)) * self.natural
+        if powers := self.powers:
+            shift, size = self.anchor - anchor, count.sum(axis=-3)
+            first = powers["first"] + size * shift
+            powers = {
+                "first": first,
+                "second": powers["second"] + shift * (powers["first"] + first),
+            }
         return evolve(
             self,
             anchor=anchor,
+            powers=powers,
             natural=self.natural + count * loss.natural_gap(old, new),
             deviance=self.deviance + cross + count * loss.unit_deviance(new, old),
         )

@@ -88,6 +88,8 @@ def learn_design(
         tables=stored.tables,
         levels=side.levels,
         coded_against=matrix.coded_against,
+        reads=side.reads | {own.call.term: own.call.columns for own in learned},
+        is_rowwise=all(own.expression.is_rowwise for own in side.variables.values()),
         nesting=cred.nesting({f.name: own[used] for f, own in zip(factors, codes, strict=True)}),
         state=b"".join(own.state for own in (side, response, *learned)),
         types=tuple(own.dtype for own in side.examples.values()),

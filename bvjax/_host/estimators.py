@@ -152,6 +152,30 @@ def _fingerprint(value: object) -> tuple[Hashable, bool]:
     return hashlib.sha256(contents.getvalue()).digest(), is_foreign
 
 
+def declared_power(estimator: BaseEstimator) -> float | None:
+    """That of the Poisson, Gamma or Tweedie loss that it says it fits, if any."""
+    while (inner := _inner(estimator)) is not None:
+        estimator = inner[1]
+    settings = estimator.get_params(deep=False)
+    names = [settings.get(own) for own in ("loss", "objective", "criterion", "family")]
+    said = " ".join(
+        own for own in (type(estimator).__name__, *names) if isinstance(own, str)
+    ).lower()
+    if "tweedie" in said:
+        power = settings.get("power", settings.get("tweedie_variance_power") or 1.5)
+        given = re.search(r"tweedie ?\(([\d.]+)\)", said)
+        return power if given is None else float(given[1])
+    return 1 if "poisson" in said else 2 if re.search(r"gamma(regressor|\b)", said) else None
+
+
+def _inner(estimator: BaseEstimator) -> tuple[str, BaseEstimator] | None:
+    """The estimator that this one passes its rows on to, and the prefix of its parameters."""
+    if isinstance(estimator, Pipeline):
+        return f"{estimator.steps[-1][0]}__", estimator.steps[-1][1]
+    inner = getattr(estimator, "estimator", getattr(estimator, "regressor", None))
+    return None if inner is None else ("", inner)
+
+
 def unseeded(estimator: BaseEstimator) -> list[str]:
     parameters = estimator.get_params().items()
     return [name for name, value in parameters if value is None and name.endswith("random_state")]
@@ -210,13 +234,9 @@ def _weighting(
     """Without routing, a search or a target's transformer passes on what a pipeline must prefix."""
     prefix = ""
     while not is_routed and not has_fit_parameter(estimator, "sample_weight"):
-        inner = getattr(estimator, "estimator", getattr(estimator, "regressor", None))
-        if isinstance(estimator, Pipeline):
-            name, inner = estimator.steps[-1]
-            prefix += f"{name}__"
-        if inner is None:
+        if (inner := _inner(estimator)) is None:
             break
-        estimator = inner
+        prefix, estimator = prefix + inner[0], inner[1]
     passes_on = inspect.getfullargspec(inspect.unwrap(estimator.fit)).varkw is not None
     if (weight != 1).any() and (passes_on or has_fit_parameter(estimator, "sample_weight")):
         return {f"{prefix}sample_weight": weight}

@@ -23,6 +23,9 @@ class Table(NamedTuple):
     weight: np.ndarray
     offset: np.ndarray | None
     groups: np.ndarray | None
+    claims: np.ndarray | None
+    exposure: np.ndarray
+    predictors: pd.DataFrame
 
 
 def read_table(
@@ -32,10 +35,11 @@ def read_table(
     exposure: str | None,
     offset: str | None,
     groups: str | None,
+    claims: str | None,
     dtype: np.dtype,
 ) -> Table:
     parsed = parse(formula)
-    roles = [name for name in (weight, exposure, offset, groups) if name is not None]
+    roles = [name for name in (weight, exposure, offset, groups, claims) if name is not None]
     frame = columns.select(frame, [*variables(parsed.response), *parsed.predictors, *roles])
     weights, exposures = _weights(frame, weight, "weight"), _weights(frame, exposure, "exposure")
     used = (weights > 0) & (exposures > 0)
@@ -46,6 +50,7 @@ def read_table(
     problem = f"The response is not 0, though the exposure {exposure!r} is,"
     lost = (exposures == 0) & (weights > 0) & (np.nan_to_num(y) != 0)
     refuse_rows(lost, problem, "Correct the exposure or remove those rows.", y, frame.index)
+    counts = None if claims is None else _claims(frame[claims], y, weights, exposures)
     for name in filter(None, (offset, groups)):
         columns.refuse_missing(frame[name], used)
     return Table(
@@ -54,11 +59,29 @@ def read_table(
         weights * exposures,
         None if offset is None else columns.numbers(frame[offset], "offset"),
         None if groups is None else pd.factorize(frame[groups], sort=True)[0],
+        counts,
+        exposures,
+        frame[parsed.predictors],
     )
 
 
 def read_offset(frame: Frame, name: str) -> np.ndarray:
     return columns.numbers(columns.complete(columns.select(frame, [name])[name]), "offset")
+
+
+def _claims(
+    column: pd.Series, y: np.ndarray, weights: np.ndarray, exposures: np.ndarray
+) -> np.ndarray:
+    counts, remedy = columns.numbers(column, "claims"), "Correct or remove those rows."
+    used = (weights > 0) & (exposures > 0)
+    faults = {
+        "is missing or negative": used & ~(np.isfinite(counts) & (counts >= 0)),
+        "is not 0, though the exposure is,": (weights > 0) & (exposures == 0) & (counts > 0),
+        "is 0, though there is a loss,": used & (counts == 0) & (y != 0),
+    }
+    for fault, bad in faults.items():
+        refuse_rows(bad, f"The claims column {column.name!r} {fault}", remedy, None, column.index)
+    return np.where(used, counts, 0)
 
 
 def _weights(frame: pd.DataFrame, name: str | None, role: str) -> np.ndarray:

@@ -9,6 +9,8 @@ import numpy as np
 
 from bvjax._host.messages import refuse_rows
 
+_MOST_SEGMENTS = 30
+
 # A list, an array, or a pandas, polars or Arrow column.
 type Labels = Any
 # A pandas, polars or Arrow table.
@@ -39,6 +41,32 @@ def in_declared_order(distinct: list[Hashable], labels: Labels) -> list[Hashable
         return distinct
     places = {label: place for place, label in enumerate(getattr(dtype, "categories", ()))}
     return sorted(distinct, key=lambda label: places.get(label, 0))
+
+
+def bands(values: np.ndarray, most: int) -> np.ndarray:
+    """Each value's number among bands of about equal size. Equal values stay together."""
+    edges = np.nanquantile(values, np.linspace(0, 1, most + 1)[1:-1], method="lower")
+    return np.unique(np.searchsorted(edges, values), return_inverse=True)[1]
+
+
+def segments(column: Labels, weight: np.ndarray, most_bands: int) -> tuple[list[str], np.ndarray]:
+    """Bands of a number, or the levels of a factor with the lightest merged. And each row's."""
+    live, codes = weight > 0, np.zeros(len(weight), int)
+    values = np.asarray(column)[live]
+    if values.dtype.kind in "iuf" and str(getattr(column, "dtype", "")) != "category":
+        few = np.unique(values, return_inverse=True)
+        codes[live] = band = few[1] if len(few[0]) <= most_bands else bands(values, most_bands)
+        ends = (values[band == own] for own in range(band.max() + 1))
+        labels = [" to ".join(dict.fromkeys([f"{v.min():.10g}", f"{v.max():.10g}"])) for v in ends]
+        return labels, codes
+    found, own = encode_labels(values, "by", len(values))
+    places = {level: place for place, level in enumerate(in_declared_order(found, column))}
+    levels, own = list(places), np.array([places[level] for level in found])[own]
+    labels = [f"{level:.15g}" if isinstance(level, float) else str(level) for level in levels]
+    kept = np.sort(np.argsort(-np.bincount(own, weight[live]), kind="stable")[:_MOST_SEGMENTS])
+    codes[live] = np.where(np.isin(own, kept), np.searchsorted(kept, own), len(kept))
+    others = [f"({len(labels) - len(kept):,} others)"] * (len(labels) > len(kept))
+    return [*(labels[i] for i in kept), *others], codes
 
 
 def nests(parent: np.ndarray, child: np.ndarray) -> bool:

@@ -10,7 +10,8 @@ def motor_portfolio(policies: int = 20_000, seed: int = 0) -> dict[str, np.ndarr
 
     They are named as in the French freMTPL2 data. `ClaimNb` is Poisson with mean `Exposure` times
     `Frequency`, the true rate: young drivers, a high bonus-malus and dense towns claim more often,
-    and regions and brands, of very uneven sizes, differ a little.
+    and regions and brands, of very uneven sizes, differ a little. `ClaimAmount` is the claims'
+    total cost, which is higher for powerful and new cars.
     """
     rng = np.random.default_rng(seed)
     region_effects, brand_effects = rng.normal(0, 0.2, _REGIONS), rng.normal(0, 0.1, _BRANDS)
@@ -22,7 +23,7 @@ def motor_portfolio(policies: int = 20_000, seed: int = 0) -> dict[str, np.ndarr
     eta = 0.9 * youth + 0.012 * (bonus_malus - 50) + 0.05 * log_density + 0.02 * power
     frequency = 0.05 * np.exp(eta + region_effects[region] + brand_effects[brand])
     exposure = np.minimum(rng.uniform(0.05, 1.3, policies), 1).round(2)
-    return {
+    columns = {
         "ClaimNb": rng.poisson(exposure * frequency),
         "Exposure": exposure,
         "Area": np.array(list("ABCDEF"))[((log_density - 2) * 0.75).astype(int)],
@@ -35,6 +36,11 @@ def motor_portfolio(policies: int = 20_000, seed: int = 0) -> dict[str, np.ndarr
         "Density": np.exp(log_density).round().astype(int),
         "Region": _labels("R", _REGIONS)[region],
         "Frequency": frequency,
+    }
+    severity = 1500 * np.exp(0.06 * (power - 6) - 0.03 * columns["VehAge"])
+    return columns | {
+        "ClaimAmount": (rng.gamma(0.7 * columns["ClaimNb"]) * severity / 0.7).round(2)
+        + 0.01 * columns["ClaimNb"]
     }
 
 

@@ -93,6 +93,10 @@ class Schema:
     )  # by plain factor
     # For each term, those without which it would lack columns. "1" is the intercept.
     coded_against: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    reads: dict[str, tuple[str, ...]] = dataclasses.field(
+        default_factory=dict
+    )  # each term's columns
+    is_rowwise: bool = True  # whether every term can be made from a new frame
     nesting: frozenset[tuple[str, str]] = frozenset()  # (parent, child) among the `factors`
     state: bytes = b""  # a digest of the levels, and of what expressions learned from the frame
     types: tuple[Any, ...] = ()  # of the frame's columns

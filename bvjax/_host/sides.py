@@ -78,6 +78,11 @@ class Side:
         return {own.name: tuple(own.levels) for own in factors}  # type: ignore[arg-type]
 
     @property
+    def reads(self) -> dict[str, tuple[str, ...]]:
+        """The columns of each term."""
+        return {str(term): tuple(variables(Formula([term]))) for term in self.formula}
+
+    @property
     def state(self) -> bytes:
         return b"".join(own.state for own in self.variables.values())
 

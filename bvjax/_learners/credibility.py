@@ -109,7 +109,7 @@ class CredibilityModel(Model):
         figures["own"] = experience.origin + experience.mean
         return {
             name: Rating.of(
-                name, summary.names, "premium", complement=self.collective_mean, **figures
+                (name,), summary.names, "premium", complement=self.collective_mean, **figures
             )
         }
 

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bvjax._base.arrays import aligned, to_device
+from bvjax._base.arrays import aligned, to_device, to_host
 from bvjax._base.pytree import evolve
 from bvjax._core.data import Data
 from bvjax._core.design import Design
@@ -86,6 +87,12 @@ def effect_variances(
     return {name: own[places[name]] for name, own in zip(places, found, strict=True)}
 
 
+def level_weights(features: Features, name: str, data: Data[Any]) -> np.ndarray:
+    factor = next(own for own in features.factors if own.name == name)
+    codes = to_host(data.x).codes_of(factor)
+    return np.bincount(codes, np.asarray(data.weight, float), len(factor) + 1)[:-1]
+
+
 def rate_levels(
     effects: Mapping[CredTerm, Array],
     summary: Summary,
@@ -114,7 +121,7 @@ def rate_levels(
         square = error**2 * float(summary.overdispersion) + between / size
         error = np.sqrt(square + overshrinking(z, variance, between))
         figures = {"weight": weight, "z": z, "own": own, "estimate": effect, "error": error}
-        return Rating.of(name, factor.levels, unit, complement=0, **figures)
+        return Rating.of(factor.columns, factor.levels, unit, complement=0, **figures)
 
     return {factor.name: rating(factor, np.asarray(own)) for factor, own in effects.items()}
 

@@ -136,7 +136,7 @@ class GLM(LinearLearner):
         picked = marked if self.terms is None else [spelled(own, marked) for own in self.terms]
         if not (has_strengths := bool(set(marked) & set(picked))) and jax.tree.leaves(self.k):
             raise ValueError(
-                "`k` belongs to cred(), ordered() and smooth() terms, and the model has none. "
+                "`k` belongs to cred() terms, ordered() and smooth(), and the model has none. "
                 "Mark a term, or leave `k` out."
             )
         plain = [own for own in (self.penalty, self.l1) if not isinstance(own, Mapping)]

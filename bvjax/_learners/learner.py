@@ -23,6 +23,7 @@ from bvjax._kernels.compiling import bare_jit
 from bvjax._kernels.entry import entry_point
 from bvjax._learners.lean import lean_first
 from bvjax._learners.search_space import SearchSpace, no_gradient
+from bvjax._learners.tariff import with_base
 
 _SHORTCUTS = {"init_warm_start", "blank_start", "path_key", "as_path"}
 _SHORTCUTS |= {"specialized", "for_design", "lean", "rough", "for_one_fit"}
@@ -61,7 +62,7 @@ class Learner(Configurable):
         if not is_traced(model.status) and (status := Status(int(model.status))) != Status.OK:
             cause, remedy = CAUSES[status]
             raise FitError(f"The fit is {cause}.{model.explanation()} {remedy}", status)
-        return model
+        return with_base(model, data)
 
     def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> Model:
         """Fit without raising on traced values.

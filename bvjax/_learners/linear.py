@@ -1,5 +1,6 @@
 """The model that `GLM` and `Ridge` both make."""
 
+import dataclasses
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Self
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bvjax._base.arrays import Numbers, aligned
+from bvjax._base.arrays import Numbers, aligned, as_floats
 from bvjax._base.pytree import evolve, identity, signature, static
 from bvjax._base.status import Status
 from bvjax._core.data import Data
@@ -20,7 +21,15 @@ from bvjax._families.links import Likelihood
 from bvjax._host.messages import listing
 from bvjax._kernels.blocks import dot, in_any_replicate, matvec
 from bvjax._kernels.entry import entry_point
-from bvjax._learners.effects import effect_variances, effective_weights, rate_levels, recentred
+from bvjax._kernels.linalg import diagonal
+from bvjax._learners import tariff
+from bvjax._learners.effects import (
+    effect_variances,
+    effective_weights,
+    level_weights,
+    rate_levels,
+    recentred,
+)
 from bvjax._learners.features import Features, Setting
 from bvjax._learners.learner import Learner
 from bvjax._learners.rating import Rating
@@ -104,6 +113,33 @@ class LinearModel(Model):
     def intercept(self) -> Array:
         shift = jnp.sum(self._slopes * self._centre, axis=-1)
         return self.unless_failed(self._solution.coef[..., 0] - shift)
+
+    @property
+    def link(self) -> str:
+        return self._likelihood.link_name
+
+    @property
+    def base_level(self) -> Array:
+        """The linear predictor at the base of every table in `ratings`, with no `cred` effect."""
+        if (base := tariff.base_row(self)) is None or self._features.basis is not None:
+            raise ValueError(
+                "A base needs a bare `fit` to data from Data.from_frame, whose terms can be made "
+                "from a new frame. Use `intercept`."
+            )
+        picked = slice(None) if self._features.picked is None else list(self._features.picked)
+        slopes, centre = (
+            np.asarray(own, float) for own in (self._slopes, self._solution.scaling.centre)
+        )
+        columns = np.pad(base[1][picked], (0, len(slopes) - len(self._features.names)))
+        level = float(self._solution.coef[0]) + slopes @ (
+            columns - self._features.dense_origin() - centre
+        )
+        return as_floats(level, "base")
+
+    @property
+    def base_rate(self) -> Array:
+        """The mean there. Under a log link, a row's is this times its relativities."""
+        return self._likelihood.link.inverse(self.base_level)
 
     @property
     def aliased(self) -> Array:
@@ -213,7 +249,9 @@ class LinearModel(Model):
             )
         contrasts = jnp.vstack([level, slopes])[:count]
         size = lax.stop_gradient(jnp.abs(contrasts).max(axis=1))  # whose square may overflow
-        variances = inference.variances(hessian, inverse, contrasts / size[:, None])
+        covariance = inference.covariance(hessian, inverse, contrasts / size[:, None])
+        variances = diagonal(covariance)
+        root = lax.rsqrt(jnp.where(variances > 0, variances, 1))
         error = size * jnp.sqrt(fit[1]) * jnp.sqrt(variances)
         error = self.unless_failed(jnp.where(is_placed, error, jnp.nan))
         spent = self.unless_failed(inference.degrees_spent(hessian, inverse))
@@ -226,14 +264,32 @@ class LinearModel(Model):
             self.family,
             self._likelihood.link_name,
             **self._credibilities(data.x, hessian, inverse, fit[1]),
+            _correlation=lax.stop_gradient(covariance * jnp.outer(root, root))[shown, shown],
             df={own.term: each.sum() for own, each in features.by_curve(spent[1:]).items()},
         )
 
     @entry_point
-    def ratings(self, data: Data) -> dict[str, Rating]:
+    def ratings(self, data: Data, *, tabled: Data | None = None) -> dict[str, Rating]:
+        """A table for each term of a formula, from the training `data`.
+
+        The values that get a row, and their weights, are those in `tabled`; by default in `data`.
+        """
+        if self._features.schema is None:
+            return {}
+        summary, unit = self.summary(data), "relativity" if self.link == "log" else "effect"
+        plain = tariff.plain_tables(self, self._features, summary, tabled or data, unit)
+        credible = self.credibility_tables(data, summary)
+        if tabled is not None:
+            credible = {
+                name: dataclasses.replace(own, weight=level_weights(self._features, name, tabled))
+                for name, own in credible.items()
+            }
+        return tariff.combined(plain, credible)
+
+    def credibility_tables(self, data: Data, summary: Summary) -> dict[str, Rating]:
         if not self._features.factors:
             return {}
-        summary, data = self.summary(data), data.take(np.flatnonzero(np.asarray(data.weight)))
+        data = data.take(np.flatnonzero(np.asarray(data.weight)))
         effects = {factor: self.effects[factor.name] for factor in self._features.factors}
         return rate_levels(
             effects, summary, self._likelihood, data, self.predict(data.x, data.offset)

@@ -58,7 +58,7 @@ def _space_of_k(value: PyTree, features: Features, curvature: Array) -> SearchSp
         roughness = np.array(curve.roughness, curvature.dtype)
         parts[curve.name] = own / np.where(roughness > 0, roughness, np.inf)
     if not parts:
-        raise ValueError("`k` belongs to cred(), ordered() and smooth() terms. Add one.")
+        raise ValueError("`k` belongs to cred() terms, and to ordered() and smooth(). Add one.")
     if value is not None and not isinstance(value, Mapping):
         every = xp.concatenate(list(parts.values()))
         return SearchSpace(value, NON_NEGATIVE, typical(every), breadth(every))

@@ -18,7 +18,7 @@ from bvjax._core.design import Points, matrix_of, refuse_factors
 from bvjax._core.layout import Layout
 from bvjax._core.model import Model
 from bvjax._families.classes import ANY_CLASSES, as_rows
-from bvjax._families.families import Gaussian
+from bvjax._families.families import Gamma, Gaussian, InverseGaussian, Poisson, Tweedie
 from bvjax._families.family import Family
 from bvjax._host import extras
 from bvjax._host.messages import warn
@@ -111,7 +111,9 @@ class Sklearn(Learner):
     def loss(self) -> Family | None:
         if self._workshop.is_classifier:
             return ANY_CLASSES.with_classes(self._classes)
-        return None
+        power = _host().declared_power(self.estimator)
+        named = {1: Poisson(), 2: Gamma(), 3: InverseGaussian()}
+        return Tweedie(power) if power and 1 < power < 2 else named.get(power)
 
     def for_classes(self, classes: int | None) -> Sklearn:
         return evolve(self, _classes=classes)

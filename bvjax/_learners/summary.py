@@ -1,6 +1,7 @@
 """The table of a fitted model's coefficients."""
 
 import dataclasses
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +11,12 @@ from bvjax._base.arrays import SAFE, is_traced
 from bvjax._base.pytree import Pytree, static
 from bvjax._core.data import Data, by_unit
 from bvjax._families.family import Family
+from bvjax._host import extras
 from bvjax._host.tables import Table, Tabular, number
 from bvjax._kernels.blocks import norm
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _PLAIN_OVERDISPERSION = 1.1
 
@@ -39,6 +44,18 @@ class Summary(Tabular, Pytree):
     effect_error: dict[str, Array] = dataclasses.field(default_factory=dict)
     level_weight: dict[str, Array] = dataclasses.field(default_factory=dict)  # the h in h / (h + k)
     df: dict[str, Array] = dataclasses.field(default_factory=dict)
+    _correlation: Array | None = None
+
+    @property
+    def _covariance(self) -> np.ndarray:
+        """Of the coefficients of one concrete fit, with 0 for those that have no error."""
+        error = np.asarray(self.std_error, float)
+        return np.nan_to_num(np.asarray(self._correlation) * np.outer(error, error))
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A pandas table with a row for each coefficient."""
+        figures = {"coef": np.asarray(self.coef), "std_error": np.asarray(self.std_error)}
+        return extras.load(".tariff").frame_of(("term",), self.names, figures)
 
     def table(self) -> Table | None:
         if is_traced(self) or self.deviance.ndim:

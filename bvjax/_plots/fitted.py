@@ -26,14 +26,17 @@ def credibility(
     one of those; by default the first.
     """
     canvas.require(model, Model, "model", "learner.fit(data)")
-    if not (ratings := model.ratings(data)):
+    if not (
+        ratings := {name: own for name, own in model.ratings(data).items() if own.z is not None}
+    ):
         raise ValueError("`model` has no credibility. Fit bv.Credibility, or a cred() term.")
     if (factor := factor or next(iter(ratings))) not in ratings:
         raise ValueError(f"There is no cred() factor {factor!r}. {suggestion(factor, ratings)}")
-    return draw_rating(ratings[factor], ax)
+    return _draw_rating(ratings[factor], ax)
 
 
-def draw_rating(rating: Rating, ax: Axes | None) -> Axes:
+def _draw_rating(rating: Rating, ax: Axes | None) -> Axes:
+    assert rating.z is not None and rating.own is not None
     ax, order = canvas.axes(ax), np.argsort(rating.z, kind="stable")
     z, own, estimate = rating.z[order], rating.own[order], rating.estimate[order]
     is_named = len(z) <= _MOST_LEVELS_NAMED

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from bvjax._base.arrays import Numbers
+from bvjax._host.labels import bands
 from bvjax._plots import canvas
 from bvjax._results import describe
 from bvjax._results.decomposition import Decomposition
@@ -114,12 +115,12 @@ def pointwise(
         band = bands(values, _BANDS)
         values = (np.bincount(band, values) / np.bincount(band))[band]
     segments = result.by(values if is_numeric or np.ndim(x) > 1 else x)
-    ax = draw_segments(segments, terms, ax, is_numeric=is_numeric)
+    ax = _draw_segments(segments, terms, ax, is_numeric=is_numeric)
     ax.set_xlabel("scored point" if x is None else canvas.text(name or "x"))
     return ax
 
 
-def draw_segments(
+def _draw_segments(
     segments: Mapping[Any, Decomposition],
     terms: Sequence[str] | None,
     ax: Axes | None,
@@ -135,12 +136,6 @@ def draw_segments(
         canvas.name_ticks(ax, list(segments))
     canvas.legend(ax, "± 2 standard errors")
     return ax
-
-
-def bands(values: np.ndarray, most: int) -> np.ndarray:
-    """Each value's number among bands of about equal size. Equal values stay together."""
-    edges = np.nanquantile(values, np.linspace(0, 1, most + 1)[1:-1], method="lower")
-    return np.unique(np.searchsorted(edges, values), return_inverse=True)[1]
 
 
 def _figures(results: list[Decomposition], terms: Sequence[str] | None) -> dict[str, np.ndarray]:

@@ -1,15 +1,14 @@
 """One self-contained HTML file. All text is escaped, and the page can load and run nothing."""
 
 import base64
+import contextlib
 import io
-import os
-import shutil
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from bvjax._host import extras
+from bvjax._host import drafts, extras
 from bvjax._host.tables import Table, element
 from bvjax._plots import canvas
 
@@ -34,20 +33,20 @@ th { border-bottom: 1px solid }
 th:first-child, td:first-child { text-align: left; white-space: normal; min-width: 5rem }
 tbody tr:nth-child(even) { background: #f3f6f8 }
 img { display: block; max-width: 100%; margin: 1rem 0 }
-img, tr { break-inside: avoid }
+img, tr, section { break-inside: avoid }
 pre { background: #f3f6f8; padding: .8rem; white-space: pre-wrap; overflow-wrap: anywhere }
-@media print { body { margin: 0; font-size: 11pt } div { overflow: visible } }
+@media print {
+  body { margin: 0; font-size: 10.5pt }
+  div { overflow: visible; break-inside: avoid }
+  table { font-size: 8.5pt }
+  th, td { padding: .1rem .4rem; white-space: normal }
+}
 </style>
 """
 
 
-def require_writable(path: Path) -> None:
-    """Raise before the work is done, if its page could not be written."""
-    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
-        raise ValueError(f"--report must name a file that ends in .html, not {str(path)!r}.")
-    folder = path.resolve().parent
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise ValueError(f"Cannot write --report in {str(path.parent)!r}. Choose another folder.")
+def require_page(path: Path, name: str) -> None:
+    drafts.require_writable(path, name, ".html", ".htm")
     extras.load("matplotlib", "plot")
 
 
@@ -62,9 +61,10 @@ class Page:
         assert table is not None
         self._parts.append(table.html())
 
-    def picture(self, draw: Callable[..., Any], description: str) -> None:
+    def picture(self, draw: Callable[..., Any], description: str, *, is_low: bool = False) -> None:
         """Add what `draw(ax=…)` draws. `description` must be our own words."""
-        figure = extras.load("matplotlib.figure", "plot").Figure(canvas.SIZE, layout="constrained")
+        size = canvas.SIZE[0], 2.9 if is_low else 3.6
+        figure = extras.load("matplotlib.figure", "plot").Figure(size, layout="constrained")
         settings = {"svg.fonttype": "none", "svg.hashsalt": "bvjax", "text.usetex": False}
         with extras.load("matplotlib", "plot").rc_context(settings), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text
@@ -73,15 +73,14 @@ class Page:
         source = "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
         self._parts.append(f'<img alt="{description}" src="{source}">')
 
+    @contextlib.contextmanager
+    def kept_together(self) -> Iterator[None]:
+        """What is added inside stays on one sheet of paper."""
+        self._parts.append("<section>")
+        yield
+        self._parts.append("</section>")
+
     def save(self, path: Path) -> None:
         """Replace any file at `path` whole, or not at all."""
-        path = path.resolve()
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
-        try:
-            draft.touch()
-            if path.exists():
-                shutil.copymode(path, draft)
-            draft.write_text("\n".join(self._parts) + "\n</html>\n", "utf-8")
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with drafts.replacing(path) as file:
+            file.write(("\n".join(self._parts) + "\n</html>\n").encode())

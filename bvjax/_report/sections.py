@@ -1,23 +1,27 @@
-"""What a report says."""
+"""What a report says, in the order in which it is read."""
 
 import functools
 import importlib.metadata
-from collections.abc import Mapping
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
 
+from bvjax._base.arrays import float_type
 from bvjax._core.data import Data
-from bvjax._learners.glm import GLM
+from bvjax._core.model import Model
+from bvjax._host.tables import Table, amount
+from bvjax._learners.rating import Rating
+from bvjax._learners.tariff import base_row
+from bvjax._plots.tariff import draw_experience, draw_relativities
 from bvjax._plots.terms import tradeoff
-from bvjax._report.factors import by_factor
+from bvjax._report.finding import finding
 from bvjax._report.page import Page
-from bvjax._report.relativities import relativities
 from bvjax._results import describe
 from bvjax._results.decomposition import Decomposition
+from bvjax._results.experience import Experience
 from bvjax._results.sweep import Sweep
 
+_MOST_ROWS, _ROWS_OF_A_CURVE = 30, 9
 _MEANINGS = {
     "noise": "Noise is chance in the outcomes, which no model removes.",
     "bias2": "Bias² is how far the model is from the truth on average, for want of terms or "
@@ -27,67 +31,128 @@ _MEANINGS = {
     "variance": "Variance is how far the predictions move from one training set to the next. More "
     "data, fewer terms or more shrinkage lower it.",
 }
+_CREDIBILITY = (
+    " Z is the weight on a level's own experience, after the other terms; the rest goes to the "
+    "average level."
+)
+
+
+def conclusion(page: Page, result: Decomposition | Sweep) -> None:
+    page.add("h2", "The finding")
+    for paragraph in filter(None, finding(result)):
+        page.add("p", paragraph)
+
+
+def experience(page: Page, model: Model, rows: Data, is_held_out: bool) -> None:
+    found = Experience.of(model, rows)
+    whole, expected = found.weight @ found.actual, found.weight @ found.expected
+    error = np.linalg.norm(found.weight * found.error)
+    which = (
+        "that the model was not fitted to"
+        if is_held_out
+        else "that were fitted too, which flatters"
+    )
+    page.add("h2", "Actual against expected")
+    ratio = f" In all, actual is {whole / expected:.1%} ± {error / expected:.1%} of expected."
+    page.add(
+        "p",
+        f"These are {rows.copies.sum():,} rows {which}, in ten groups of equal weight from the "
+        f"lowest prediction to the highest.{ratio * bool((found.expected > 0).all())}",
+    )
+    page.picture(functools.partial(draw_experience, found), "Actual and expected means")
+    page.table(found.table())
+
+
+def relativities(page: Page, model: Model, data: Data, ratings: dict[str, Rating]) -> None:
+    if not ratings:
+        return
+    is_log = next(iter(ratings.values())).unit == "relativity"
+    page.add("h2", "Relativities" if is_log else "Effects")
+    words = f"They come from {data.copies.sum():,} rows. The intervals allow for overdispersion."
+    if is_log and base_row(model) is not None:
+        rate = amount(float(model.base_rate))  # type: ignore[attr-defined]
+        words = f"A row's rate is the base rate, {rate}, times its entry in each table. {words}"
+    page.add("p", words + _CREDIBILITY * any(own.z is not None for own in ratings.values()))
+    for name, rating in ratings.items():
+        with page.kept_together():
+            page.add("h3", name)
+            page.picture(
+                functools.partial(draw_relativities, rating),
+                "The term, with its 95% interval",
+                is_low=True,
+            )
+        page.table(_excerpt(rating))
+
+
+def _excerpt(rating: Rating) -> Table:
+    """The heaviest levels, or a few values of a number."""
+    count = len(rating.levels)
+    rows, notes = np.sort(np.argsort(-rating.weight, kind="stable")[:_MOST_ROWS]), []
+    if rating.is_curve and count > _ROWS_OF_A_CURVE:
+        rows = np.linspace(0, count - 1, _ROWS_OF_A_CURVE).round().astype(int)
+        rows = np.union1d(rows, np.flatnonzero(rating.high == rating.low)[:1])
+    elif count > _MOST_ROWS:
+        rows = np.sort(np.argsort(-rating.weight, kind="stable")[:_ROWS_OF_A_CURVE])
+    if len(rows) < count:
+        kind = "values" if rating.is_curve else "rows, by weight"
+        notes = [f"These are {len(rows)} of the table's {count:,} {kind}."]
+
+    def uncertainty(row: int) -> str:
+        low, estimate, high = rating.low[row], rating.estimate[row], rating.high[row]
+        if low == high or np.isnan(low):
+            return "base" if low == high else "–"
+        if rating.unit != "relativity":
+            return f"± {amount((high - low) / 2)}"
+        return f"−{1 - low / estimate:.1%} to +{high / estimate - 1:.1%}"
+
+    labels, z = rating.labels, rating.z
+    cells = [
+        [
+            labels[i],
+            amount(rating.weight[i]),
+            *([] if z is None else [f"{z[i]:.2f}"]),
+            amount(rating.estimate[i]),
+            uncertainty(i),
+        ]
+        for i in rows
+    ]
+    return Table(
+        "",
+        [rating.name, "weight", *["Z"] * (z is not None), rating.unit, "95% interval"],
+        cells,
+        notes,
+    )
 
 
 def decomposition(page: Page, result: Decomposition | Sweep) -> None:
     page.table(result.table())
-    if isinstance(result, Sweep):
-        page.picture(functools.partial(tradeoff, result), "The terms at each setting")
-        if result.best is not None:
-            _against_the_best(page, result)
-
-
-def _against_the_best(page: Page, result: Sweep) -> None:
-    note = "Settings share their training sets and scored rows, so “vs best” is the surer figure."
-    page.add("p", f"{note} A setting within two of its standard errors of 0 may be as good.")
-    terms = [name for name in describe.main_terms(result) if name not in ("noise", "train_error")]
-    draw = functools.partial(tradeoff, result, terms=terms, relative=True)
-    page.picture(draw, "The terms, less those of the best setting")
-
-
-def _glossary(page: Page, result: Decomposition) -> None:
-    page.add("p", " ".join(_MEANINGS.get(name, "") for name in describe.main_terms(result)).strip())
-    if result.total is not None and result.variance is not None and result.total > result.variance:
-        share = f"{100 * result.variance / result.total:.2g}% of the total"
-        caveat = f"But {result.failed:,} of the fits failed, so it is in truth higher."
-        page.add("p", f"Variance makes up {share}. {caveat if result.failed else ''}")
-
-
-def study(
-    page: Page,
-    result: Decomposition | Sweep,
-    learner: GLM,
-    train: Data,
-    columns: Mapping[str, ArrayLike],
-) -> None:
-    """A GLM's error, in all and by each of the scored rows' `columns`; and its fit to `train`."""
-    page.add("h2", "Where the error comes from")
-    decomposition(page, result)
-    if isinstance(result, Sweep):
-        place = int(np.argmin(result.failed)) if result.best is None else result.best
-        setting = result.settings[place]
-        kind = "has the fewest failures" if result.best is None else "has the least error"
+    terms = describe.main_terms(result)
+    if meanings := " ".join(filter(None, map(_MEANINGS.get, terms))):
+        page.add("p", meanings)
+    if isinstance(result, Sweep) and result.best is not None and len(result) > 1:
         page.add(
             "p",
-            f"What follows is for {', '.join(setting)} = {result.labels()[place]}, which {kind}.",
+            "The models share their training sets and scored rows, so “vs best” is surer than a "
+            "difference of totals. One within two of its standard errors of 0 may be as good.",
         )
-        result, learner = result[place], learner.replace(**setting)
-    result = result.drop_failed() if result.failed else result
-    _glossary(page, result)
-    if columns:
-        page.add("h2", "The terms by factor")
-        failures = " They leave out the replicates that failed." if result.failed else ""
-        page.add(
-            "p", f"Each figure is a weighted mean over scored rows, ± its standard error.{failures}"
-        )
-    for name, column in columns.items():
-        by_factor(page, result, name, column)
-    relativities(page, learner, train)
+        shown = [name for name in terms if name not in ("noise", "train_error")]
+        draw = functools.partial(tradeoff, result, terms=shown, relative=True)
+        page.picture(draw, "The terms, less those of the best", is_low=True)
 
 
-def reproduction(page: Page, command: str, digest: str | None) -> None:
+def method(page: Page, result: Decomposition | Sweep, *paragraphs: str) -> None:
+    page.add("h2", "Method")
+    for paragraph in paragraphs:
+        page.add("p", paragraph)
+    decomposition(page, result)
+
+
+def reproduction(page: Page, command: str | None, digest: str | None) -> None:
     page.add("h2", "To reproduce this")
-    page.add("pre", command)
+    if command is not None:
+        page.add("pre", command)
     versions = f"bvjax {importlib.metadata.version('bvjax')} and JAX {jax.__version__}"
     data = f" The data file's SHA-256 is {digest}." if digest else ""
-    page.add("p", f"It ran on {versions}, in float64; other versions may draw other numbers.{data}")
+    how = "" if command else "Run the same program with the same key. "
+    ran = f"It ran on {versions}, in {float_type()}; other versions may draw other numbers."
+    page.add("p", how + ran + data)

@@ -26,7 +26,7 @@ from bvjax._results.terms import Scoring, Statistics
 if TYPE_CHECKING:
     import pandas as pd
 
-_OF_RESAMPLES = (*VARIANCES, "bias2_plus_noise")
+_OF_RESAMPLES = (*VARIANCES, "bias2_plus_noise", "spread")
 _MOST_SEGMENT_CELLS = 500_000_000
 
 
@@ -66,6 +66,7 @@ class Pointwise(Terms):
     centroid: Array | None
     truth: Array | None
     bias: Array | None
+    spread: Array | None  # the standard deviation of the predictions, as a share of the centroid
 
 
 class Origin(NamedTuple):
@@ -184,6 +185,8 @@ def _summarize(statistics: Statistics, conditional: Array | bool) -> dict[str, A
     centroid = None if estimates.centroid is None else estimates.centroid.value
     centroid, truth = _as_means(scoring, centroid)
     pointwise = {name: term.pointwise for name, term in terms.items()}
+    if "variance" in terms and (spread := statistics.spread(pointwise["variance"])) is not None:
+        pointwise["spread"] = spread
     if centroid is not None:
         pointwise |= {"centroid": centroid} | ({} if truth is None else {"bias": centroid - truth})
     pointwise = {
@@ -208,7 +211,9 @@ def _summarize(statistics: Statistics, conditional: Array | bool) -> dict[str, A
         | {
             "se": without_gradient(Terms(**unknown | errors)),
             "pointwise": Pointwise(
-                **unknown | {"centroid": None, "bias": None, "truth": truth} | pointwise
+                **unknown
+                | {"centroid": None, "bias": None, "spread": None, "truth": truth}
+                | pointwise
             ),
             "replicates": replicates,
             "failed": failed,

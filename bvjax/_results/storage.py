@@ -4,7 +4,6 @@ import json
 import numbers
 import os
 import zipfile
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,6 +14,7 @@ from bvjax._base.deferred import Deferred
 from bvjax._base.pytree import Pytree, brief
 from bvjax._core.moments import Estimate, Estimates
 from bvjax._families import classes, families, scales
+from bvjax._host import drafts
 from bvjax._kernels.entry import entry_point
 from bvjax._results import terms
 from bvjax._results.decomposition import Decomposition, Origin, Result, summarize
@@ -53,20 +53,11 @@ def save(path: str | os.PathLike[str], result: Result) -> None:
         "settings": grid and [{k: _plain(v) for k, v in row.items()} for row in grid.settings],
         "sources": grid and grid.sources.tolist(),
     }
-    target = Path(path).resolve()
-    partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                archive.writestr(_HEADER, json.dumps(header))
-                for number, array in enumerate(arrays):
-                    with archive.open(f"{number}.npy", "w", force_zip64=True) as member:
-                        np.lib.format.write_array(member, array, allow_pickle=False)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    with drafts.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(_HEADER, json.dumps(header))
+        for number, array in enumerate(arrays):
+            with archive.open(f"{number}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
 
 
 @entry_point

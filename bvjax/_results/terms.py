@@ -6,6 +6,7 @@ Everything here allows leading axes, such as a sweep's settings.
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array
 from jaxtyping import Float, Int, PyTree
 
@@ -15,6 +16,7 @@ from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._base.status import Status
 from bvjax._core.data import by_unit
 from bvjax._core.moments import Estimate, Estimates
+from bvjax._families.families import Gaussian
 from bvjax._families.family import Family
 from bvjax._families.scales import Scale
 from bvjax._kernels.blocks import matvec, norm
@@ -172,6 +174,21 @@ class Statistics(Pytree):
             terms["total"] = terms["bias2_plus_noise"] + terms["variance"]
         return terms
 
+    def spread(self, variance: Array) -> Array | None:
+        """The standard deviation of the predictions, as a share of the centroid."""
+        estimates, loss, powers = self.estimates, self.scoring.loss, self.estimates.powers
+        if estimates.centroid is None or not (powers or loss == Gaussian()):
+            return None
+        centroid, square = estimates.centroid.value, variance
+        if powers:
+            count = self.survivors[..., None]
+            square = (powers["second"] - powers["first"] ** 2) * count / (count - self.scoring.ddof)
+            for own in estimates.within.values():  # to first order
+                square += own.value * loss.variance_function(centroid)
+        is_usual = (square > 0) & (centroid != 0)
+        ratio = xp.sqrt(xp.where(is_usual, square, 1)) / abs(xp.where(is_usual, centroid, 1))
+        return xp.where(is_usual, ratio, xp.where(square > 0, np.inf, 0)).astype(centroid.dtype)
+
     def within(self, weight: Array) -> Statistics:
         """The same statistics under other weights. The training error has no segments."""
         estimates = evolve(self.estimates, train_error=None)
@@ -192,7 +209,7 @@ class Statistics(Pytree):
         def with_cut(tree: PyTree, *names: str) -> Any:
             return evolve(tree, **{name: cut(getattr(tree, name)) for name in names})
 
-        estimates = with_cut(self.estimates, "centroid", "variance", "within", "drift")
+        estimates = with_cut(self.estimates, "centroid", "variance", "within", "drift", "powers")
         own = vars(self).keys() & {"scoring", "reference", "held_out"}
         return with_cut(evolve(self, estimates=estimates), *own)
 

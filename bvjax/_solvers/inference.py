@@ -6,18 +6,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._kernels.blocks import dot
+from bvjax._kernels.blocks import dot, inner
 from bvjax._solvers.hessian import Hessian, Inverse
 
 _PROBES = 32
 
 
-def variances(hessian: Hessian, inverse: Inverse, contrasts: Array) -> Array:
-    """cᵀH⁻¹c for each row c, which weights the first few coefficients."""
+def covariance(hessian: Hessian, inverse: Inverse, contrasts: Array) -> Array:
+    """C·H⁻¹·Cᵀ, where each row of C weights the first few coefficients."""
     contrasts = jnp.pad(contrasts, ((0, 0), (0, len(hessian.l2) - contrasts.shape[1])))
     if hessian.inverts_exactly:
-        return jnp.sum(dot(contrasts, inverse.whitening) ** 2, axis=1)
-    return jax.lax.map(lambda c: dot(c, hessian.solve(inverse, c)), contrasts)
+        return inner(root := dot(contrasts, inverse.whitening), root)
+    return jax.lax.map(lambda c: dot(contrasts, hessian.solve(inverse, c)), contrasts)
 
 
 def variances_around(

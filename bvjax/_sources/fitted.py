@@ -20,6 +20,7 @@ from bvjax._core.model import Model
 from bvjax._families.families import PowerFamily
 from bvjax._families.family import Family
 from bvjax._kernels.entry import entry_point
+from bvjax._sources.compound import Compound
 from bvjax._sources.outcomes import Outcomes, ResampledRatios
 from bvjax._sources.simulated import SimulatedSampler
 from bvjax._sources.source import Sampler, Source
@@ -37,7 +38,7 @@ class FittedSimulation(Source):
     dispersion: Array | None
     test: Data | None
     x: Points | None
-    _ratios: ResampledRatios | None
+    _ratios: Outcomes | None
 
     @entry_point
     def __init__(
@@ -56,6 +57,11 @@ class FittedSimulation(Source):
         model.accept_data(data, "data")
         if test is not None:
             model.accept_data(test, "test")
+        if hasattr(model, "severity") and (dispersion is not None or is_traced((model, data))):
+            raise ValueError(
+                "Sizes come from the real claims, so a FrequencySeverity model takes no "
+                "`dispersion`, and needs concrete rows. Make the source outside jit."
+            )
         if x is not None and (test is not None or len(x) != len(data)):
             raise ValueError("`x` must have the rows of `data`, and cannot go with a `test`.")
         self._set(
@@ -102,18 +108,23 @@ class FittedSimulation(Source):
         return Outcomes(family, dispersion)
 
 
-def _ratios(model: Model, data: Data) -> ResampledRatios | None:
+def _ratios(model: Model, data: Data) -> Outcomes | None:
     if not isinstance(model.family, PowerFamily) or model.family.has_unit_dispersion:
         return None
     if is_traced((model, data)):
         raise ValueError("Resampling ratios needs concrete rows. Pass `dispersion` under jit.")
     model.family.require_outcomes(data.y, "y", data.weight)
     with jax.ensure_compile_time_eval():
+        if hasattr(model, "frequency") and hasattr(model, "severity"):
+            severity = _mean(as_fitted(model.severity), data.severities())
+            return Compound.of(model.frequency.family, data, severity)
         return ResampledRatios.of(model.family, data, _mean(as_fitted(model), data))
 
 
 def _with_means(model: Model, rows: Data) -> Data:
-    return evolve(rows, y=_mean(as_fitted(model), rows))
+    frequency = getattr(model := as_fitted(model), "frequency", None)
+    claims = None if frequency is None else _mean(frequency, rows) * rows.exposure
+    return evolve(rows, y=_mean(model, rows), claims=claims)
 
 
 @jax.jit

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, PyTree
 
 from bvjax._base.arrays import SAFE, as_count, is_traced, to_device
 from bvjax._base.namespace import xp
@@ -55,7 +55,7 @@ class KFold(Source):
         absent = np.arange(len(data)) > units.max()
         order = xp.argsort(xp.where(absent[None], np.uint32(2**32 - 1), lots), stable=True)
         fold = xp.argsort(order)[:, units] % self.folds
-        return _Folds(
+        return Folds(
             data,
             data,
             jax.device_put(fold.astype(np.min_scalar_type(self.folds))),
@@ -83,7 +83,7 @@ def refuse_unseen_factors(data: Data, tuned: Iterable[str]) -> None:
                 )
 
 
-class _Folds(Resampling):
+class Folds(Resampling):
     """Replicate number repeat·folds + f leaves out fold f."""
 
     fold: Int[Array, "repeats rows"]
@@ -99,6 +99,9 @@ class _Folds(Resampling):
 
     def scored(self, index: Array) -> Data:
         return self.pooled.counted(self._is_held(index))
+
+    def rows_drawn(self) -> PyTree:
+        return super().rows_drawn(), self.fold
 
     def padded(self) -> Self:
         longer = super().padded()

@@ -5,12 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._base.pytree import Pytree, static
+from bvjax._base.arrays import to_device
+from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._core.data import Data
 from bvjax._families.classes import Categorical
 from bvjax._families.families import Binomial, Gaussian, PowerFamily
 from bvjax._families.family import Family
 from bvjax._kernels.bits import fold_in
+from bvjax._kernels.blocks import sum_by_level
 
 # The fewest rows whose ratios may stand for those of their weight.
 _LEAST_STRATUM = 50
@@ -23,8 +25,9 @@ class Outcomes(Pytree):
     family: Family = static()
     dispersion: Array
 
-    def sample(self, key: Array, rows: Data) -> Array:
-        return self.family.sample(key, rows.y, self.dispersion, self._by_cell(rows.weight, rows))
+    def draw(self, key: Array, rows: Data) -> Data:
+        y = self.family.sample(key, rows.y, self.dispersion, self._by_cell(rows.weight, rows))
+        return evolve(rows, y=y, claims=None)
 
     def variance(self, rows: Data) -> Array:
         """Summed over any outputs, as `deviance` is."""
@@ -45,21 +48,46 @@ class Outcomes(Pytree):
         return weight if is_by_point else jnp.broadcast_to(weight[:, None], rows.y.shape)
 
 
+class Ratios(Pytree):
+    """Real outcomes over their fitted means, sorted by weight and of mean 1 in each stratum."""
+
+    values: Array
+    lightest: Array  # the least weight in each stratum
+    first: Array
+    size: Array
+
+    @classmethod
+    def of(cls, weight: np.ndarray, ratios: np.ndarray) -> Ratios:
+        order = np.argsort(weight, kind="stable")
+        first = _strata(weight := weight[order])
+        size, ratios = np.diff(first, append=len(order)), ratios[order]
+        ratios /= np.repeat(np.add.reduceat(ratios, first) / size, size)
+        return cls(*map(to_device, (ratios, weight[first], first, size)))
+
+    def stratum(self, weight: Array) -> Array:
+        return jnp.sum(weight[:, None] >= self.lightest[None, 1:], axis=1)
+
+    def draw(self, key: Array, weight: Array) -> Array:
+        stratum = self.stratum(weight)
+        pick = jax.random.randint(key, stratum.shape, 0, self.size[stratum])
+        return self.values[self.first[stratum] + pick]
+
+    def mean(self, values: Array) -> Array:
+        """In each stratum, of a value for each ratio."""
+        strata = jnp.repeat(jnp.arange(len(self.size)), self.size, total_repeat_length=len(values))
+        return sum_by_level(values, strata, len(self.size)) / self.size.astype(values.dtype)
+
+
 class ResampledRatios(Outcomes):
     """A claim with some chance, whose size is its mean times a ratio seen at a similar weight.
 
     Claims are too skewed for any Gamma or Tweedie: no one dispersion gives their share of zeros,
-    their deviance and their variance. `ratios` is sorted by weight, and has mean 1 in each stratum.
+    their deviance and their variance.
     """
 
     family: PowerFamily = static()
     intensity: Array | None  # of claims, per unit of weight·μ²⁻ᵖ; None if every row has one
-    ratios: Array
-    lightest: Array  # the least weight in each stratum
-    first: Array
-    size: Array
-    second_moment: Array
-    mean_deviance: Array
+    ratios: Ratios
 
     @classmethod
     def of(cls, family: PowerFamily, data: Data, mu: Array) -> ResampledRatios:
@@ -68,34 +96,23 @@ class ResampledRatios(Outcomes):
         scale = weight * means ** (2 - family.power)
         intensity = None if y.all() else _intensity(scale, int(np.count_nonzero(y)))
         chance = 1 if intensity is None else -np.expm1(-intensity * scale)
-        rows = np.flatnonzero(y)[np.argsort(weight[y > 0], kind="stable")]
-        weight, ratios = weight[rows], (y * chance / means)[rows]
-        first = _strata(weight)
-        size = np.diff(first, append=len(rows))
+        ratios = Ratios.of(weight[y > 0], (y * chance / means)[y > 0])
+        return cls(family, jnp.ones(()), jax.tree.map(jnp.asarray, intensity), ratios)
 
-        def by_stratum(values: np.ndarray) -> np.ndarray:
-            return np.add.reduceat(values, first) / size
-
-        ratios /= np.repeat(by_stratum(ratios), size)
-        moments = (ratios - 1) ** 2, np.asarray(family.deviance(ratios, 1), float)
-        arrays = intensity, ratios, weight[first], first, size, *map(by_stratum, moments)
-        return cls(family, jnp.ones(()), *jax.tree.map(jnp.asarray, arrays))
-
-    def sample(self, key: Array, rows: Data) -> Array:
-        stratum, chance = self._stratum(rows), self._chance(rows)
-        pick = jax.random.randint(key, stratum.shape, 0, self.size[stratum])
-        sizes = rows.y / chance * self.ratios[self.first[stratum] + pick]
-        return (
-            sizes if self.intensity is None else sizes * Binomial().sample(fold_in(key, 9), chance)
-        )
+    def draw(self, key: Array, rows: Data) -> Data:
+        y = rows.y / (chance := self._chance(rows)) * self.ratios.draw(key, rows.weight)
+        if self.intensity is not None:
+            y *= Binomial().sample(fold_in(key, 9), chance)
+        return evolve(rows, y=y, claims=None)
 
     def variance(self, rows: Data) -> Array:
         chance = self._chance(rows)
-        return rows.y**2 * (self.second_moment[self._stratum(rows)] + (1 - chance)) / chance
+        return rows.y**2 * (self._mean((self.ratios.values - 1) ** 2, rows) + (1 - chance)) / chance
 
     def deviance(self, rows: Data) -> Array:
         size = rows.y / (chance := self._chance(rows))
-        of_claim = size ** (2 - self.family.power) * self.mean_deviance[self._stratum(rows)]
+        of_ratio = self.family.unit_deviance(self.ratios.values, jnp.ones(1))
+        of_claim = size ** (2 - self.family.power) * self._mean(of_ratio, rows)
         if self.intensity is None:
             return of_claim
         of_claim += self.family.unit_deviance(size, rows.y)
@@ -107,8 +124,8 @@ class ResampledRatios(Outcomes):
         claims = self.intensity * _positive(rows.weight) * rows.y ** (2 - self.family.power)
         return jnp.minimum(-jnp.expm1(-claims), 1 - jnp.finfo(claims.dtype).eps)
 
-    def _stratum(self, rows: Data) -> Array:
-        return jnp.sum(rows.weight[:, None] >= self.lightest[None, 1:], axis=1)
+    def _mean(self, values: Array, rows: Data) -> Array:
+        return self.ratios.mean(values)[self.ratios.stratum(rows.weight)]
 
 
 def _intensity(scale: np.ndarray, claimants: int) -> float:

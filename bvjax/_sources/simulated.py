@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import PyTree
 
 from bvjax._base.arrays import SAFE, is_traced, without_gradient
 from bvjax._base.namespace import xp
@@ -70,7 +71,7 @@ class SimulatedSampler(Sampler):
         if self.redraw is not None:
             x, means = self.redraw(design_key)
             rows = evolve(self.blank, x=x, y=means)
-        return evolve(rows, y=self.outcomes.sample(outcome_key, rows)).for_scoring_on(self.test)
+        return self.outcomes.draw(outcome_key, rows).for_scoring_on(self.test)
 
     def alike(self, samplers: Sequence[Sampler], replicates: int) -> Sequence[Sampler]:
         small = {
@@ -104,6 +105,9 @@ class SimulatedSampler(Sampler):
         if self.redraw is None or not may_pad(self.redraw.shapes[0]):
             return False
         return replicates * self.drawn_cells <= block_size(_MOST_CELLS_TO_PAD)
+
+    def rows_drawn(self) -> PyTree:
+        return super().rows_drawn(), self.outcomes, self.blank
 
     def noise(self, loss: Family) -> Array | None:
         return self.outcomes.noise(loss, self.test)

@@ -7,6 +7,7 @@ from typing import Literal, Self
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import PyTree
 
 from bvjax._base.arrays import is_traced
 from bvjax._base.pytree import Configurable, Pytree, evolve
@@ -71,6 +72,10 @@ class Sampler(Pytree):
     def scored(self, index: Array) -> Data:
         """The points of `test` that this replicate is scored on."""
         return self.test
+
+    def rows_drawn(self) -> PyTree:
+        """What must be equal for two samplers of one kind to draw the same rows."""
+        return [own and (own.y, own.weight, own.groups) for own in (self.test, self.pooled)]
 
     def padded(self) -> Sampler:
         """With rows of weight 0 added, so that samplers of nearby sizes share their programs."""

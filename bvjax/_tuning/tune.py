@@ -22,7 +22,7 @@ from bvjax._results import describe
 from bvjax._results.decomposition import pick, summarize
 from bvjax._results.terms import Repeats
 from bvjax._results.tuning import Tuning
-from bvjax._sources.kfold import refuse_unseen_factors
+from bvjax._sources.kfold import KFold, refuse_unseen_factors
 from bvjax._sources.source import Source
 from bvjax._tuning.criteria import criterion_of
 from bvjax._tuning.grid_search import grid_search, least
@@ -66,7 +66,7 @@ def tune[L: Learner](
     if optimizer is not None:
         descent.require_usable(optimizer)
     reducer, steps = Risk.of(learner, source, key, loss), as_count(steps, "steps", least=0)
-    spaces = _spaces(reducer, [over] if isinstance(over, str) else list(over))
+    spaces = _spaces(reducer, source, [over] if isinstance(over, str) else list(over))
     starts = jax.tree.map(
         functools.partial(as_floats, name="over"), [own.value for own in spaces.values()]
     )
@@ -121,7 +121,7 @@ def tune[L: Learner](
     )
 
 
-def _spaces(reducer: Risk, names: list[str]) -> dict[str, SearchSpace]:
+def _spaces(reducer: Risk, source: Source, names: list[str]) -> dict[str, SearchSpace]:
     """Where each setting may be sought."""
     if not names:
         raise ValueError('`over` must name a setting, such as "penalty".')
@@ -131,7 +131,7 @@ def _spaces(reducer: Risk, names: list[str]) -> dict[str, SearchSpace]:
     if sampler.knows_truth or (data := sampler.pooled) is None:
         data = reducer.streams.draw(sampler, jnp.int32(0))[0]
     spaces = {name: reducer.learner.search_space(name, data) for name in names}
-    if sampler.partitions is not None and sampler.criterion is None:
+    if isinstance(source, KFold):
         refuse_unseen_factors(data, names)
     return spaces
 

@@ -21,6 +21,7 @@ from bvjax._kernels import backend, tangents
 from bvjax._learners.composite import Composite
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._learners.ridge import Ridge
+from bvjax._learners.tariff import inheriting
 from bvjax._solvers.factor import factorize
 from bvjax._sources.kfold import KFold, refuse_unseen_factors
 from bvjax._sources.one_fit import REML, LeaveOneOut
@@ -65,7 +66,7 @@ class TunedModel(Model):
         return self.model.summarize(data)
 
     def ratings(self, data: Data) -> dict[str, Any]:
-        return self.model.ratings(data)
+        return inheriting(self.model, self).ratings(data)
 
     def explanation(self) -> str:
         if self.model.status == Status.OK:
@@ -75,7 +76,7 @@ class TunedModel(Model):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "model":
             raise AttributeError(name)
-        return getattr(self.model, name)
+        return getattr(inheriting(self.model, self), name)
 
 
 class Tuned(Composite):

@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 
 from bvjax._base.deferred import Deferred
+from bvjax._host import drafts
 from bvjax._host.messages import warn
 from bvjax._host.progress import progress_bar
 from bvjax._results import storage
@@ -63,10 +64,7 @@ def run_with_checkpoints[R: Result](
 def _resumed(
     path: Path, work: Deferred[list[str] | None], wanted: range
 ) -> tuple[Statistics | None, int]:
-    if not os.access(path.resolve().parent, os.W_OK):
-        raise ValueError(
-            f"Cannot write the checkpoint {path}. Choose a folder that can be written."
-        )
+    drafts.require_writable(path, "`checkpoint`")
     if not path.exists():
         return None, wanted.start
     origin = (stored := storage.load(path)).origin

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from bvjax._base.arrays import is_traced
+from bvjax._base.pytree import signature
 from bvjax._families.family import Family
 from bvjax._host.messages import suggestion
 from bvjax._kernels.entry import entry_point
@@ -18,7 +19,7 @@ from bvjax._learners.learner import Learner, as_learner
 from bvjax._results.decomposition import Decomposition, pick, summarize
 from bvjax._results.sweep import Sweep
 from bvjax._results.terms import Repeats
-from bvjax._sources.source import Source, as_source
+from bvjax._sources.source import Sampler, Source, as_source
 from bvjax._verbs.plan import RunOptions
 from bvjax._verbs.run import Run
 
@@ -104,8 +105,8 @@ def sweep(
 
 @entry_point
 def compare(
-    learners: Mapping[str, Learner],
-    source: Source,
+    learners: Mapping[str, Learner | tuple[Learner, Source]],
+    source: Source | None = None,
     *,
     key: Array,
     replicates: int = 1000,
@@ -117,17 +118,48 @@ def compare(
     first: int = 0,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Sweep:
-    """`decompose` for each of several named learners, on the same training sets."""
+    """`decompose` for each of several named learners, on the same training sets.
+
+    For models that read the same rows through different formulas, pass (learner, source) pairs
+    as the values, and no `source`.
+    """
     if not isinstance(learners, Mapping) or not learners:
         raise ValueError('`learners` must map names to learners, as in {"line": bv.Polynomial()}.')
-    source = as_source(source, "source")
     _require_few(len(learners))
-    pairs = [(as_learner(one, f"learners[{name!r}]"), source) for name, one in learners.items()]
+    pairs = [_pair(one, source, f"learners[{name!r}]") for name, one in learners.items()]
     run = Run(
         pairs, key, RunOptions(replicates, chunk, devices, first), loss, Repeats(seeds, draws)
     )
-    settings = [{"name": name} for name in learners]
+    _require_same_rows(dict(zip(learners, run.samplers, strict=True)))
+    settings, pairs = (
+        [{"name": name} for name in learners],
+        [(own, pairs[0][1]) for own, _ in pairs],
+    )
     return run.result(lambda stacked: Sweep.of(summarize(stacked), pairs, settings), checkpoint)
+
+
+def _pair(value: object, source: Source | None, name: str) -> tuple[Learner, Source]:
+    if isinstance(value, tuple) and len(value) == 2 and source is None:
+        return as_learner(value[0], f"{name}[0]"), as_source(value[1], f"{name}[1]")
+    if isinstance(value, tuple) or source is None:
+        raise ValueError(f"Pass one `source` for all, or else a (learner, source) pair as {name}.")
+    return as_learner(value, name), as_source(source, "source")
+
+
+def _require_same_rows(samplers: Mapping[str, Sampler]) -> None:
+    """Differences are paired only if the sources draw and score the same rows."""
+    (name, first), *others = samplers.items()
+    for other, sampler in (each for each in others if each[1] is not first):
+        rows = [own.rows_drawn() for own in (first, sampler)]
+        is_same = type(first) is type(sampler) and signature(rows[0]) == signature(rows[1])
+        if is_same and not is_traced(rows):
+            leaves = zip(*map(jax.tree.leaves, rows), strict=True)
+            is_same = all(np.array_equal(a, b, equal_nan=True) for a, b in leaves)
+        if not is_same:
+            raise ValueError(
+                f"The sources of {name!r} and {other!r} differ in their kind, folds or rows: `y`, "
+                "`weight` and `groups` must be equal. Make both from one frame, split by one key."
+            )
 
 
 def _grid_axes(

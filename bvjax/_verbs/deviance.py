@@ -35,7 +35,12 @@ def scoring_of(sampler: Sampler, loss: Family) -> Scoring:
     observed = sampler.observed(loss.public)
     is_sample = sampler.test_is_sample or observed is not None
     return scoring_at(
-        loss, test, test.y, observed and observed.y, sampler.noise(loss.public), is_sample
+        loss,
+        test,
+        test.y,
+        None if observed is None else observed.y,
+        sampler.noise(loss.public),
+        is_sample,
     )
 
 

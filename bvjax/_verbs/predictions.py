@@ -146,7 +146,7 @@ def _statistics(predictions: Array, scoring: Scoring) -> Statistics:
     (replicates, cells), loss, share = predictions.shape, scoring.loss, scoring.cell_share
     wanted, zeros = jnp.ones(replicates, bool), jnp.zeros((replicates, 1))
     status = jnp.full_like(zeros, Status.OK, int)
-    moments = Moments.empty(1, cells).add(
+    moments = Moments.empty(loss, 1, cells).add(
         loss, share, jnp.int32(0), wanted, Replicate(status, predictions[:, None], zeros, {})
     )
     return pick(statistics_from(scoring, evolve(moments, train_error=None)), 0)

@@ -53,7 +53,7 @@ class Scorer(PathReducer):
 
     def init(self, size: int) -> Moments:
         cells = len(self.sampler.test) * (self.loss.width or 1)
-        return Moments.empty(self.path.size, cells, self.repeats.names)
+        return Moments.empty(self.loss, self.path.size, cells, self.repeats.names)
 
     def update(self, state: Moments, indices: Array, wanted: Array, place: Array) -> Moments:
         return self.add(state, indices, wanted)
@@ -114,7 +114,7 @@ class _AnchoredSums(Sum):
         moments = self.scorer.add(blank, indices, wanted, is_anchored=True)
         return {
             name: getattr(moments, name)
-            for name in ("natural", "deviance", "train_error", "within")
+            for name in ("natural", "deviance", "train_error", "within", "powers")
         }
 
 

@@ -62,7 +62,10 @@ class Validator(PathReducer, Sum):
     def _replicate(self, index: Array) -> tuple[Array, Array, Array, tuple[Array, Array]]:
         """Each held-out row's deviance, which is 0 where their sum shows a failure."""
         data, key = self.streams.draw(self.sampler, index)
-        fits, rows = self.path.fit(data, key, self.warm_start), self.sampler.test
+        fits, rows = (
+            self.path.fit(data, key, self.warm_start),
+            self.sampler.pooled or self.sampler.test,
+        )
         is_held, share = self.sampler.scored(index).weight > 0, data.share
 
         def add_block(
@@ -73,7 +76,7 @@ class Validator(PathReducer, Sum):
             return (
                 block.put(found[0], jnp.where(held, finite_or_zero(own), 0)),
                 found[1] + jnp.where(held, own, 0).sum(axis=-1),
-                found[2] + jnp.where(held, 0, own * weight).sum(axis=-1),
+                found[2] + jnp.where(weight > 0, own * weight, 0).sum(axis=-1),
             )
 
         zeros = jnp.zeros(self.path.size)

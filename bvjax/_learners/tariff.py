@@ -1,0 +1,90 @@
+"""A fit to a formula as a tariff: a base rate, and a table for each term."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from bvjax._base.arrays import is_traced
+from bvjax._base.deferred import Deferred
+from bvjax._base.pytree import evolve
+from bvjax._core.data import Data
+from bvjax._core.design import Design
+from bvjax._core.model import Model
+from bvjax._host import extras
+from bvjax._host.schema import Schema
+from bvjax._learners.features import Features
+from bvjax._learners.rating import Rating
+from bvjax._learners.summary import Summary
+
+
+def with_base[M: Model](model: M, data: Data) -> M:
+    """The model, knowing the base row of its training data, if that came from a frame."""
+    if data.source is None or is_traced((model, data)):
+        return model
+    return evolve(model, _base=Deferred(functools.partial(_base_of, data)))
+
+
+def inheriting[M: Model](part: M, whole: Model) -> M:
+    """A model inside another, with the same base."""
+    return evolve(part, _base=vars(whole)["_base"]) if "_base" in vars(whole) else part
+
+
+def base_row(model: Model) -> tuple[Any, np.ndarray] | None:
+    """As a frame, and as columns."""
+    return vars(model)["_base"].value if "_base" in vars(model) else None
+
+
+def plain_tables(
+    model: Any, features: Features, summary: Summary, data: Data, unit: str
+) -> dict[str, Rating]:
+    """Those of all but the `cred` terms, with rows for the values in `data`."""
+    if features.basis is not None or (found := base_row(model) or _base_of(data)) is None:
+        return {}
+    if (tariff := _tariff(data)) is None:
+        return {}
+    picked = list(range(len(features.names)) if features.picked is None else features.picked)
+    slopes = slice(len(summary.names) - len(picked), None)
+    coef = np.asarray(summary.coef, float)[slopes]
+    covariance = summary._covariance[slopes, slopes] * float(summary.overdispersion)
+    tables, groups = {}, tariff.groups(dict.fromkeys(features.terms))
+    for names in groups:
+        rows = tariff.rows(names, groups, found[0])
+        contrasts = rows.contrasts[:, picked]
+        error = np.sqrt(np.maximum(np.sum(contrasts @ covariance * contrasts, axis=1), 0))
+        # A level that is aliased, or that `l1` holds at 0, has a value but no interval.
+        error = np.where((error == 0) & (np.abs(contrasts).max(axis=1) > 1e-9), np.nan, error)
+        figures = {"weight": rows.weight, "estimate": contrasts @ coef, "error": error}
+        rating = Rating.of(names, rows.levels, unit, complement=0, **figures)
+        tables[rating.name] = dataclasses.replace(rating, is_curve=rows.is_curve)
+    return tables
+
+
+def combined(first: dict[str, Rating], second: dict[str, Rating]) -> dict[str, Rating]:
+    """With one table for those of the same columns."""
+    tables = {frozenset(own.columns): own for own in first.values()}
+    for own in second.values():
+        names = frozenset(own.columns)
+        tables[names] = tables[names].plus(own) if names in tables else own
+    return {own.name: own for own in tables.values()}
+
+
+def _base_of(data: Data) -> tuple[Any, np.ndarray] | None:
+    tariff = _tariff(data)
+    return tariff and (tariff.base, tariff.origin(tariff.base))
+
+
+def _tariff(data: Data) -> Any:
+    if data.source is None or not isinstance(data.x, Design) or not data.x.schema.is_rowwise:
+        return None
+    weight, schema = np.asarray(data.weight, float), data.x.schema
+    frame = data.source.frame.iloc[data.source.positions[weight > 0]]
+    design = functools.partial(_columns_of, schema)
+    return extras.load(".tariff").Tariff(schema, design, frame, weight[weight > 0])
+
+
+def _columns_of(schema: Schema, frame: Any) -> np.ndarray:
+    with jax.enable_x64(True):  # so that the differences of large numbers keep their digits
+        return np.asarray(Design.from_frame(frame, schema))
