@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import bvjax as bv
-from benchmarks.cases import portfolios, rules, tariffs, tuning
+from benchmarks.cases import classes, portfolios, rules, tariffs, tuning
 from benchmarks.cases.draws import draws
 from benchmarks.cases.poisson import fits, redrawn_study, study
 from benchmarks.cases.smoothers import (
@@ -73,6 +73,7 @@ CPU_ROWS = {
     "B16": Row("REML of four smooths and postcodes", tuning.reml, None, 1, 3),
     "B17 ridge": Row("Tuned(Ridge()), a design each", tuning.ridge, 2000, 5, 20),
     "B17 GLM": Row("Tuned(GLM) on a bootstrap", tuning.credibility, 16, 5, 20),
+    "B18": Row("bootstrap of softmax regression", classes.softmax, 100, 3, 10),
     "gradient 1": Row("of risk in one penalty", partial(rules.risk_gradient, 10), None, 1 / 3, 0.5),
     "gradient 100": Row("in 100", partial(rules.risk_gradient, 100), None, 1 / 3, 0.5),
     "tenfold rows": Row("40,000 rows", partial(rules.tenfold, 10, 1), None, 1 / 12, 0.1),

@@ -65,7 +65,7 @@ def test_of_a_design_point():
 def test_a_huge_prediction_at_a_point_of_weight_0_changes_nothing(float32):
     predictions = np.random.default_rng(0).normal(size=(64, 3)).astype("f4")
     huge = jnp.asarray(predictions * np.float32([1, 1, 1e25]))
-    moments = Moments.empty(1, 3).add(
+    moments = Moments.empty(bv.Gaussian(), 1, 3).add(
         bv.Gaussian(),
         share := jnp.array([0.5, 0.5, 0]),
         jnp.int32(0),

@@ -244,11 +244,12 @@ def test_the_command_compares_books_and_writes_tables(frame, tmp_path, capsys):
     frame.assign(Fuel=frame.VehGas.replace("Diesel", "=1+1")).to_csv(
         tmp_path / "a.csv", index=False
     )
-    command = ["decompose", str(tmp_path / "a.csv"), "ClaimAmount ~ Fuel + BonusMalus", "--json"]
-    command += ["--exposure", "Exposure", "--claims", "ClaimNb", "--against", "Fuel"]
+    command = ["decompose", str(tmp_path / "a.csv"), "ClaimAmount ~ C(Fuel) + BonusMalus", "--json"]
+    command += ["--exposure", "Exposure", "--claims", "ClaimNb", "--against", "C(Fuel)"]
     command += ["--replicates", "20", "--tables", str(path := tmp_path / "t.xlsx")]
     path.write_text("mine")
     assert main([*command, "--test", "Year > 0"]) == 1
+    assert "not in all of them" in capsys.readouterr().err
     assert path.read_text() == "mine"
     assert main([*command, "--test", "Year == 2022", "--report", str(tmp_path / "r.html")]) == 0
     figures = json.loads(capsys.readouterr().out)

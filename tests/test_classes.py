@@ -188,6 +188,9 @@ def test_a_link_takes_an_offset_and_integers_stay_integers(key):
     assert bv.decompose(learner, world, key=key, replicates=4).failed == 0
     line = bv.Custom(lambda data, key: 2.0, lambda slope, x: slope * x).fit(bv.Data([1, 2], [2, 4]))
     close(line.predict([0.25]), [0.5])
+    bag = bv.Bagging(bv.Custom(lambda data, key: 2.0, lambda slope, x: slope * x), 2)
+    close(bag.fit(bv.Data([1, 2], [2, 4]), key).predict([0.25]), [0.5])
+    close(learner.fit(data).predict(data.x, offset=0), [1, 2, 3, 3])
 
 
 def constant(shape, **keywords):

@@ -51,7 +51,7 @@ def test_the_examples_run(page, capsys, float32, tmp_path, monkeypatch):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_the_notebooks_run(path, monkeypatch):
+def test_the_notebooks_run(path, monkeypatch, tmp_path):
     def pictures():
         outputs = (output for cell in notebook.cells for output in cell.get("outputs", []))
         return sum("image/png" in output.get("data", {}) for output in outputs)
@@ -60,7 +60,7 @@ def test_the_notebooks_run(path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND")
     notebook = nbformat.read(path, 4)
     stored = pictures()
-    nbclient.execute(notebook)
+    nbclient.execute(notebook, cwd=tmp_path)
     assert pictures() == stored > 0
     assert not any(
         o.get("name") == "stderr" and "Warning" in o.text

@@ -84,11 +84,10 @@ class Data[X = Points](Pytree):
         groups: Labels = None,
         claims: Numbers = None,
     ) -> None:
-        self._set(column_names=column_names(x), offset_name=None)
-        self._set(
-            is_integer=self.column_names is None and not isinstance(x, Design) and is_integer(x)
-        )
+        self._set(column_names=column_names(given := x), offset_name=None)
         x, y = as_design_or_points(x, "x"), as_resolved(y, "y")
+        is_array = self.column_names is None and not isinstance(x, Design)
+        self._set(is_integer=is_array and is_integer(given))
         if y.shape[:1] != (len(x),) or y.ndim > 2 or y.shape[1:] in [(0,), (1,)]:
             raise ValueError(
                 f"`x` has {len(x):,} rows, but `y` has shape {y.shape}. "

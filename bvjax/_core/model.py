@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bvjax._base.arrays import REAL, Numbers, as_column, is_traced, require, to_host
+from bvjax._base.arrays import REAL, Numbers, aligned, as_column, is_traced, require, to_host
 from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, evolve
 from bvjax._base.status import UNDETERMINED, Status
@@ -22,6 +22,7 @@ from bvjax._core.functions import as_fitted
 from bvjax._core.layout import Layout
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family
+from bvjax._host.labels import column_names
 from bvjax._host.messages import refuse_rows
 from bvjax._kernels.blocks import map_blocks
 from bvjax._kernels.compiling import minor_jit
@@ -46,7 +47,8 @@ class Model(Pytree):
         A model that was trained with an offset needs one: `offset`, or else the frame's column.
         A stack of models gives `(replicates, points)`. A model that failed predicts NaN.
         """
-        offset, x = self._layout.accept_offset(x, offset), self.accept(x, "x")
+        offset, given, x = self._layout.accept_offset(x, offset), x, self.accept(x, "x")
+        self = self.for_predicting(given if column_names(given) is None else x)
         if not isinstance(x, Design):
             require(x, "x", REAL)
         if offset is not None:
@@ -64,6 +66,17 @@ class Model(Pytree):
                 remedy,
             )
         return means
+
+    def for_predicting(self, x: Numbers) -> Model:
+        """Ready for `x` as the user gave it, and so are any models inside it."""
+
+        def is_inner(node: object) -> bool:
+            return isinstance(node, Model) and node is not self
+
+        def prepared(node: Any) -> Any:
+            return node.for_predicting(x) if is_inner(node) else node
+
+        return jax.tree.map(prepared, self, is_leaf=is_inner)
 
     def trained_on(self, data: Data) -> Model:
         """The model, knowing the names and the offset that its data had."""
@@ -145,7 +158,7 @@ def _is_known(x: Points) -> Any:
 def _predict(model: Model, x: Points, offset: Array | None) -> Array:
     if model.status.ndim == 0:
         means = model.unless_failed(model.mean(x, offset))
-        return jnp.where(_is_known(x), means.T, jnp.nan).T
+        return jnp.where(*aligned(jnp.asarray(_is_known(x)), means.T), jnp.nan).T
     predict_each = jax.vmap(lambda one: _predict(one, x, offset))
     return map_blocks(predict_each, model, 2**22 // max(math.prod(x.shape), len(x), 1))
 

@@ -4,12 +4,9 @@ Each of a point's `width` entries is a cell with a deviance of its own, so that 
 not know of vectors. Only a centroid, and a deviance from an outcome, take a point's cells together.
 """
 
-from typing import ClassVar
-
 import numpy as np
 from jax import Array
 
-from bvjax._base.arrays import REAL, Interval
 from bvjax._base.namespace import xp
 from bvjax._base.pytree import static
 from bvjax._families.classes import Categorical, ZeroOne, one_hot, sums_to_one
@@ -18,10 +15,8 @@ from bvjax._families.family import Family
 from bvjax._kernels import special
 
 
-class Scale(Family):
+class Scale(Gaussian):
     """Squared error, summed over the outputs."""
-
-    means: ClassVar[Interval] = REAL
 
     loss: Family = static()
     outputs: int = static()
@@ -46,18 +41,6 @@ class Scale(Family):
 
     def centroid(self, predictions: Array, axis: int = 0) -> Array:
         return self.from_natural_gap(mean := predictions.mean(axis=axis), 0 * mean)
-
-    def unit_deviance(self, y: Array, mu: Array) -> Array:
-        return (y - mu) ** 2
-
-    def variance_function(self, mu: Array) -> Array:
-        return xp.ones_like(mu)
-
-    def natural_gap(self, mu: Array, anchor: Array) -> Array:
-        return mu - anchor
-
-    def from_natural_gap(self, gap: Array, anchor: Array) -> Array:
-        return anchor + gap
 
 
 class Votes(Scale):

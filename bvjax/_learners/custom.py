@@ -41,9 +41,11 @@ class CustomModel(Model):
         """What `train` gave."""
         return self._trained.joined()
 
-    def predict(self, x: Numbers, offset: Numbers = None) -> Array:
-        as_given = evolve(self, _is_integer=self._is_integer and is_integer(x))
-        return Model.predict(as_given, x, offset)
+    def for_predicting(self, x: Numbers) -> CustomModel:
+        if not self._is_integer or is_integer(x):
+            return self
+        is_whole = not is_traced(x) and bool(np.all(np.asarray(x) % 1 == 0))
+        return evolve(self, _is_integer=is_whole)
 
     def mean(self, x: Points, offset: Array | None) -> Array:
         found = self._predictor(x, offset)
@@ -75,6 +77,9 @@ class CustomModel(Model):
                 f"{len(x):,} rows. It must give one mean for each row, in shape {wanted}."
             )
         found = found.astype(float_type())
+        if self._is_integer:  # a fraction must never pass for the integer below it
+            is_whole = (values % 1 == 0).reshape(len(x), -1).all(axis=1)
+            found = jnp.where(*aligned(is_whole, found.T), jnp.nan).T
         return found if offset is None else jnp.add(*aligned(found.T, offset)).T
 
     def explanation(self) -> str:

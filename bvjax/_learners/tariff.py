@@ -14,6 +14,7 @@ from bvjax._core.data import Data
 from bvjax._core.design import Design
 from bvjax._core.model import Model
 from bvjax._host import extras
+from bvjax._host.messages import warn
 from bvjax._host.schema import Schema
 from bvjax._learners.features import Features
 from bvjax._learners.rating import Rating
@@ -51,7 +52,11 @@ def plain_tables(
     covariance = summary._covariance[slopes, slopes] * float(summary.overdispersion)
     tables, groups = {}, tariff.groups(dict.fromkeys(features.terms))
     for names in groups:
-        rows = tariff.rows(names, groups, found[0])
+        try:
+            rows = tariff.rows(names, groups, found[0])
+        except ValueError as error:
+            warn(f"Only cred() terms are tabled: {':'.join(names)} cannot leave its base. {error}")
+            return {}
         contrasts = rows.contrasts[:, picked]
         error = np.sqrt(np.maximum(np.sum(contrasts @ covariance * contrasts, axis=1), 0))
         # A level that is aliased, or that `l1` holds at 0, has a value but no interval.
@@ -72,8 +77,10 @@ def combined(first: dict[str, Rating], second: dict[str, Rating]) -> dict[str, R
 
 
 def _base_of(data: Data) -> tuple[Any, np.ndarray] | None:
-    tariff = _tariff(data)
-    return tariff and (tariff.base, tariff.origin(tariff.base))
+    try:
+        return (tariff := _tariff(data)) and (tariff.base, tariff.origin(tariff.base))
+    except ValueError:  # a term such as log(a − b) may have no value at the medians
+        return None
 
 
 def _tariff(data: Data) -> Any:

@@ -55,7 +55,7 @@ def tradeoff(
     places = np.array(values, float) if is_numeric else np.arange(len(sweep))
     figures = _figures(list(sweep), terms)
     _draw(ax, _less_best(figures, sweep) if relative else figures, places, is_joined=is_numeric)
-    ax.set_ylabel(describe.loss_name(sweep.scoring.loss) + ", less that at the best" * relative)
+    ax.set_ylabel(describe.loss_name(sweep.scoring.loss) + ",\nless that at the best" * relative)
     if not relative:
         _choose_scale(ax, figures)
     if not is_numeric:

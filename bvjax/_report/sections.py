@@ -81,7 +81,7 @@ def relativities(page: Page, model: Model, data: Data, ratings: dict[str, Rating
                 "The term, with its 95% interval",
                 is_low=True,
             )
-        page.table(_excerpt(rating))
+            page.table(_excerpt(rating))
 
 
 def _excerpt(rating: Rating) -> Table:
@@ -142,7 +142,7 @@ def decomposition(page: Page, result: Decomposition | Sweep) -> None:
 
 def method(page: Page, result: Decomposition | Sweep, *paragraphs: str) -> None:
     page.add("h2", "Method")
-    for paragraph in paragraphs:
+    for paragraph in (*paragraphs, "A figure after ± is one standard error."):
         page.add("p", paragraph)
     decomposition(page, result)
 
