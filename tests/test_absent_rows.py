@@ -70,7 +70,7 @@ def test_a_huge_prediction_at_a_point_of_weight_0_changes_nothing(float32):
         share := jnp.array([0.5, 0.5, 0]),
         jnp.int32(0),
         jnp.ones(64, bool),
-        Replicate(jnp.zeros((64, 1), int), huge[:, None], jnp.zeros((64, 1)), None),
+        Replicate(jnp.zeros((64, 1), int), huge[:, None], jnp.zeros((64, 1)), {}),
     )
     variance = moments.estimates(bv.Gaussian(), share).variance.value[0]
     close(variance @ share, predictions[:, :2].var(axis=0).mean(), 1e-5)

@@ -21,7 +21,7 @@ AMOUNTS = dict.fromkeys(range(5), Use.AMOUNT)
 
 
 def read(path, where=None, **uses):
-    return files.File(path, USES | uses).read(where)
+    return files.File(path, USES | uses).read(where)[0]
 
 
 @pytest.fixture
@@ -141,7 +141,7 @@ def test_a_title_is_passed_over_and_counted(frame, path, run, title, newline):
 
 def test_another_encoding_can_be_named(frame, path):
     frame.to_csv(path, index=False, sep="\t", encoding="utf-16")
-    assert files.File(path, USES, encoding="utf-16").read().zone.tolist() == frame.zone.tolist()
+    assert files.File(path, USES, encoding="utf-16").read()[0].zone.tolist() == frame.zone.tolist()
 
 
 def test_a_workbook_equals_its_csv(frame, path, run):
@@ -181,7 +181,7 @@ def test_points_beside_decimal_commas_are_ambiguous(path, run):
     assert "'age' looks numeric, but has no plain number in lines 2 ('1.234')" in run(path)[2]
     path.write_text("claims;years;age;zone\n1;1;1.234;a\n2;1;250;b\n")
     assert "--decimal" in run(path)[2]
-    close(files.File(path, USES, decimal=".").read().age, [1.234, 250])
+    close(files.File(path, USES, decimal=".").read()[0].age, [1.234, 250])
 
 
 @pytest.mark.parametrize(
@@ -531,4 +531,4 @@ def test_codes_are_read_as_the_formula_uses_them(frame, path, run, term, reading
 
 def test_a_byte_order_mark_is_no_part_of_a_name(frame, path):
     frame.to_csv(path, index=False, encoding="utf-8-sig")
-    close(files.File(path, USES, encoding="utf-8").read().claims, frame.claims)
+    close(files.File(path, USES, encoding="utf-8").read()[0].claims, frame.claims)
