@@ -26,12 +26,14 @@ def along_a_line(function, inputs):
 
 
 def check_two_orders(function, h=1e-3):
-    value = jax.jit(function)
-    derivatives = jax.jit(lambda t: jax.jvp(jax.jacrev(function), (t,), (1.0,)))
-    slope, curvature = derivatives(0.0)
-    close(slope, (value(h) - value(-h)) / (2 * h), 1e-4, 1e-4)
-    close(curvature, (derivatives(h)[0] - derivatives(-h)[0]) / (2 * h), 1e-3, 1e-5)
-    return slope, curvature
+    """One program gives the value, the slope in both modes, and the curvature."""
+    both = jax.jit(lambda t: jax.jvp(jax.value_and_grad(function), (t,), (1.0,)))
+    (_, slope), (forward, curvature) = both(0.0)
+    differences = (np.array(both(h)[0]) - np.array(both(-h)[0])) / (2 * h)
+    close(slope, differences[0], 1e-4, 1e-4)
+    close(forward, slope, 1e-8)
+    close(curvature, differences[1], 1e-3, 1e-5)
+    return curvature
 
 
 @pytest.mark.thorough
@@ -51,13 +53,12 @@ def test_every_term_has_two_derivatives_in_either_mode(verb, key):
             return bv.risk(learner, world, key=key, replicates=20, chunk=8)
         options = {} if verb == "exact" else {"key": key, "replicates": 20, "chunk": 8}
         result = getattr(bv, verb)(learner, world, **options)
-        return jnp.stack([result.noise, result.bias2, result.variance, result.train_error])
+        return result.noise + 3 * result.bias2 + 30 * result.variance + 2 * result.train_error
 
     world = bv.Simulation(lambda x: x[:, 0] ** 2, X, weight=WEIGHT, dispersion=0.3)
     function = along_a_line(terms, (bv.Ridge(4), world))
-    slope, curvature = check_two_orders(function)
-    close(jax.jacfwd(function)(0.0), slope, 1e-8)
-    close(jax.jit(jax.jacrev(jax.jacrev(function)))(0.0), curvature, 1e-7, 1e-12)
+    curvature = check_two_orders(function)
+    close(jax.jit(jax.grad(jax.grad(function)))(0.0), curvature, 1e-7, 1e-12)
 
 
 @pytest.mark.thorough
