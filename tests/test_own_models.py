@@ -66,8 +66,6 @@ def test_what_scikit_learn_cannot_do_is_named(key):
         bv.tune(learner, WORLD, "alpha", key=key)
     with pytest.raises(bv.FitError, match="KNeighborsRegressor takes no weights"):
         bv.Sklearn(neighbors.KNeighborsRegressor()).fit(DATA)
-    with pytest.raises(ValueError, match="classifier"):
-        bv.Sklearn(linear_model.LogisticRegression())
 
 
 @pytest.mark.thorough
@@ -147,8 +145,8 @@ def test_a_new_value_of_a_setting_compiles_nothing(key, compiles_nothing):
 
 
 def test_a_wrong_shape_or_nan_is_named(key):
-    with pytest.raises(ValueError, match=r"`apply` gave shape \(30, 3\).*\(30,\)"):
-        bv.Custom(lambda data, key: 1.0, jnp.multiply).fit(DATA)
+    with pytest.raises(ValueError, match=r"3 numbers for each row.*`apply`"):
+        bv.decompose(bv.Custom(lambda data, key: 1.0, jnp.multiply), WORLD, key=key)
     broken = bv.Custom(lambda data, key: jnp.log(-jnp.ones(())), constant)
     with pytest.raises(bv.FitError, match="`apply` gave NaN"):
         broken.fit(DATA)

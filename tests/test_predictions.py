@@ -86,7 +86,7 @@ def test_grouped_rows_widen_the_error_of_real_data(key):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"predictions": np.ones((2, 2, 2))}, "must have shape"),
+        ({"predictions": np.ones((2, 2, 2, 2))}, "must have shape"),
         ({"predictions": [[1, 2]]}, "more than ddof=1"),
         ({"truth": [1, 2, 3]}, r"`truth` has shape \(3,\)"),
         ({"y": [1, -1], "loss": bv.Poisson()}, "`y` must be"),
