@@ -16,7 +16,7 @@ from bvjax._results.decomposition import Origin, Result
 from bvjax._results.merging import joined
 from bvjax._results.terms import Statistics
 
-_LEAST_SECONDS = 2.0  # of a segment
+_LEAST_SECONDS = 20.0  # of a segment, or half of that; starting one leaves cores idle for a moment
 _WORK_PER_OVERHEAD = 150
 
 
