@@ -158,7 +158,8 @@ def _is_known(x: Points) -> Any:
 def _predict(model: Model, x: Points, offset: Array | None) -> Array:
     if model.status.ndim == 0:
         means = model.unless_failed(model.mean(x, offset))
-        return jnp.where(*aligned(jnp.asarray(_is_known(x)), means.T), jnp.nan).T
+        is_known, means = aligned(jnp.asarray(_is_known(x)), means.T)
+        return jnp.where(is_known, means, jnp.nan).T
     predict_each = jax.vmap(lambda one: _predict(one, x, offset))
     return map_blocks(predict_each, model, 2**22 // max(math.prod(x.shape), len(x), 1))
 

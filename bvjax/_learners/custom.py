@@ -79,7 +79,8 @@ class CustomModel(Model):
         found = found.astype(float_type())
         if self._is_integer:  # a fraction must never pass for the integer below it
             is_whole = (values % 1 == 0).reshape(len(x), -1).all(axis=1)
-            found = jnp.where(*aligned(is_whole, found.T), jnp.nan).T
+            is_whole, found = aligned(is_whole, found.T)
+            found = jnp.where(is_whole, found, jnp.nan).T
         return found if offset is None else jnp.add(*aligned(found.T, offset)).T
 
     def explanation(self) -> str:

@@ -54,8 +54,8 @@ def plain_tables(
     for names in groups:
         try:
             rows = tariff.rows(names, groups, found[0])
-        except ValueError as error:
-            warn(f"Only cred() terms are tabled: {':'.join(names)} cannot leave its base. {error}")
+        except ValueError as cause:
+            warn(f"Only cred() terms are tabled: {':'.join(names)} cannot leave its base. {cause}")
             return {}
         contrasts = rows.contrasts[:, picked]
         error = np.sqrt(np.maximum(np.sum(contrasts @ covariance * contrasts, axis=1), 0))
