@@ -96,5 +96,4 @@ def test_penalties_that_share_a_pass_equal_their_own_runs(frame, name, key, monk
         return bv.risk(learner.replace(**{name: value}), folds, key=key)
 
     close(total(values), [risk(value) for value in values], 1e-8)
-    slope = (risk(values[4] + 0.005) - risk(values[4] - 0.005)) / 0.01
-    close(jax.grad(lambda own: total(own)[1])(values[3:6])[1], slope, 1e-4)
+    close(jax.grad(lambda own: total(own)[1])(values[3:6])[1], jax.grad(risk)(values[4]), 1e-5)
