@@ -5,7 +5,7 @@ A zero tangent is not free: it would be pushed through the data, and through dis
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -72,3 +72,14 @@ def zero_tangent(leaf: Array) -> PyTree:
     if jnp.issubdtype(leaf.dtype, jnp.floating):
         return jnp.zeros_like(leaf)
     return np.zeros(leaf.shape, jax.dtypes.float0)
+
+
+def refusing_derivatives(message: str) -> Callable[[PyTree], PyTree]:
+    """The identity, which raises this `message` if it is differentiated."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise ValueError(message)
+
+    identity = jax.custom_jvp(lambda tree: tree)
+    identity.defjvp(refuse)
+    return identity

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,9 @@ from bvjax._verbs.scaled import on_one_scale
 
 _SOURCES = {"loo": LeaveOneOut, "reml": REML}
 _BREADTH_OF_RIDGE = 2  # powers of ten, which its spectrum makes cheap
+_only_once = tangents.refusing_derivatives(
+    "Tuned has first derivatives only. For more, fit at its model's `settings`."
+)
 
 
 class TunedModel(Model):
@@ -249,13 +252,3 @@ def _search_jvp(primals: PyTree, changes: PyTree) -> tuple[PyTree, PyTree]:
     factor = evolve(factor, whitening=jnp.where(factor.clear[None], factor.whitening, 0))
     change = -jnp.where(ok, factor.solve(push), 0)
     return found, (still[0]._replace(angles=change), still[1])
-
-
-@jax.custom_jvp
-def _only_once(tree: PyTree) -> PyTree:
-    return tree
-
-
-@_only_once.defjvp
-def _refuse_second_order(*_: object) -> NoReturn:
-    raise ValueError("Tuned has first derivatives only. For more, fit at its model's `settings`.")

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import batched
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -26,7 +25,7 @@ from bvjax._sources.source import Sampler, Source
 from bvjax._verbs import one_fit
 from bvjax._verbs.checkpoint import run_with_checkpoints
 from bvjax._verbs.plan import RunOptions, Streams, loss_of
-from bvjax._verbs.scaled import on_one_scale
+from bvjax._verbs.scaled import first_predictions, on_one_scale
 from bvjax._verbs.study import Study, shared_among_cores, statistics_of
 
 _STUDIES_AT_ONCE = 4  # between which old programs may be dropped
@@ -121,19 +120,11 @@ def _work(
     distinct = {id(own): own for own in samplers}
     shared = {tag: digest((own, key, rest, float_type())) for tag, own in distinct.items()}
 
-    def use(learner: Learner, sampler: Sampler) -> Array:
-        model = learner.solve(sampler.draw(key, jnp.int32(0)), key)
-        return model.mean(sampler.test.x, sampler.test.offset)
+    def of_pair(learner: Learner, sampler: Sampler) -> str:
+        use = functools.partial(first_predictions, sampler=sampler, key=key)
+        return digest((functions.traced_afresh(learner, use), shared[id(sampler)]))
 
-    return [
-        digest(
-            (
-                functions.traced_afresh(learner, functools.partial(use, sampler=sampler)),
-                shared[id(sampler)],
-            )
-        )
-        for learner, sampler in zip(learners, samplers, strict=True)
-    ]
+    return list(map(of_pair, learners, samplers, strict=True))
 
 
 def _interleave(parts: list[Statistics], places: Sequence[list[int]]) -> Statistics:

@@ -16,9 +16,14 @@ from bvjax._families.classes import Categorical, OfClasses, as_rows
 from bvjax._families.families import Binomial
 from bvjax._families.family import Family
 from bvjax._families.scales import LogChances, Scale, Votes, scale_of
+from bvjax._kernels.tangents import refusing_derivatives
 from bvjax._learners.composite import Composite
 from bvjax._learners.learner import Learner
 from bvjax._sources.source import Sampler
+
+_without_derivative = refusing_derivatives(
+    "ZeroOne has no gradient. Use bv.sweep, or score by bv.Categorical."
+)
 
 
 def on_one_scale(
@@ -47,12 +52,14 @@ def for_classes(learner: Learner, sampler: Sampler, loss: Family | None) -> Lear
     )
 
 
-def _width(learner: Learner, sampler: Sampler) -> int:
-    def predict(learner: Learner, sampler: Sampler, key: Array) -> Array:
-        model = learner.solve(sampler.draw(key, jnp.int32(0)), key)
-        return model.mean(sampler.test.x, sampler.test.offset)
+def first_predictions(learner: Learner, sampler: Sampler, key: Array) -> Array:
+    """Those of a fit to the first training set, for callers that only trace them."""
+    model = learner.solve(sampler.draw(key, jnp.int32(0)), key)
+    return model.mean(sampler.test.x, sampler.test.offset)
 
-    shape = jax.eval_shape(predict, learner, sampler, jax.random.key(0)).shape
+
+def _width(learner: Learner, sampler: Sampler) -> int:
+    shape = jax.eval_shape(first_predictions, learner, sampler, jax.random.key(0)).shape
     return shape[1] if len(shape) > 1 else 2
 
 
@@ -128,13 +135,3 @@ class _OnScale(Composite):
 
     def __repr__(self) -> str:
         return repr(self.learner)
-
-
-@jax.custom_jvp
-def _without_derivative(values: Array) -> Array:
-    return values
-
-
-@_without_derivative.defjvp
-def _refuse_derivative(*_: object) -> NoReturn:
-    raise ValueError("ZeroOne has no gradient. Use bv.sweep, or score by bv.Categorical.")
