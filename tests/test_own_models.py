@@ -147,6 +147,8 @@ def test_a_new_value_of_a_setting_compiles_nothing(key, compiles_nothing):
 def test_a_wrong_shape_or_nan_is_named(key):
     with pytest.raises(ValueError, match=r"3 numbers for each row.*`apply`"):
         bv.decompose(bv.Custom(lambda data, key: 1.0, jnp.multiply), WORLD, key=key)
+    with pytest.raises(ValueError, match="one mean for each row"):
+        bv.Custom(lambda data, key: 1.0, jnp.multiply).fit(DATA)
     broken = bv.Custom(lambda data, key: jnp.log(-jnp.ones(())), constant)
     with pytest.raises(bv.FitError, match="`apply` gave NaN"):
         broken.fit(DATA)

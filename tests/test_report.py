@@ -11,6 +11,7 @@ import pytest
 import bvjax as bv
 from bvjax._cli.main import main
 from bvjax._report import sections
+from bvjax._report.page import Page
 
 HOSTILE = '</td><img src="x" onerror="alert(1)">$a_$&amp;'
 FORMULA = "ClaimNb ~ DrivAge + cred(`<i>Region`)"
@@ -112,3 +113,17 @@ def test_a_bad_place_is_refused_before_the_work(command, tmp_path, capsys, name,
     assert main(["decompose", *command, "--report", str(tmp_path / name)]) == 1
     output, error = capsys.readouterr()
     assert (output, message in error) == ("", True)
+
+
+@pytest.mark.thorough
+def test_tables_that_leave_out_a_term_are_not_said_to_give_the_rate(frame, tmp_path):
+    frame = frame.assign(limit=frame.DrivAge + 1 + np.arange(len(frame)) % 3)
+    formula = "ClaimNb ~ DrivAge + np.log(limit - DrivAge) + cred(Region)"
+    data = bv.Data.from_frame(frame, formula, exposure="Exposure")
+    model, page = bv.GLM(bv.Poisson(), k=20).fit(data), Page("")
+    with pytest.warns(RuntimeWarning, match="cannot leave its base"):
+        sections.relativities(page, model, data, model.ratings(data))
+    page.save(tmp_path / "r.html")
+    text = " ".join(Parsed(tmp_path / "r.html").texts)
+    assert "Not every term could be tabled" in text
+    assert "base rate" not in text

@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from bvjax._base.arrays import is_traced
+from bvjax._base.namespace import xp
 from bvjax._host.messages import suggestion
 
 
@@ -142,8 +143,8 @@ def stack[T](trees: Sequence[T]) -> T:
 
 
 def select[T](condition: jax.Array, chosen: T, otherwise: T) -> T:
-    """`jnp.where` over like trees."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+    """`where` over like trees."""
+    return jax.tree.map(lambda a, b: xp.where(condition, a, b), chosen, otherwise)
 
 
 def signature(tree: PyTree) -> Hashable:

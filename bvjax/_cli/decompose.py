@@ -105,13 +105,13 @@ def _with_k(options: argparse.Namespace, learner: Learner, data: Data, key: Arra
 
 
 def _k_of(learner: Learner) -> object:
-    found = {prefix.rstrip("."): own.k for prefix, own in model.parts(learner).items()}
+    found = {prefix.rstrip("."): own.glm.k for prefix, own in model.parts(learner).items()}
     return None if all(own is None for own in found.values()) else found.get("", found)
 
 
 def _thin_levels(learner: Learner, trained: list[Data]) -> list[str]:
-    prefix, first = next(iter(model.parts(learner).items()))
-    found = (model.thin_levels(first, model.rows_of(prefix, own)) for own in trained)
+    glm, view = next(iter(model.parts(learner).values()))
+    found = (model.thin_levels(glm, view(own)) for own in trained)
     return list(dict.fromkeys(itertools.chain(*found)))
 
 

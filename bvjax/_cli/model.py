@@ -1,7 +1,9 @@
 """The GLM that the commands fit."""
 
 import argparse
+import functools
 from collections.abc import Callable
+from typing import NamedTuple, cast
 
 import numpy as np
 from jax import Array
@@ -37,26 +39,26 @@ def learner(options: argparse.Namespace) -> Learner:
     return FrequencySeverity(GLM(Poisson(), penalty=options.penalty), glm.replace(link="log"))
 
 
-def parts(learner: Learner) -> dict[str, GLM]:
+class Part(NamedTuple):
+    glm: GLM
+    view: Callable[[Data], Data]  # gives the rows as it is fitted to them
+
+
+def parts(learner: Learner) -> dict[str, Part]:
     """Its GLMs, by the prefix of their settings."""
-    if isinstance(learner, GLM):
-        return {"": learner}
-    return {f"{part}.": getattr(learner, part) for part in FrequencySeverity.parts}
-
-
-def rows_of(prefix: str, data: Data) -> Data:
-    """Those to which one of the `parts` is fitted."""
-    if not prefix:
-        return data
-    return data.frequencies() if prefix == "frequency." else data.severities()
+    if not isinstance(learner, FrequencySeverity):
+        return {"": Part(cast("GLM", learner), lambda data: data)}
+    return {
+        f"{name}.": Part(getattr(learner, name), functools.partial(learner.data_for, name))
+        for name in learner.parts
+    }
 
 
 def with_tuned_k(learner: Learner, data: Data, key: Array) -> Learner:
     """Each part is tuned on its own deviance."""
-    each = parts(learner).items()
-    return learner.replace(
-        **{f"{prefix}k": tune_k(own, rows_of(prefix, data), key).learner.k for prefix, own in each}
-    )
+    for prefix, (glm, view) in parts(learner).items():
+        learner = learner.replace(**{f"{prefix}k": tune_k(glm, view(data), key).learner.k})
+    return learner
 
 
 def thin_levels(learner: GLM, data: Data) -> list[str]:

@@ -7,6 +7,7 @@ from bvjax._base.status import FitError
 from bvjax._cli.loading import Split
 from bvjax._host.tables import Table, printable
 from bvjax._learners.learner import Learner
+from bvjax._learners.tariff import is_whole
 from bvjax._report import sections
 from bvjax._report.finding import name_of
 from bvjax._report.page import Page
@@ -32,6 +33,11 @@ def write(
         if options.tables is not None:
             raise
         failure = f"The rows themselves have no fit. {error}"
+    if options.tables is not None and not is_whole(model, ratings):
+        raise ValueError(
+            "--tables needs terms that have a value when all but one column is at its base. Put "
+            "a term such as log(a - b) in a column of its own."
+        )
     page = None
     if result is not None and options.report is not None:
         page = Page(f"Prediction error in {options.file.name}")

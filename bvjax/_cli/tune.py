@@ -49,10 +49,8 @@ def run(options: argparse.Namespace) -> Page | None:
     split_key, key = bits.split(jax.random.key(options.seed), 2)
     _, train, test = rows = loading.split(data, is_held, split_key)
     found = {
-        prefix: _tune(
-            part, model.rows_of(prefix, train), model.rows_of(prefix, test), key, options.by
-        )
-        for prefix, part in model.parts(learner).items()
+        prefix: _tune(glm, view(train), view(test), key, options.by)
+        for prefix, (glm, view) in model.parts(learner).items()
     }
     learner = learner.replace(**{f"{prefix}k": own[0]["k"] for prefix, own in found.items()})
     heading = (

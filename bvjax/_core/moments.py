@@ -5,7 +5,6 @@ For any anchor a, E d(a, g) = d(a, c) + E d(c, g), where c is the centroid. So p
 prediction, which keeps the subtraction from cancelling.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
@@ -21,6 +20,7 @@ from bvjax._base.arrays import POSITIVE, REAL, SAFE, aligned, finite_or_zero, wi
 from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, evolve, select
 from bvjax._base.status import OUT_OF_RANGE, Status
+from bvjax._core.estimates import Estimate, Estimates, mean_of_groups, sums_of_groups
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family
 from bvjax._kernels.backend import block_size
@@ -37,46 +37,6 @@ from bvjax._kernels.blocks import (
 GROUPS = 32
 _MOST_POINTS_FOR_ALL_GROUPS = 2**16  # beyond it, half as many groups save memory
 _CELLS_PER_BLOCK = 2**17
-
-
-class Estimate(Pytree):
-    """A mean over replicates, with each group's share of its error to first order.
-
-    The squares of the `errors` sum to the squared standard error, and estimates from the same
-    replicates combine linearly, which is what pairs a comparison.
-    """
-
-    value: Float[Array, "..."]
-    errors: Float[Array, "groups ..."]
-
-
-class Estimates(Pytree):
-    """How a learner's predictions scatter, over the replicates that did not fail."""
-
-    centroid: Estimate | None  # its errors are in the natural parameter
-    variance: Estimate | None  # the plug-in one
-    train_error: Estimate | None
-    heavy_tailed: Bool[Array, ""]
-    outcomes: Int[Array, " causes"]  # replicates by cause of failure, the first being none
-    # The plug-in variances among the "seeds" of one training set, and the "draws" of one design.
-    within: dict[str, Estimate] = dataclasses.field(default_factory=dict)
-    # What more it takes to merge them with those of other replicates:
-    count: Float[Array, " groups"] | None = None
-    drift: Array | None = None  # the mean natural parameter, less the centroid's
-    largest: Array | None = None  # distance of a replicate from the centroid
-    # Where means are positive: the first two moments of the predictions about the centroid.
-    powers: dict[str, Array] = dataclasses.field(default_factory=dict)
-
-    @classmethod
-    def certain(cls, centroid: Array, variance: Array, train_error: Array | None) -> Estimates:
-        """Figures that were computed, not sampled."""
-        figures = jax.tree.map(
-            lambda value: Estimate(value, jnp.zeros((0, *value.shape))),
-            (centroid, variance, train_error),
-        )
-        return cls(
-            figures[0], figures[1], figures[2], jnp.array(False), jnp.zeros(OUT_OF_RANGE + 1, int)
-        )
 
 
 class Replicate(Pytree):
@@ -135,15 +95,9 @@ class Moments(Pytree):
         """Moments that give these stacked, concrete estimates."""
         assert found.count is not None and found.centroid is not None
         count = found.count.T
-
-        def sums(estimate: Estimate) -> Array:
-            own = count.reshape(*count.shape, *[1] * (estimate.value.ndim - 1))
-            scatter = estimate.errors.swapaxes(0, 1) * xp.sqrt(finite_or_zero(_pairs(own)))
-            return finite_or_zero(own * estimate.value[None] + scatter.astype(own.dtype))
-
         centroid = xp.where(xp.isfinite(found.centroid.value), found.centroid.value, SAFE)
         natural, deviance, train_error, within = jax.tree.map(
-            sums,
+            lambda estimate: sums_of_groups(estimate, count),
             (
                 evolve(found.centroid, value=found.drift),
                 found.variance,
@@ -311,22 +265,6 @@ class Moments(Pytree):
             natural=self.natural + count * loss.natural_gap(old, new),
             deviance=self.deviance + cross + count * loss.unit_deviance(new, old),
         )
-
-
-def mean_of_groups(
-    sums: Float[Array, "groups learners ..."], count: Float[Array, "groups ..."]
-) -> Estimate:
-    """Each learner's mean, with the errors of a jackknife over groups of unequal size."""
-    mean = sums.sum(axis=0, keepdims=True) / count.sum(axis=0, keepdims=True)
-    if len(sums) == 1:  # which leaves no other to compare with
-        return Estimate(mean[0], xp.zeros_like(sums).swapaxes(0, 1))
-    errors = (sums - count * mean) / xp.sqrt(_pairs(count)).astype(sums.dtype)
-    return Estimate(mean[0], without_gradient(errors).swapaxes(0, 1))
-
-
-def _pairs(count: Array) -> Array:
-    size, groups = count.sum(axis=0, keepdims=True), (count > 0).sum(axis=0, keepdims=True)
-    return xp.where((count > 0) & (count < size), count * (size - count) * groups, np.inf)
 
 
 def is_heavy_tailed(largest: Array, count: Array, variance: Array, share: Array) -> Array:

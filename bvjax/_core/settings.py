@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from bvjax._base.arrays import as_floats
-from bvjax._base.pytree import Pytree, static
+from bvjax._base.pytree import Configurable, Pytree, brief, static
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,9 +60,29 @@ def joined(settings: Mapping[str, Parted]) -> dict[str, PyTree]:
     return {name: value.joined() for name, value in settings.items()}
 
 
-def changed(settings: Mapping[str, PyTree], changes: Mapping[str, PyTree]) -> dict[str, PyTree]:
-    """A float stays a leaf, even if its new value is typed as 1."""
-    return dict(settings) | {
-        name: float(new) if isinstance(settings.get(name), Array) and isinstance(new, int) else new
-        for name, new in changes.items()
-    }
+class WithOwnSettings(Configurable):
+    """Its constructor ends in `**settings`, which it keeps as `_settings`."""
+
+    named: ClassVar[tuple[str, ...]]  # the parameters before them
+
+    if TYPE_CHECKING:  # each subclass declares the field, to keep it last
+        _settings: dict[str, Parted]
+
+    @property
+    def settings(self) -> dict[str, PyTree]:
+        return joined(self._settings)
+
+    def setting_names(self) -> list[str]:
+        return [*self.named, *self._settings]
+
+    def replace(self, **settings: PyTree) -> Self:
+        self.require_settings(settings)
+        own = self.settings
+        for name, value in settings.items():
+            # A float stays a leaf, even if its new value is typed as 1.
+            is_float = isinstance(own.get(name), Array) and isinstance(value, int)
+            own[name] = float(value) if is_float else value
+        return type(self)(**{name: getattr(self, name) for name in self.named} | own)
+
+    def _shown_settings(self) -> str:
+        return "".join(f", {name}={brief(value)}" for name, value in self.settings.items())

@@ -132,12 +132,10 @@ def fold_blocks[T](step: Callable[[T, Block], T], state: T, length: int, most: i
         return step(state, Block(0, jnp.ones(length, bool)))
 
     @jax.checkpoint
-    def advance(state: T, place: Array) -> tuple[T, None]:
-        return step(state, Block(place[0], jnp.arange(size) >= place[1])), None
+    def advance(state: T, first: Array) -> tuple[T, None]:
+        return step(state, Block.at(first, size, length)), None
 
-    firsts = np.arange(0, length, size)
-    starts = np.minimum(firsts, length - size)
-    return lax.scan(advance, state, np.column_stack([starts, firsts - starts]))[0]
+    return lax.scan(advance, state, np.arange(0, length, size))[0]
 
 
 class Block(NamedTuple):
@@ -256,9 +254,8 @@ def sums_on_both_sides(values: Array) -> tuple[Array, Array]:
     totals = jnp.pad(stored(left[..., -1]), [(0, 0)] * (values.ndim - 1) + [(1, 1)])
     before = jnp.cumsum(totals[..., :-2], axis=-1)[..., None]
     after = lax.cumsum(totals[..., 2:], axis=totals.ndim - 1, reverse=True)[..., None]
-    return (left + stored(before)).reshape(values.shape), (right + stored(after)).reshape(
-        values.shape
-    )
+    left, right = left + stored(before), right + stored(after)
+    return left.reshape(values.shape), right.reshape(values.shape)
 
 
 def map_blocks[T](function: Callable[[PyTree], T], batch: PyTree, most: int) -> T:

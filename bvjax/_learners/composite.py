@@ -1,5 +1,6 @@
 """Learners that are made of others."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 from jaxtyping import PyTree
@@ -52,10 +53,13 @@ class Composite(Learner):
             getattr(self, part).check_settings(x)
 
     def for_design(self, x: Points) -> Self:
-        return evolve(self, **{part: getattr(self, part).for_design(x) for part in self.parts})
+        return self.with_each(lambda part: part.for_design(x))
 
     def for_classes(self, classes: int | None) -> Self:
-        return evolve(self, **{own: getattr(self, own).for_classes(classes) for own in self.parts})
+        return self.with_each(lambda part: part.for_classes(classes))
+
+    def with_each(self, change: Callable[[Learner], Learner]) -> Self:
+        return evolve(self, **{part: change(getattr(self, part)) for part in self.parts})
 
     def _inner_names(self) -> dict[str, tuple[str, str]]:
         """For each, the part and its own name there."""

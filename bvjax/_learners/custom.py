@@ -1,7 +1,7 @@
 """A learner from the user's own JAX code."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,8 @@ from bvjax._core.design import Points, refuse_factors, values_of
 from bvjax._core.functions import watched
 from bvjax._core.layout import Layout
 from bvjax._core.model import Model
-from bvjax._core.settings import Parted, as_settings, changed, joined
-from bvjax._families.classes import ANY_CLASSES
+from bvjax._core.settings import Parted, WithOwnSettings, as_settings
+from bvjax._families.classes import ANY_CLASSES, sums_to_one
 from bvjax._families.families import Binomial, Gaussian
 from bvjax._families.family import Family
 from bvjax._families.links import LINKS
@@ -66,10 +66,8 @@ class CustomModel(Model):
             refuse_offset(offset, "Custom")
         values = values_of(x).reshape(len(x), *(self._layout.row_shape or ()))
         found = self._apply(self.trained, values.astype(int) if self._is_integer else values)
-        shape, ranks = (
-            getattr(found, "shape", None),
-            {"softmax": [2], "logit": [1]}.get(self._link or "", [1, 2]),
-        )
+        shape = getattr(found, "shape", None)
+        ranks = {"softmax": [2], "logit": [1]}.get(self._link or "", [1, 2])
         if shape is None or shape[:1] != (len(x),) or len(shape) not in ranks or shape[1:] == (1,):
             wanted = " or ".join(f"({len(x)},{' outputs' * (rank - 1)})" for rank in ranks)
             raise ValueError(
@@ -84,12 +82,12 @@ class CustomModel(Model):
         return found if offset is None else jnp.add(*aligned(found.T, offset)).T
 
     def explanation(self) -> str:
-        return " `apply` gave NaN or infinity on the training rows." * int(
-            self.status == Status.NOT_CONVERGED
-        )
+        if self.status != Status.NOT_CONVERGED:
+            return ""
+        return " `apply` gave NaN or infinity on the training rows."
 
 
-class Custom(Learner):
+class Custom(WithOwnSettings, Learner):
     """Any pure JAX code.
 
     Args:
@@ -99,6 +97,8 @@ class Custom(Learner):
         link: "log", "logit" or "softmax", if `apply` gives the linear predictor instead.
         settings: floats and arrays are leaves, which `tune` can turn. The rest are static.
     """
+
+    named: ClassVar[tuple[str, ...]] = ("train", "apply", "link")
 
     train: Callable[..., Any]
     apply: Callable[[PyTree, Array], Array]
@@ -123,10 +123,6 @@ class Custom(Learner):
         )
 
     @property
-    def settings(self) -> dict[str, PyTree]:
-        return joined(self._settings)
-
-    @property
     def loss(self) -> Family | None:
         return {"logit": Binomial(), "softmax": ANY_CLASSES}.get(self.link or "")
 
@@ -141,9 +137,6 @@ class Custom(Learner):
     @property
     def is_random(self) -> bool:
         return True
-
-    def setting_names(self) -> list[str]:
-        return ["train", "apply", "link", *self._settings]
 
     def setting(self, name: str) -> PyTree:
         return self.settings[name] if name in self._settings else super().setting(name)
@@ -162,15 +155,13 @@ class Custom(Learner):
             )
         return super().search_space(name, data)
 
-    def replace(self, **settings: Any) -> Self:
-        self.require_settings(settings)
-        own = {name: settings.pop(name, getattr(self, name)) for name in ("train", "apply", "link")}
-        return type(self)(**own, **changed(self.settings, settings))
-
     def fit(self, data: Data, key: Array | None = None) -> Model:
         if not is_traced(weight := as_data(data, "data").weight) and not np.asarray(weight).all():
             data = data.take(np.flatnonzero(weight))
-        return super().fit(data, key)
+        model = super().fit(data, key)
+        if data.y.ndim == 1 and self.loss is None and not is_traced((model, data)):
+            _require_one_mean_or_chances(model, data)
+        return model
 
     def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> CustomModel:
         refuse_factors(data.x, "Custom")
@@ -199,9 +190,19 @@ class Custom(Learner):
         return evolve(model, status=status.astype(jnp.int32))
 
     def __repr__(self) -> str:
-        settings = "".join(f", {name}={brief(value)}" for name, value in self.settings.items())
         link = f", link={self.link!r}" * (self.link is not None)
-        return f"Custom({brief(self.train)}, {brief(self.apply)}{link}{settings})"
+        return f"Custom({brief(self.train)}, {brief(self.apply)}{link}{self._shown_settings()})"
+
+
+def _require_one_mean_or_chances(model: Model, data: Data) -> None:
+    """For one outcome, only a classifier may predict several numbers."""
+    shape = jax.eval_shape(lambda: model.mean(data.x, data.offset)).shape
+    if len(shape) > 1 and not sums_to_one(model.mean(data.x, data.offset)).all():
+        raise ValueError(
+            f"`apply` gave shape {shape} for {len(data):,} rows. It must give one mean for each "
+            f"row, in shape ({len(data)},), or probabilities that sum to 1. For logits, pass "
+            'link="softmax".'
+        )
 
 
 def _with_absent_rows(trained: Parted, learner: Custom, data: Data, key: Array | None) -> Parted:

@@ -131,12 +131,10 @@ class FrequencySeverity(Composite):
         self.severity.check(sizes)
 
     def specialized(self) -> FrequencySeverity:
-        return evolve(
-            self, frequency=self.frequency.specialized(), severity=self.severity.specialized()
-        )
+        return self.with_each(lambda part: part.specialized())
 
     def lean(self) -> FrequencySeverity:
-        return evolve(self, frequency=self.frequency.lean(), severity=self.severity.lean())
+        return self.with_each(lambda part: part.lean())
 
     def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> Model:
         starts, parts = warm_start or (None, None), self._parts(data, key)

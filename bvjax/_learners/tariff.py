@@ -67,6 +67,19 @@ def plain_tables(
     return tables
 
 
+def is_whole(model: Model, tables: dict[str, Rating]) -> bool:
+    """Whether the model has a base and each term a table, so that they give its predictions."""
+    tabled = {frozenset(), *(frozenset(own.columns) for own in tables.values())}
+    nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Features))
+    return base_row(model) is not None and all(
+        own.schema is not None
+        and own.basis is None
+        and all(frozenset(own.schema.reads[term]) in tabled for term in own.terms)
+        for own in nodes
+        if isinstance(own, Features)
+    )
+
+
 def combined(first: dict[str, Rating], second: dict[str, Rating]) -> dict[str, Rating]:
     """With one table for those of the same columns."""
     tables = {frozenset(own.columns): own for own in first.values()}

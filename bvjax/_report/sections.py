@@ -11,7 +11,7 @@ from bvjax._core.data import Data
 from bvjax._core.model import Model
 from bvjax._host.tables import Table, amount
 from bvjax._learners.rating import Rating
-from bvjax._learners.tariff import base_row
+from bvjax._learners.tariff import is_whole
 from bvjax._plots.tariff import draw_experience, draw_relativities
 from bvjax._plots.terms import tradeoff
 from bvjax._report.finding import finding
@@ -69,7 +69,9 @@ def relativities(page: Page, model: Model, data: Data, ratings: dict[str, Rating
     is_log = next(iter(ratings.values())).unit == "relativity"
     page.add("h2", "Relativities" if is_log else "Effects")
     words = f"They come from {data.copies.sum():,} rows. The intervals allow for overdispersion."
-    if is_log and base_row(model) is not None:
+    if not is_whole(model, ratings):
+        words += " Not every term could be tabled, so these alone do not give a row's prediction."
+    elif is_log:
         rate = amount(float(model.base_rate))  # type: ignore[attr-defined]
         words = f"A row's rate is the base rate, {rate}, times its entry in each table. {words}"
     page.add("p", words + _CREDIBILITY * any(own.z is not None for own in ratings.values()))

@@ -38,10 +38,8 @@ def write_workbook(path: Path, base: tuple[str, float], ratings: dict[str, Ratin
             for column, value in enumerate(values, 1):
                 cell = sheet.cell(row, column, _as_cell(value))
                 if isinstance(cell.value, str):
-                    cell.data_type, cell.quotePrefix = (
-                        "s",
-                        True,
-                    )  # never a formula, even once edited
+                    cell.data_type = "s"
+                    cell.quotePrefix = True  # never a formula, even once edited
     with drafts.replacing(path) as file:
         book.save(file)
 

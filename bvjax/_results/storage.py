@@ -12,7 +12,7 @@ import numpy as np
 from bvjax._base.arrays import is_traced
 from bvjax._base.deferred import Deferred
 from bvjax._base.pytree import Pytree, brief
-from bvjax._core.moments import Estimate, Estimates
+from bvjax._core.estimates import Estimate, Estimates
 from bvjax._families import classes, families, scales
 from bvjax._host import drafts
 from bvjax._kernels.entry import entry_point

@@ -15,7 +15,7 @@ from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._base.status import Status
 from bvjax._core.data import by_unit
-from bvjax._core.moments import Estimate, Estimates
+from bvjax._core.estimates import Estimate, Estimates
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family
 from bvjax._families.scales import Scale

@@ -1,5 +1,7 @@
 """A simulation whose truth is a fitted model."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -57,7 +59,7 @@ class FittedSimulation(Source):
         model.accept_data(data, "data")
         if test is not None:
             model.accept_data(test, "test")
-        if hasattr(model, "severity") and (dispersion is not None or is_traced((model, data))):
+        if _Parts.of(model) and (dispersion is not None or is_traced((model, data))):
             raise ValueError(
                 "Sizes come from the real claims, so a FrequencySeverity model takes no "
                 "`dispersion`, and needs concrete rows. Make the source outside jit."
@@ -108,6 +110,18 @@ class FittedSimulation(Source):
         return Outcomes(family, dispersion)
 
 
+class _Parts(NamedTuple):
+    """Those of a `FrequencySeverity` model, or of one that wraps it. Sources know no learner."""
+
+    frequency: Model
+    severity: Model
+
+    @classmethod
+    def of(cls, model: Model) -> _Parts | None:
+        parts = [getattr(model, name) for name in cls._fields if hasattr(model, name)]
+        return cls(*parts) if len(parts) == 2 else None
+
+
 def _ratios(model: Model, data: Data) -> Outcomes | None:
     if not isinstance(model.family, PowerFamily) or model.family.has_unit_dispersion:
         return None
@@ -115,15 +129,15 @@ def _ratios(model: Model, data: Data) -> Outcomes | None:
         raise ValueError("Resampling ratios needs concrete rows. Pass `dispersion` under jit.")
     model.family.require_outcomes(data.y, "y", data.weight)
     with jax.ensure_compile_time_eval():
-        if hasattr(model, "frequency") and hasattr(model, "severity"):
-            severity = _mean(as_fitted(model.severity), data.severities())
-            return Compound.of(model.frequency.family, data, severity)
+        if parts := _Parts.of(model):
+            severity = _mean(as_fitted(parts.severity), data.severities())
+            return Compound.of(parts.frequency.family, data, severity)
         return ResampledRatios.of(model.family, data, _mean(as_fitted(model), data))
 
 
 def _with_means(model: Model, rows: Data) -> Data:
-    frequency = getattr(model := as_fitted(model), "frequency", None)
-    claims = None if frequency is None else _mean(frequency, rows) * rows.exposure
+    parts = _Parts.of(model := as_fitted(model))
+    claims = _mean(parts.frequency, rows) * rows.exposure if parts else None
     return evolve(rows, y=_mean(model, rows), claims=claims)
 
 

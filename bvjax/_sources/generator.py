@@ -1,29 +1,26 @@
 """A source from any pure function."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import PyTree
 
 from bvjax._base.arrays import NON_NEGATIVE, Numbers, as_column, as_outcomes, require
 from bvjax._base.pytree import brief, evolve, static
 from bvjax._core.data import Data, as_data
 from bvjax._core.functions import as_pytree
 from bvjax._core.layout import Layout
-from bvjax._core.settings import Parted, as_settings, changed, joined
+from bvjax._core.settings import Parted, WithOwnSettings, as_settings, joined
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family, as_family
 from bvjax._kernels.bits import fold_in
 from bvjax._sources.snapshot import Snapshot
 from bvjax._sources.source import Sampler, Source
 
-_OWN = ("draw", "test", "truth", "noise", "family")
 
-
-class Generator(Source):
+class Generator(WithOwnSettings, Source):
     """Training sets from any process, such as a time series or one with correlated errors.
 
     Args:
@@ -36,6 +33,8 @@ class Generator(Source):
         settings: can be swept and differentiated. `test`, `truth` and `noise` may each be a
             function of them; a fixed value says that no setting moves it.
     """
+
+    named: ClassVar[tuple[str, ...]] = ("draw", "test", "truth", "noise", "family")
 
     draw: Callable[..., Data]
     test: Data | Callable[..., Data]
@@ -72,20 +71,8 @@ class Generator(Source):
         )
 
     @property
-    def settings(self) -> dict[str, PyTree]:
-        return joined(self._settings)
-
-    @property
     def loss(self) -> Family:
         return self.family
-
-    def setting_names(self) -> list[str]:
-        return [*_OWN, *self._settings]
-
-    def replace(self, **settings: Any) -> Self:
-        self.require_settings(settings)
-        own = {name: settings.pop(name, getattr(self, name)) for name in _OWN}
-        return type(self)(**own, **changed(self.settings, settings))
 
     def sampler(self, key: Array) -> Sampler:
         def draw(arguments: tuple[Array, dict[str, Parted]]) -> Data:
@@ -111,8 +98,7 @@ class Generator(Source):
         return _Draws(scored, None, drawn, self._settings, outcomes, noise, self.family)
 
     def __repr__(self) -> str:
-        settings = "".join(f", {name}={brief(value)}" for name, value in self.settings.items())
-        return f"Generator({brief(self.draw)}{settings})"
+        return f"Generator({brief(self.draw)}{self._shown_settings()})"
 
 
 class _Draws(Sampler):

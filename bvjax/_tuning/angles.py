@@ -17,7 +17,6 @@ from bvjax._base.pytree import Pytree
 from bvjax._learners.search_space import SearchSpace
 
 POWERS = (-3, 1)  # of ten, around a scale, over which a search begins
-LONGEST_TURN = 0.6  # radians
 
 
 class Angles(Pytree):

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bvjax._tuning.angles import POWERS
-from bvjax._tuning.objective import Objective, Point
+from bvjax._tuning.lbfgs import Point
+from bvjax._tuning.objective import Objective
 
 _FARTHEST = 11
 _LEAST_CURVATURE = 1e-3
@@ -25,7 +26,7 @@ def grid_search(objective: Objective) -> Grid:
     curvature = np.ones_like(angles)
     for group, _ in objective.groups:
         grid = _scan(objective, angles, group)
-        place = grid.index(best := least(grid))
+        best = grid[place := int(np.argmin([point.value for point in grid]))]
         beside = grid[max(place - 1, 0) : place] + grid[place + 1 : place + 2]
         sizes = [np.abs(point.gradient[group]).max() for point in beside]
         slopes.append(min(filter(None, sizes), default=0.0))

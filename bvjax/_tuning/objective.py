@@ -1,10 +1,11 @@
 """A criterion as a function of the angles."""
 
-import dataclasses
+from collections.abc import Iterable, Sequence
 
 import jax
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
 
 from bvjax._base.arrays import Numbers
 from bvjax._base.pytree import evolve
@@ -12,16 +13,7 @@ from bvjax._learners.learner import Learner
 from bvjax._learners.search_space import SearchSpace
 from bvjax._tuning.angles import Angles, flattened, shaped_like
 from bvjax._tuning.criteria import Criterion
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Point:
-    """One evaluation of the objective. Its `value` is infinite if a replicate failed there."""
-
-    angles: np.ndarray
-    value: float
-    gradient: np.ndarray
-    outcomes: np.ndarray
+from bvjax._tuning.lbfgs import Point
 
 
 class Objective:
@@ -67,15 +59,23 @@ class Objective:
         value, slopes, outcomes = self.criterion.slopes(self.learner(angles), self._leaves)
         slope = flattened([slopes[leaf] for leaf in self._leaves]) * self.angles.rates(angles)
         if outcomes[1:].any() or not np.isfinite(slope).all():
-            return Point(angles, np.inf, np.zeros_like(angles), outcomes)
-        return Point(angles, value, slope, outcomes)
+            return Point(angles, np.float64(np.inf), np.zeros_like(angles), outcomes)
+        return Point(angles, np.float64(value), slope, outcomes)
 
     def traced_value(self, angles: Array) -> Array:
         """For an optimizer that searches along lines by itself."""
         return self.criterion.traced_value(self.learner(angles))
 
 
-def with_settings(learner: Learner, names: Numbers, values: Numbers) -> Learner:
+def as_names(over: str | Sequence[str], is_one_fit: bool) -> tuple[str, ...]:
+    if not (names := (over,) if isinstance(over, str) else tuple(over)):
+        raise ValueError('`over` must name a setting, such as "penalty".')
+    if is_one_fit and "l1" in names:
+        raise ValueError("One fit cannot tune `l1`. Use folds: bv.KFold, or Tuned(..., by=5).")
+    return names
+
+
+def with_settings(learner: Learner, names: Iterable[str], values: Iterable[PyTree]) -> Learner:
     for name, value in zip(names, values, strict=True):
         learner = learner.with_setting(name, value)
     return learner

@@ -25,8 +25,10 @@ from bvjax._results.tuning import Tuning
 from bvjax._sources.kfold import KFold, refuse_unseen_factors
 from bvjax._sources.source import Source
 from bvjax._tuning.criteria import criterion_of
+from bvjax._tuning.descent import Method, descend, quasi_newton
 from bvjax._tuning.grid_search import grid_search, least
-from bvjax._tuning.objective import Objective, Point, with_settings
+from bvjax._tuning.lbfgs import Point
+from bvjax._tuning.objective import Objective, as_names, with_settings
 from bvjax._verbs.plan import RunOptions
 from bvjax._verbs.risk import Risk, risk
 from bvjax._verbs.run import Run
@@ -59,14 +61,11 @@ def tune[L: Learner](
             size about 1, so 0.02 is a usual rate. By default L-BFGS, which needs none.
         steps: the most steps that it may take.
     """
-    from bvjax._tuning import descent  # optax takes a while to import
-
     if is_transformed((learner, source, key)):
         raise ValueError("`tune` cannot run under jit, vmap or grad. Call it bare, or use `risk`.")
-    if optimizer is not None:
-        descent.require_usable(optimizer)
+    method = _method(optimizer)
     reducer, steps = Risk.of(learner, source, key, loss), as_count(steps, "steps", least=0)
-    spaces = _spaces(reducer, source, [over] if isinstance(over, str) else list(over))
+    spaces = _spaces(reducer, source, as_names(over, reducer.sampler.criterion is not None))
     starts = jax.tree.map(
         functools.partial(as_floats, name="over"), [own.value for own in spaces.values()]
     )
@@ -79,7 +78,7 @@ def tune[L: Learner](
 
     grid = grid_search(objective)
     _require_a_slope(grid.points, spaces)
-    path, converged = descent.descend(objective, grid, optimizer, steps)
+    path, converged = descend(objective, grid, method, steps)
     end, constant = path[-1] if converged else least(path), objective.criterion.constant
     found = objective.learner(end.angles)
     tuned = with_settings(current(learner), spaces, map(found.setting, spaces))
@@ -121,13 +120,18 @@ def tune[L: Learner](
     )
 
 
-def _spaces(reducer: Risk, source: Source, names: list[str]) -> dict[str, SearchSpace]:
+def _method(optimizer: "optax.GradientTransformation | None") -> Method:
+    if optimizer is None:
+        return quasi_newton
+    from bvjax._tuning import optimizers  # optax takes a while to import
+
+    optimizers.require_usable(optimizer)
+    return functools.partial(optimizers.moves, optimizer)
+
+
+def _spaces(reducer: Risk, source: Source, names: tuple[str, ...]) -> dict[str, SearchSpace]:
     """Where each setting may be sought."""
-    if not names:
-        raise ValueError('`over` must name a setting, such as "penalty".')
     sampler = reducer.sampler
-    if sampler.criterion is not None and "l1" in names:
-        raise ValueError("One fit cannot tune `l1`. Use bv.KFold.")
     if sampler.knows_truth or (data := sampler.pooled) is None:
         data = reducer.streams.draw(sampler, jnp.int32(0))[0]
     spaces = {name: reducer.learner.search_space(name, data) for name in names}

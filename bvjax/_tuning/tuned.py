@@ -26,8 +26,8 @@ from bvjax._solvers.factor import factorize
 from bvjax._sources.kfold import KFold, refuse_unseen_factors
 from bvjax._sources.one_fit import REML, LeaveOneOut
 from bvjax._tuning.angles import Angles, flattened, shaped_like
-from bvjax._tuning.objective import with_settings
-from bvjax._tuning.traced_search import Evaluate, Point, minimize
+from bvjax._tuning.objective import as_names, with_settings
+from bvjax._tuning.traced_search import Evaluate, Minimum, minimize
 from bvjax._verbs.one_fit import OneFit
 from bvjax._verbs.plan import Streams
 from bvjax._verbs.risk import Risk
@@ -98,13 +98,10 @@ class Tuned(Composite):
     def __init__(
         self, learner: Learner, over: str | Sequence[str] = "penalty", *, by: str | int = "loo"
     ) -> None:
-        if not (over := (over,) if isinstance(over, str) else tuple(over)):
-            raise ValueError('`over` must name a setting, such as "penalty".')
+        over = as_names(over, isinstance(by, str))
         as_learner(learner, "learner").require_settings(over)
         if isinstance(by, str) and by not in _SOURCES:
             raise ValueError(f'`by` must be "loo", "reml" or a number of folds, not {by!r}.')
-        if "l1" in over and isinstance(by, str):
-            raise ValueError("One fit cannot tune `l1`. Pass a number of folds as `by`.")
         by = by if isinstance(by, str) else as_count(by, "by", least=2)
         self._set(learner=learner, over=over, by=by, _is_lean=False)
 
@@ -158,12 +155,12 @@ class Tuned(Composite):
         starts = [jax.tree.map(jnp.asarray, space.value) for space in spaces]
         breadth = functools.reduce(jnp.maximum, (space.breadth for space in spaces))
         coordinates = jax.tree.map(jnp.asarray, Angles.of(spaces))
-        best, has_failed = _search((self, data, key), starts, coordinates, breadth)
+        best = _search((self, data, key), starts, coordinates, breadth)
         values = shaped_like(starts, best.coordinates.values(best.angles))
         learner = with_settings(self.learner, self.over, values)
         model = learner.solve(data, key)
         # A lean fit may fail where a careful one would not, and so turn the search aside.
-        is_void = ~jnp.isfinite(best.value) | has_failed & self._is_lean
+        is_void = ~jnp.isfinite(best.value) | best.has_failed & self._is_lean
         status = jnp.where(
             (model.status == Status.OK) & is_void, Status.NOT_CONVERGED, model.status
         )
@@ -210,9 +207,7 @@ def _criterion(work: _Work, like: list[PyTree]) -> tuple[Evaluate, PyTree]:
 
 
 @jax.custom_jvp
-def _search(
-    work: _Work, starts: list[PyTree], coordinates: Angles, breadth: Array
-) -> tuple[Point, Array]:
+def _search(work: _Work, starts: list[PyTree], coordinates: Angles, breadth: Array) -> Minimum:
     tuned, data, key = work
     if not tuned._has_spectrum:
         rough = evolve(tuned, learner=tuned.learner.rough()) if isinstance(tuned.by, str) else tuned
@@ -234,11 +229,11 @@ def _search(
 @functools.partial(_search.defjvp, symbolic_zeros=True)
 def _search_jvp(primals: PyTree, changes: PyTree) -> tuple[PyTree, PyTree]:
     """The angles move so that the criterion's gradient stays 0."""
-    best, _ = found = _search(*primals)
+    found = _search(*primals)
     still = jax.tree.map(tangents.zero_tangent, found)
     if not (moving := tangents.moving(changes[0])):
         return found, still
-    (work, starts), best = _only_once(primals[:2]), lax.stop_gradient(best)
+    (work, starts), best = _only_once(primals[:2]), lax.stop_gradient(found)
 
     def gradient(angles: Array, work: _Work) -> Array:
         evaluate = _criterion(work, starts)[0]
@@ -251,4 +246,4 @@ def _search_jvp(primals: PyTree, changes: PyTree) -> tuple[PyTree, PyTree]:
     factor = factorize(jax.jacfwd(gradient)(best.angles, work))
     factor = evolve(factor, whitening=jnp.where(factor.clear[None], factor.whitening, 0))
     change = -jnp.where(ok, factor.solve(push), 0)
-    return found, (still[0]._replace(angles=change), still[1])
+    return found, still._replace(angles=change)

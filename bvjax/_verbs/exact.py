@@ -9,9 +9,9 @@ from jax import Array
 from bvjax._base.arrays import as_key, finite_or_zero, is_traced
 from bvjax._base.pytree import evolve
 from bvjax._core.data import Data
+from bvjax._core.estimates import Estimates
 from bvjax._core.functions import current
 from bvjax._core.model import Model
-from bvjax._core.moments import Estimates
 from bvjax._families.families import Gaussian
 from bvjax._kernels.blocks import dot
 from bvjax._kernels.entry import entry_point

@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 
 from bvjax._base.arrays import float_type, without_gradient
 from bvjax._base.pytree import evolve, stack
-from bvjax._core.moments import mean_of_groups
+from bvjax._core.estimates import mean_of_groups
 from bvjax._engine import chunks, memory, shards
 from bvjax._engine.reducer import Plan
 from bvjax._engine.run import run_chunks

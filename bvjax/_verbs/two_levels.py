@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bvjax._base.arrays import NON_NEGATIVE, POSITIVE, PROPORTION, Numbers, as_setting
-from bvjax._core.moments import Estimates
+from bvjax._core.estimates import Estimates
 from bvjax._families.families import Gaussian
 from bvjax._kernels.entry import entry_point
 from bvjax._results.decomposition import Decomposition, summarize

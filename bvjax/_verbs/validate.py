@@ -8,7 +8,8 @@ from bvjax._base.arrays import finite_or_zero
 from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, evolve
 from bvjax._base.status import Status
-from bvjax._core.moments import Estimate, Estimates, cause_of, count_causes, mean_of_groups
+from bvjax._core.estimates import Estimate, Estimates, mean_of_groups
+from bvjax._core.moments import cause_of, count_causes
 from bvjax._engine.reducer import Sum
 from bvjax._kernels.backend import block_size
 from bvjax._kernels.blocks import Block, fold_blocks, map_items, stored, sum_of_few
