@@ -112,6 +112,8 @@ def test_each_period_is_scored_by_those_before(key):
     assert result.replicates == 2
     with pytest.raises(ValueError, match="does not say its order"):
         bv.Rolling(data, ["Jan", "Feb"] * 3)
+    with pytest.raises(ValueError, match="does not say its order"):
+        bv.Rolling(data, ["2024-Jan", "2024-Feb"] * 3)
     with pytest.raises(ValueError, match="two or more"):
         bv.Rolling(data, [1, 1, 1, 2, 1, 1])
 

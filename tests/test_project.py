@@ -21,7 +21,7 @@ PAGES = [
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_down(layer):
-    for path in (ROOT / "bvjax" / layer).glob("*.py"):
+    for path in (ROOT / "bvjax" / layer).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("bvjax"):
                 other = node.module.split(".")[1]
@@ -30,7 +30,7 @@ def test_imports_point_down(layer):
 
 def test_only_kernels_and_the_engine_know_the_back_end():
     knows = re.compile(r"is_cpu|\bplatform\(|default_backend")
-    paths = (path for path in ROOT.glob("bvjax/*/*.py") if knows.search(path.read_text("utf-8")))
+    paths = (path for path in ROOT.glob("bvjax/**/*.py") if knows.search(path.read_text("utf-8")))
     assert {path.parent.name for path in paths} == {"_kernels", "_engine"}
 
 

@@ -32,7 +32,7 @@ class Interval:
         closed_above = self.closed and self.high < math.inf
         return above & (values <= self.high if closed_above else values < self.high)
 
-    def holds_mildly(self, values: Array) -> Array:
+    def holds_without_overflow(self, values: Array) -> Array:
         """`holds`, and so far from overflow that a weight of 0 is sure to cancel their deviance."""
         largest = float(jnp.finfo(values.dtype).max) ** 0.25
         is_clear_of_zero = values > 1 / largest if self.low == 0 and not self.closed else True
@@ -183,6 +183,12 @@ def as_count(value: object, name: str, least: int, most: float = math.inf) -> in
     if count > most:
         raise ValueError(f"`{name}` can be at most {most:,}, not {count:,}.")
     return count
+
+
+def numbers_of(value: Numbers) -> Numbers:
+    """The integers of a random key; anything else as it is."""
+    is_key = isinstance(value, Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(value) if is_key else value
 
 
 def as_key(key: Any) -> Array:

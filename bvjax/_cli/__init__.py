@@ -1,1 +1,1 @@
-"""The command line: the only layer that knows files."""
+"""The command line, and reading data files."""

@@ -140,7 +140,7 @@ class File:
         used = text.loc[:, text.columns.isin(numeric)]
         if mark := self.decimal or fields.plain_decimal_mark(used):
             return mark
-        # Other columns, as of months like 01.2020, may put 1.200 in doubt but never settle it.
+        # Other columns, as of months like 01.2020, may make 1.200 ambiguous but never decide it.
         usual, shown = "," if separator == ";" else ".", fields.plain_decimal_mark(text)
         if shown is None or any(shown in value for value in fields.distinct(used)):
             return usual

@@ -23,7 +23,7 @@ from bvjax._families.family import Family
 from bvjax._families.links import Likelihood
 from bvjax._host.tables import Table, number, plus_minus
 from bvjax._kernels import bits
-from bvjax._kernels.compiling import minor_jit, numpy_if_small
+from bvjax._kernels.compiling import numpy_if_small, one_off_jit
 from bvjax._learners.glm import GLM
 from bvjax._learners.rating import Rating
 from bvjax._report.page import Page
@@ -166,7 +166,7 @@ def _held_out(fitted: Model, test: Data) -> np.ndarray:
     return np.asarray(_deviances(fitted, test))
 
 
-@minor_jit
+@one_off_jit
 def _deviances(fitted: Model, test: Data) -> Array:
     return deviances(fitted.family, fitted.mean, test)
 

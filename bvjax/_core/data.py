@@ -67,7 +67,7 @@ class Data[X = Points](Pytree):
     offset: Array | None
     groups: Array | None
     claims: Array | None
-    _exposure: Array | None  # beside claims, where it is only a factor of the weight
+    _exposure: Array | None  # kept with `claims` when the weight is exposure × another weight
     count: Array | None
     most_rows: int | None = static()  # room for the rows that `count` draws
     column_names: tuple[Hashable, ...] | None = static()  # of an `x` that was a frame
@@ -303,12 +303,14 @@ class Data[X = Points](Pytree):
 
         return sum_short_blocks(masked, self, most, axis)
 
-    def is_mildly_absent(self, family: Family) -> Array:
+    def is_safe_zero_weight(self, family: Family) -> Array:
         """The rows of weight 0 that can stay in a sum, so that their weights have a derivative."""
-        is_mild = (self.prior_weight == 0) & family.outcomes.holds_mildly(self.y)
+        is_mild = (self.prior_weight == 0) & family.outcomes.holds_without_overflow(self.y)
         if self.offset is None or family.means == REAL:
-            return is_mild & (self.offset is None or REAL.holds_mildly(self.offset))
-        return is_mild & POSITIVE.holds_mildly(jnp.exp(jax.lax.stop_gradient(self.offset)))
+            return is_mild & (self.offset is None or REAL.holds_without_overflow(self.offset))
+        return is_mild & POSITIVE.holds_without_overflow(
+            jnp.exp(jax.lax.stop_gradient(self.offset))
+        )
 
     def is_valid(self, family: Family, *, with_x: bool = True) -> Array:
         """The traced counterpart of the checks on entry. Resampling does not change it."""

@@ -12,6 +12,8 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
+from bvjax._base.arrays import numbers_of
+
 
 def digest(value: object) -> str:
     found = hashlib.sha256()
@@ -22,8 +24,7 @@ def digest(value: object) -> str:
 
 def _parts(value: object) -> Iterator[str | bytes]:
     if isinstance(value, jax.Array | np.ndarray):
-        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-        array = np.asarray(jax.random.key_data(value) if is_key else value)
+        array = np.asarray(numbers_of(value))
         yield f"{array.dtype}{array.shape}"
         yield repr(array.tolist()) if array.dtype == object else array.tobytes()
     elif isinstance(value, bytes):

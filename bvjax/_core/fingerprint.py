@@ -12,6 +12,8 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
+from bvjax._base.arrays import numbers_of
+
 _ORDERS = 2  # of derivatives, to which custom rules are followed
 
 
@@ -83,7 +85,6 @@ def comparable(value: object, depth: int = 3) -> Hashable:
 def _digest(value: Array | np.ndarray) -> Hashable:
     if isinstance(value, jax.core.Tracer):
         return object()  # it has no value yet, and so equals nothing
-    is_key = jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key)
     with jax.ensure_compile_time_eval():
-        data = np.asarray(jax.random.key_data(value) if is_key else value).tobytes()
+        data = np.asarray(numbers_of(value)).tobytes()
     return data if len(data) <= 32 else hashlib.sha256(data).digest()

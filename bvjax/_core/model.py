@@ -25,7 +25,7 @@ from bvjax._families.family import Family
 from bvjax._host.labels import column_names
 from bvjax._host.messages import refuse_rows
 from bvjax._kernels.blocks import map_blocks
-from bvjax._kernels.compiling import minor_jit
+from bvjax._kernels.compiling import one_off_jit
 from bvjax._kernels.entry import entry_point
 
 
@@ -107,8 +107,7 @@ class Model(Pytree):
     def summarize(self, data: Data) -> Any:
         """`summary` for one model, unchecked."""
         raise ValueError(
-            f"A {type(self).__name__} has no coefficients, and so no summary. "
-            "To simulate from it, pass `dispersion`."
+            f"A {type(self).__name__} has no summary. To simulate from it, pass `dispersion`."
         )
 
     def effective_parameters(self, data: Data) -> Array:
@@ -124,7 +123,7 @@ class Model(Pytree):
         raise NotImplementedError
 
     def ratings(self, data: Data) -> dict[str, Any]:
-        """For each factor under credibility, a table of its levels in the training `data`."""
+        """A rating table for each term, from the training `data`."""
         return {}
 
     @property
@@ -164,7 +163,7 @@ def _predict(model: Model, x: Points, offset: Array | None) -> Array:
     return map_blocks(predict_each, model, 2**22 // max(math.prod(x.shape), len(x), 1))
 
 
-@minor_jit
+@one_off_jit
 def _summarize(model: Model, data: Data) -> Any:
     if model.status.ndim == 0:
         return model.summarize(data)

@@ -27,6 +27,7 @@ from bvjax._kernels.backend import block_size
 from bvjax._kernels.blocks import (
     Block,
     fold_blocks,
+    stored,
     sum_blocks,
     sum_by_remainder,
     sum_of_few,
@@ -91,7 +92,7 @@ class Moments(Pytree):
         )
 
     @classmethod
-    def behind(cls, found: Estimates) -> Moments:
+    def from_estimates(cls, found: Estimates) -> Moments:
         """Moments that give these stacked, concrete estimates."""
         assert found.count is not None and found.centroid is not None
         count = found.count.T
@@ -137,11 +138,11 @@ class Moments(Pytree):
         is_anchored: bool = False,
     ) -> Moments:
         """Add the `wanted` ones of a chunk of replicates, numbered from `first`."""
-        # Without the barrier, XLA sums each learner's predictions in a kernel of its own.
-        status, predictions = chunk.status, jax.lax.optimization_barrier(chunk.predictions)
+        # Unless they are stored, XLA's CPU sums each learner's predictions in a kernel of its own.
+        status, predictions = chunk.status, stored(chunk.predictions)
         ok = wanted[:, None] & (status == Status.OK)
-        # Masks would cost as much as the sums of a squared error, and one sum usually spares them.
-        is_clean = loss == Gaussian() and ok.all() & REAL.holds_mildly(
+        # Masks double the cost of a squared error. One sum can show that none is needed.
+        is_clean = loss == Gaussian() and ok.all() & REAL.holds_without_overflow(
             jnp.sum(predictions**2) ** 0.5
         )
         ok = _unless(is_clean, lambda: ok & _in_range(loss, share, predictions), lambda: ok)
@@ -299,7 +300,7 @@ def _unless[T](condition: Array | bool, usual: Callable[[], T], shortcut: Callab
 def _is_scored(loss: Family, share: Array, predictions: Array) -> Array:
     """A point of weight 0 is scored where it can be, for the derivative in that weight."""
     share, predictions = aligned(share, predictions)
-    return (share > 0) | loss.means.holds_mildly(predictions)
+    return (share > 0) | loss.means.holds_without_overflow(predictions)
 
 
 def _points_per_block(predictions: Array) -> int:

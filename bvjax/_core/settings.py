@@ -20,14 +20,14 @@ class _Fixed:
     value: PyTree = dataclasses.field(hash=False)
 
 
-class Parted(Pytree):
+class Partitioned(Pytree):
     """A user's tree, whose leaves that are not arrays, such as activations, are static."""
 
     arrays: list[PyTree]
     rest: _Fixed = static()
 
     @classmethod
-    def of(cls, tree: PyTree) -> Parted:
+    def of(cls, tree: PyTree) -> Partitioned:
         leaves, structure = jax.tree.flatten(tree)
         arrays = [
             leaf if isinstance(leaf, Array | np.ndarray | np.generic) else None for leaf in leaves
@@ -43,7 +43,7 @@ class Parted(Pytree):
         return structure.unflatten([other if array is None else array for array, other in pairs])
 
 
-def as_settings(settings: Mapping[str, PyTree]) -> dict[str, Parted]:
+def as_settings(settings: Mapping[str, PyTree]) -> dict[str, Partitioned]:
     """Floats and arrays become leaves, and the rest static."""
 
     def convert(name: str, leaf: Any) -> PyTree:
@@ -51,12 +51,12 @@ def as_settings(settings: Mapping[str, PyTree]) -> dict[str, Parted]:
         return as_floats(leaf, name) if is_number and np.asarray(leaf).dtype.kind == "f" else leaf
 
     return {
-        name: Parted.of(jax.tree.map(lambda leaf, name=name: convert(name, leaf), value))
+        name: Partitioned.of(jax.tree.map(lambda leaf, name=name: convert(name, leaf), value))
         for name, value in settings.items()
     }
 
 
-def joined(settings: Mapping[str, Parted]) -> dict[str, PyTree]:
+def joined(settings: Mapping[str, Partitioned]) -> dict[str, PyTree]:
     return {name: value.joined() for name, value in settings.items()}
 
 
@@ -66,7 +66,7 @@ class WithOwnSettings(Configurable):
     named: ClassVar[tuple[str, ...]]  # the parameters before them
 
     if TYPE_CHECKING:  # each subclass declares the field, to keep it last
-        _settings: dict[str, Parted]
+        _settings: dict[str, Partitioned]
 
     @property
     def settings(self) -> dict[str, PyTree]:

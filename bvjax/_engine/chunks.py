@@ -27,7 +27,7 @@ class Workload(NamedTuple):
     columns: int
     shares_design: bool
     is_simulated: bool
-    batch_size: int | None  # the learner's own wish
+    batch_size: int | None  # the learner's `batch_size`
     may_pad: bool  # whether a few replicates that are not wanted cost little
 
     @property
@@ -77,6 +77,7 @@ def _on_cpu(work: Workload, count: int, chosen: Devices | None) -> int:
 def _least_worthwhile(work: Workload) -> int:
     if not work.shares_design and work.drawn_cells > 2 * work.predictions:
         return _FEW  # nothing is shared, and summing the predictions is the lesser work
-    # Width pays for reading a design from memory, unless simulated outcomes weigh as much.
+    # A large chunk reads the design once for many replicates. That gains little if their
+    # simulated outcomes are as large as the design.
     is_heavy = work.drawn_cells * work.columns > 4 * _CELLS_IN_CACHE
     return _WIDE_ENOUGH if is_heavy and (work.columns > 64 or not work.is_simulated) else GROUPS

@@ -12,6 +12,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
+from bvjax._base.arrays import numbers_of
+
 _AXIS = "replicates"
 
 Devices = tuple[jax.Device, ...]
@@ -92,10 +94,10 @@ def from_all_hosts(tree: PyTree) -> PyTree:
 
 
 def require_same_on_all_hosts(tree: PyTree, description: str) -> None:
-    """Hosts that were given different work would merge it into an answer to no question."""
+    """Hosts that were given different work would merge their results without any error."""
 
     def marks(leaf: Array) -> list[float]:
-        values = np.nan_to_num(np.asarray(_numbers(leaf), float).ravel(), posinf=0, neginf=0)
+        values = np.nan_to_num(np.asarray(numbers_of(leaf), float).ravel(), posinf=0, neginf=0)
         size = np.abs(values).sum()
         return [np.log1p(size), values @ np.cos(np.arange(len(values))) / (size or 1)]
 
@@ -118,12 +120,7 @@ def _on_host(leaf: Array) -> Array:
 
 
 def _through_numpy(function: Callable[[np.ndarray], PyTree], leaf: Array) -> Array:
-    moved = function(np.asarray(numbers := _numbers(leaf)))
+    moved = function(np.asarray(numbers := numbers_of(leaf)))
     if numbers is leaf:
         return moved
     return jax.random.wrap_key_data(moved, impl=jax.random.key_impl(leaf))
-
-
-def _numbers(leaf: Array) -> Array:
-    is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return jax.random.key_data(leaf) if is_key else leaf

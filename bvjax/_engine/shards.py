@@ -18,7 +18,7 @@ from bvjax._engine.reducer import Plan, Reducer, advance
 from bvjax._host import machine
 from bvjax._host.messages import size_in_bytes
 from bvjax._kernels import backend
-from bvjax._kernels.compiling import bare_jit, minor_jit, numpy_if_small
+from bvjax._kernels.compiling import bare_jit, numpy_if_small, one_off_jit
 
 
 def count(chosen: Devices | None) -> int:
@@ -160,7 +160,7 @@ def _one_chunk(reducer: Reducer, replicates: int, chunk: int) -> PyTree:
     return reducer.update(reducer.init(chunk), indices, indices < replicates, jnp.zeros((), int))
 
 
-@functools.partial(minor_jit, static_argnames="size")
+@functools.partial(one_off_jit, static_argnames="size")
 def _start(reducer: Reducer, size: int) -> PyTree:
     return reducer.init(size)
 

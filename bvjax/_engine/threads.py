@@ -41,8 +41,11 @@ def submit[T](
 def beside[T](work: Callable[[], T]) -> Iterator[concurrent.futures.Future[T]]:
     """`work` on another thread. Tracing leaves a core idle, on which the other can compile."""
     pool = concurrent.futures.ThreadPoolExecutor(1)
-    yield submit(pool, work)
-    pool.shutdown()
+    try:
+        yield (future := submit(pool, work))
+        concurrent.futures.wait([future])
+    finally:
+        pool.shutdown(wait=False)  # an error or Ctrl-C must not wait for it
 
 
 def on_threads[T](work: Sequence[Callable[[], T]], threads: int) -> list[T]:

@@ -27,7 +27,7 @@ from bvjax._base.pytree import Pytree
 from bvjax._kernels.backend import block_size
 from bvjax._kernels.bits import Stream
 from bvjax._kernels.blocks import even_size, map_blocks, map_each, once
-from bvjax._kernels.compiling import bare_jit, minor_jit
+from bvjax._kernels.compiling import bare_jit, one_off_jit
 from bvjax._kernels.entry import entry_point
 
 _DRAWS_PER_BLOCK = 2**16
@@ -173,7 +173,7 @@ class Family(Pytree):
 
 def _taking_numpy(method: Callable[..., Array]) -> Callable[..., Array]:
     """Results are summarized in NumPy, for which a user's own family need not be written."""
-    compiled = minor_jit(method)
+    compiled = one_off_jit(method)
 
     @functools.wraps(method)
     def call(family: Family, *arrays: Array, **named: Array) -> Array:

@@ -1,8 +1,9 @@
 """Exact samplers that work on whole arrays, in either precision."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,23 +14,18 @@ from bvjax._families.rejection import reject
 from bvjax._kernels.bits import Stream, integers
 from bvjax._kernels.blocks import do_while, dot, in_any_replicate, in_turn_on_cpu, once
 from bvjax._kernels.special import half_power_deviance, horner, log_ratio
+from bvjax._kernels.tangents import without_derivative
 
 # Counts with a smaller mean are drawn by inversion, and the rest by rejection.
 _INVERSION_LIMIT = 16.0
 _TERMS_PER_PASS = 12
 
 
-def _refuse_gradient(*_: object) -> NoReturn:
-    raise ValueError(
-        "Counts are discrete, so a draw has no gradient in the truth, dispersion or weights. "
-        "Differentiate a learner's settings instead, or simulate a continuous family."
-    )
-
-
-def _discrete(sampler: Callable[..., Array]) -> Callable[..., Array]:
-    guarded: jax.custom_jvp[Array] = jax.custom_jvp(sampler)
-    guarded.defjvp(_refuse_gradient)
-    return guarded
+_discrete = functools.partial(
+    without_derivative,
+    message="Counts are discrete, so a draw has no gradient in the truth, dispersion or weights. "
+    "Differentiate a learner's settings instead, or simulate a continuous family.",
+)
 
 
 @_discrete

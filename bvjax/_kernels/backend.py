@@ -8,7 +8,7 @@ from jaxtyping import PyTree
 
 from bvjax._host import machine
 
-# On an accelerator, a block is as many times larger as its memory has of these.
+# On an accelerator, a block is the CPU's size × (device memory / this).
 _MEMORY_PER_CACHE = 2**26
 
 
@@ -44,7 +44,7 @@ def batch_size(on_cpu: int) -> int | None:
 
 
 def columns_per_code() -> int:
-    """How many dense columns cost as much as a sum by code. An accelerator's is atomic."""
+    """How many dense columns cost as much as a sum by code, which on a GPU needs atomic adds."""
     return 2 if is_cpu() else 48
 
 

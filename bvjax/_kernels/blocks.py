@@ -77,10 +77,11 @@ def sum_of_few(values: Array) -> Array:
 
 @jax.jit
 def once(values: Array) -> Array:
-    """`values`, computed once. XLA's CPU repeats even a sine in each consumer, but no division.
+    """`values`, computed once.
 
-    This one is free: LLVM, unlike XLA, sees that it is by 1. An optimization barrier would store
-    values that have only one consumer too, which slows the samplers by a half.
+    XLA's CPU repeats even a sine in each consumer, but never a division. So this divides by a 1
+    that XLA cannot see and LLVM removes. An optimization barrier would also store values that have
+    only one consumer, which slows the samplers by a half.
     """
     if not is_cpu():
         return values

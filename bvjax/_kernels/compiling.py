@@ -28,7 +28,7 @@ def is_transformed(arguments: PyTree) -> bool:
 
 
 def is_under_jit() -> bool:
-    return is_traced(lax.neg(0))  # there, even this is traced
+    return is_traced(lax.neg(0))  # under `jit`, even an operation on a constant gives a tracer
 
 
 @contextlib.contextmanager
@@ -82,7 +82,7 @@ def bare_jit(
     return call
 
 
-minor_jit = functools.partial(bare_jit, is_minor=True)
+one_off_jit = functools.partial(bare_jit, is_minor=True)
 
 
 def numpy_if_small[T](function: Callable[..., T]) -> Callable[..., T]:

@@ -1,4 +1,4 @@
-"""What every public call does first: it makes room, finds its device and lets NaN through."""
+"""Every public call drops old programs, picks the device, and turns off `jax_debug_nans`."""
 
 import functools
 import gc

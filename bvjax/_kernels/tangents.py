@@ -5,7 +5,7 @@ A zero tangent is not free: it would be pushed through the data, and through dis
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import jax
 import jax.numpy as jnp
@@ -74,12 +74,17 @@ def zero_tangent(leaf: Array) -> PyTree:
     return np.zeros(leaf.shape, jax.dtypes.float0)
 
 
-def refusing_derivatives(message: str) -> Callable[[PyTree], PyTree]:
-    """The identity, which raises this `message` if it is differentiated."""
+def without_derivative[F: Callable[..., PyTree]](function: F, message: str) -> F:
+    """`function`, which raises this `message` if it is differentiated."""
 
     def refuse(*_: object) -> NoReturn:
         raise ValueError(message)
 
-    identity = jax.custom_jvp(lambda tree: tree)
-    identity.defjvp(refuse)
-    return identity
+    guarded = jax.custom_jvp(function)
+    guarded.defjvp(refuse)
+    return cast("F", guarded)
+
+
+def refusing_derivatives(message: str) -> Callable[[PyTree], PyTree]:
+    """The identity, `without_derivative`."""
+    return without_derivative(lambda tree: tree, message)

@@ -122,7 +122,7 @@ class Boosting(Ensemble):
 def _boost(boosting: Boosting, data: Data, key: Array | None) -> BoostingModel:
     likelihood = Likelihood(boosting.family, boosting.family.default_link)
     valid = data.is_valid(boosting.family) & POSITIVE.holds(boosting.rate)
-    is_absent = data.is_mildly_absent(boosting.family)
+    is_absent = data.is_safe_zero_weight(boosting.family)
     live, x = valid & ((data.prior_weight > 0) | is_absent), jax.tree.map(finite_or_zero, data.x)
     offset = 0 if data.offset is None else jnp.where(live, data.offset, 0)
     y, weight = jnp.where(live, data.y, SAFE), jnp.where(live, data.prior_weight, ~valid)
@@ -131,7 +131,9 @@ def _boost(boosting: Boosting, data: Data, key: Array | None) -> BoostingModel:
     def working(start: Array, steps: Array) -> Data:
         """Rows that were held out may have run far, and must not make the rest invalid."""
         eta = start + offset + steps
-        is_mild = boosting.family.means.holds_mildly(likelihood.mean(lax.stop_gradient(eta)))
+        is_mild = boosting.family.means.holds_without_overflow(
+            likelihood.mean(lax.stop_gradient(eta))
+        )
         is_kept = (rows.weight > 0) | is_absent & is_mild
         if likelihood.is_least_squares:  # the steps stay apart, or a large start would round them
             return evolve(rows, y=jnp.where(is_kept, y - (start + offset) - steps, 0))

@@ -17,7 +17,7 @@ from bvjax._core.design import Points, refuse_factors, values_of
 from bvjax._core.functions import watched
 from bvjax._core.layout import Layout
 from bvjax._core.model import Model
-from bvjax._core.settings import Parted, WithOwnSettings, as_settings
+from bvjax._core.settings import Partitioned, WithOwnSettings, as_settings
 from bvjax._families.classes import ANY_CLASSES, sums_to_one
 from bvjax._families.families import Binomial, Gaussian
 from bvjax._families.family import Family
@@ -31,7 +31,7 @@ _LINKS = ("log", "logit", "softmax")
 
 
 class CustomModel(Model):
-    _trained: Parted
+    _trained: Partitioned
     _apply: Callable[[PyTree, Array], Array]
     _link: str | None = static()
     _is_integer: bool = static()
@@ -103,7 +103,7 @@ class Custom(WithOwnSettings, Learner):
     train: Callable[..., Any]
     apply: Callable[[PyTree, Array], Array]
     link: str | None = static()
-    _settings: dict[str, Parted]
+    _settings: dict[str, Partitioned]
 
     def __init__(
         self,
@@ -169,7 +169,7 @@ class Custom(WithOwnSettings, Learner):
             refuse_offset(data.offset, "Custom")
         rows = _drawn_rows(data)
         try:
-            trained = Parted.of(self.train(_as_given(rows), key, **self.settings))
+            trained = Partitioned.of(self.train(_as_given(rows), key, **self.settings))
         except TypeError as error:
             if key is None:
                 error.add_note("`fit` was given no key. If `train` uses one, call fit(data, key).")
@@ -205,10 +205,12 @@ def _require_one_mean_or_chances(model: Model, data: Data) -> None:
         )
 
 
-def _with_absent_rows(trained: Parted, learner: Custom, data: Data, key: Array | None) -> Parted:
+def _with_absent_rows(
+    trained: Partitioned, learner: Custom, data: Data, key: Array | None
+) -> Partitioned:
     """`train` never sees the rows of weight 0, except to find the derivative in their weights."""
 
-    def floats_of(tree: Parted) -> dict[int, Array]:
+    def floats_of(tree: Partitioned) -> dict[int, Array]:
         leaves = enumerate(jax.tree.leaves(tree))
         return {i: leaf for i, leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)}
 
@@ -216,7 +218,7 @@ def _with_absent_rows(trained: Parted, learner: Custom, data: Data, key: Array |
         learner, data, key = given
         rows = evolve(data, x=values_of(data.x), prior_weight=weight)
         rows = jax.tree.map(finite_or_zero, rows)
-        return floats_of(Parted.of(learner.train(_as_given(rows), key, **learner.settings)))
+        return floats_of(Partitioned.of(learner.train(_as_given(rows), key, **learner.settings)))
 
     given = learner, data, key
     return with_leaves(

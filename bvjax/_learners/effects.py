@@ -63,7 +63,7 @@ def effective_weights(
 
     effective: dict[str, Array] = {}
     weights = {name: by_level(name, fisher_weight) for name in factors}
-    # A child has more parents than any of them has, and so comes first.
+    # Children first: a child has more ancestors than any of its parents.
     for name in sorted(factors, key=lambda name: sum(child == name for _, child in nesting))[::-1]:
         below = {child for parent, child in nesting if parent == name}
         variance = own = reciprocal(weights[name])

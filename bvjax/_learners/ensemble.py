@@ -44,7 +44,7 @@ class EnsembleModel(Model):
         raise NotImplementedError
 
     def statuses(self, sizes: Sequence[int]) -> Array:
-        """Those of the smaller ensembles. A failure that is no member's is that of all."""
+        """Those of the smaller ensembles. Invalid data, unlike a member, fails at every size."""
         is_members = self.status == first_failure(self._members)
         has_failed = jnp.cumsum(self._members.model.status)[np.array(sizes) - 1] > 0
         return jnp.where(is_members & ~has_failed, Status.OK, self.status)

@@ -92,7 +92,7 @@ class Learner(Configurable):
         return None
 
     def specialized(self) -> Learner:
-        """A copy that does not compile what its concrete settings leave unused. They must stay."""
+        """A copy that does not compile what its settings leave unused, so they must not change."""
         return self
 
     def for_design(self, x: Points) -> Learner:
@@ -230,7 +230,7 @@ class Path[L: Learner](Pytree):
 
 
 class _Copies(Path):
-    """Learners that are all one."""
+    """Identical learners, which are fitted once."""
 
     def fit(self, data: Data, key: Array, warm_start: PyTree) -> Fits:
         return self._fits(self.learner.solve_from(warm_start, data, key))

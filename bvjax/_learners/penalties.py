@@ -1,4 +1,4 @@
-"""The sizes at which a linear learner's penalties start to tell."""
+"""The scale at which each penalty starts to affect a linear fit."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 from bvjax._base.arrays import NON_NEGATIVE, to_host
 from bvjax._base.namespace import xp
 from bvjax._core.data import Data
-from bvjax._kernels.compiling import minor_jit
+from bvjax._kernels.compiling import one_off_jit
 from bvjax._learners.features import Features
 from bvjax._learners.linear import LinearLearner
 from bvjax._learners.search_space import SearchSpace, breadth, typical
@@ -67,7 +67,7 @@ def _space_of_k(value: PyTree, features: Features, curvature: Array) -> SearchSp
     return SearchSpace(value, NON_NEGATIVE, {name: scales.get(name, 1.0) for name in value})
 
 
-@minor_jit
+@one_off_jit
 def null_sizes(learner: LinearLearner, data: Data) -> Sizes:
     design = (problem := learner.pose(data)[1]).standardize()
     objective = Objective.of(problem, design)

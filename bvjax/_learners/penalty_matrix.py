@@ -31,7 +31,7 @@ class Rotation(Pytree):
     matrix: Float[Array, "p p"]  # whose row is 0 for an aliased column
 
     def columns_without(self, directions: Array) -> Array:
-        """Those that no direction moves but these."""
+        """The columns that are nonzero only in these directions."""
         return ~((self.matrix != 0) & ~directions[..., None, :]).any(axis=-1)
 
 

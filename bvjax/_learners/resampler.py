@@ -34,7 +34,7 @@ class Resampler(Pytree):
         return self._taken(drawn, is_wanted, most if self.data.groups is None else len(self.units))
 
     def without_replacement(self, key: Array, share: float) -> Data:
-        """Each ball with this chance, or all of them if that would take none."""
+        """Keep each row or group with probability `share`; all, if none was kept."""
         is_real = jnp.arange(len(self.units)) < self.size
         is_kept = is_real & jax.random.bernoulli(key, share, is_real.shape)
         return self._taken(self.units, jnp.where(is_kept.any(), is_kept, is_real), len(self.units))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from bvjax._families.families import Gamma, Gaussian, InverseGaussian, Poisson, 
 from bvjax._families.family import Family
 from bvjax._host import extras
 from bvjax._host.messages import warn
+from bvjax._kernels.tangents import without_derivative
 from bvjax._learners.learner import Learner
 from bvjax._learners.search_space import SearchSpace, no_gradient
 
@@ -195,7 +196,6 @@ def _on_host(
         ]
         return np.array(function(calls), dtype).reshape(*batch, -1).view(np.uint32)
 
-    @jax.custom_jvp
     def call(*arrays: Array) -> Array:
         words = [lax.bitcast_convert_type(array, jnp.uint32).ravel() for array in arrays]
         found = jax.ShapeDtypeStruct((math.prod(shape) * dtype.itemsize // 4,), jnp.uint32)
@@ -204,12 +204,8 @@ def _on_host(
             found.reshape(*shape, -1) if dtype.itemsize > 4 else found.reshape(shape), dtype
         )
 
-    call.defjvp(_refuse_gradient)
-    return call(*arrays)
-
-
-def _refuse_gradient(*_: object) -> NoReturn:
-    raise ValueError("Sklearn fits on the host, so it has no gradient. Use bv.sweep, or bv.Custom.")
+    message = "Sklearn fits on the host, so it has no gradient. Use bv.sweep, or bv.Custom."
+    return without_derivative(call, message)(*arrays)
 
 
 def _host() -> Any:

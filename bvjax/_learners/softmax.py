@@ -1,5 +1,7 @@
 """The model of a `GLM` under `Categorical`."""
 
+from collections.abc import Hashable
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -7,6 +9,7 @@ from jax import Array
 from bvjax._base.arrays import aligned
 from bvjax._base.pytree import evolve, static
 from bvjax._base.status import Status
+from bvjax._core.data import refuse_offset
 from bvjax._core.design import Points
 from bvjax._core.model import Model
 from bvjax._families.family import Family
@@ -39,6 +42,11 @@ class SoftmaxModel(Model):
         return self._features.by_factor(self.unless_failed(self._slopes))
 
     @property
+    def levels(self) -> dict[str, tuple[Hashable, ...]]:
+        """For each of those factors, its levels in the order of `effects`."""
+        return {factor.name: factor.levels for factor in self._features.factors}
+
+    @property
     def intercept(self) -> Array:
         origin, centre = self._features.dense_origin(), self._solution.scaling.centre
         centre = jnp.add(*aligned(centre, jnp.pad(origin, (0, centre.shape[-1] - len(origin)))))
@@ -59,6 +67,7 @@ class SoftmaxModel(Model):
         return self._by_class[..., 1:] / self._solution.scaling.spread[..., None, :]
 
     def log_chances(self, x: Points, offset: Array | None) -> Array:
+        refuse_offset(offset, "Softmax regression")
         scaling, inputs = self._solution.scaling, spelled_out(self._features.inputs(x))
         logs = jax.nn.log_softmax(scaling.predictor(inputs, self._by_class), axis=0)
         is_undetermined = jnp.abs(scaling.predictor(inputs, self._solution.null)) > 1

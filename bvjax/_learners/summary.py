@@ -91,7 +91,9 @@ def goodness_of_fit(
     family: Family, data: Data, mu: Array, rank: Array
 ) -> tuple[Array, Array, Array, Array]:
     """The deviance, the dispersion, the residual degrees of freedom and the overdispersion."""
-    live = (data.weight > 0) | data.is_mildly_absent(family) & family.means.holds_mildly(mu)
+    live = (data.weight > 0) | data.is_safe_zero_weight(
+        family
+    ) & family.means.holds_without_overflow(mu)
     y, mu = jnp.where(live, data.y, SAFE), jnp.where(live, mu, SAFE)
     freedom = data.copies.sum() - rank
     pearson = jnp.sum(data.weight * (y - mu) ** 2 / family.variance_function(mu))

@@ -153,7 +153,7 @@ class Tree(Learner):
 
     def _without_offset(self, data: Data, valid: Array) -> tuple[Array, Array]:
         """Outcomes and weights that have the same deviance without it."""
-        live = valid & ((data.weight > 0) | data.is_mildly_absent(self.family))
+        live = valid & ((data.weight > 0) | data.is_safe_zero_weight(self.family))
         y, weight = jnp.where(live, data.y, SAFE), jnp.where(live, data.weight, 0)
         if data.offset is None:
             return y, weight

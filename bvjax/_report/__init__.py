@@ -1,1 +1,1 @@
-"""The page that `--report` writes."""
+"""The HTML report, and the workbook of rating tables."""

@@ -39,10 +39,8 @@ def report(
     page = Page("Prediction error")
     sections.conclusion(page, result)
     if model is not None:
-        is_held_out = test is not None and not _overlap(as_data(test, "test"), data)
-        sections.experience(
-            page, model, as_data(data if test is None else test, "data"), is_held_out
-        )
+        rows = as_data(data, "data") if test is None else as_data(test, "test")
+        sections.experience(page, model, rows, _is_held_out(rows, data))
     if model is not None and data is not None:
         sections.relativities(page, model, data, model.ratings(data))
     sections.method(page, result)
@@ -50,8 +48,12 @@ def report(
     page.save(Path(path))
 
 
-def _overlap(test: Data, data: Data | None) -> bool:
-    if data is None or test.source is None or data.source is None:
-        return test is data
-    is_one_frame = test.source.frame is data.source.frame
-    return is_one_frame and bool(np.isin(test.source.positions, data.source.positions).any())
+def _is_held_out(rows: Data, fitted: Data | None) -> bool | None:
+    """`None` where nothing shows whether the model was fitted to some of them."""
+    if rows is fitted:
+        return False
+    if fitted is None or rows.source is None or fitted.source is None:
+        return None
+    if rows.source.frame is not fitted.source.frame:
+        return None
+    return not np.isin(rows.source.positions, fitted.source.positions).any()

@@ -43,15 +43,15 @@ def conclusion(page: Page, result: Decomposition | Sweep) -> None:
         page.add("p", paragraph)
 
 
-def experience(page: Page, model: Model, rows: Data, is_held_out: bool) -> None:
+def experience(page: Page, model: Model, rows: Data, is_held_out: bool | None) -> None:
     found = Experience.of(model, rows)
     whole, expected = found.weight @ found.actual, found.weight @ found.expected
     error = np.linalg.norm(found.weight * found.error)
-    which = (
-        "that the model was not fitted to"
-        if is_held_out
-        else "that were fitted too, which flatters"
-    )
+    which = {
+        True: "that the model was not fitted to",
+        False: "that were fitted too, which flatters",
+        None: "that were given as a test",
+    }[is_held_out]
     page.add("h2", "Actual against expected")
     ratio = f" In all, actual is {whole / expected:.1%} ± {error / expected:.1%} of expected."
     page.add(

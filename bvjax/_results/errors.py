@@ -63,14 +63,14 @@ def _add_those_of_one_sample(
     """The data that a bootstrap resamples is itself one draw."""
     sample = statistics.sample
     assert sample is not None
-    # A variance is skewed, so two errors reach as far as two on the log scale do, upward.
+    # A variance estimate is skewed: widen the error so that +2 SE equals +2 SE on the log scale.
     scatter = xp.expm1(2 * xp.minimum(sample.relative_error, 1)) / 2
     # The more a fit rests on single rows, the less a resample is like a fresh sample.
     share = xp.where(means["variance"] < means["total"], means["variance"] / means["total"], 1)
     relative = xp.hypot(scatter, _BIAS * share)
     for name in parts.keys() & set(VARIANCES):
         parts[name].append(relative * means[name])
-    # The one fit's error is only on average the variance, and strays as a replicate's does.
+    # The fit to the data has its own estimation error, which varies as much as one replicate's.
     luck = xp.sqrt(statistics.survivors) * norm(statistics.replicates_total().errors)
     parts["bias2_plus_noise"] += [relative * means["variance"], luck]
     if (train_error := statistics.estimates.train_error) is not None:
@@ -84,7 +84,7 @@ def overstates_variance(statistics: Statistics, terms: dict[str, Term]) -> Array
         return xp.zeros_like(statistics.survivors, bool)
     rest, scoring = terms["bias2_plus_noise"], statistics.scoring
     is_impossible = scoring.mean(rest) < -2 * scoring.standard_error(rest)
-    # An exact fit's variance is rounding, and so is its total.
+    # Skip noiseless fits, whose variance and total are both rounding error.
     is_impossible &= scoring.mean(terms["variance"]) > 1e4 * _rounding(statistics)
     return is_impossible | statistics.sample.has_too_many_parameters
 

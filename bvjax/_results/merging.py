@@ -66,9 +66,9 @@ def joined(parts: Sequence[Statistics]) -> Statistics:
     loss, share = parts[0].scoring.loss, parts[0].scoring.cell_share
     each = [own.estimates for own in parts]
     with np.errstate(all="ignore"):
-        moments = jax.tree.map(lambda *leaves: np.stack(leaves), *map(Moments.behind, each))
+        moments = jax.tree.map(lambda *leaves: np.stack(leaves), *map(Moments.from_estimates, each))
         found: Any = moments.merged(loss, share).estimates(loss, share)
-        # The replicate that is farthest from the centroid is the one that was from its own.
+        # Approximate the largest distance from the new centroid by the parts' own largest.
         largest: Any = np.fmax.reduce([own.largest for own in each])
         is_heavy = is_heavy_tailed(largest, found.count, found.variance.value, share)
     return evolve(parts[-1], estimates=evolve(found, largest=largest, heavy_tailed=is_heavy))

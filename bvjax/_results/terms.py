@@ -92,7 +92,7 @@ class Scoring(Pytree):
         """`values`, made harmless where need be at the points that have no weight."""
         if self.loss.width:  # vectors are made finite before
             return values
-        is_harmful = (self.weight == 0) & ~self.loss.outcomes.holds_mildly(values)
+        is_harmful = (self.weight == 0) & ~self.loss.outcomes.holds_without_overflow(values)
         return xp.where(is_harmful, SAFE, values)
 
     def mean(self, term: Term) -> Array:
@@ -164,7 +164,7 @@ class Statistics(Pytree):
         elif self.reference is not None:
             # Scoring the resampled fits instead would count the variance twice.
             total = self._term(self.reference)
-            # Its seeds are not the replicates', so it takes the last few of their groups.
+            # Its errors have fewer groups than the replicates'; pad in front to match.
             unused = xp.zeros_like(plug_in.errors[..., total.errors.shape[-1] :])
             total = Term(total.pointwise, xp.concatenate([unused, total.errors], axis=-1))
             return terms | {"total": total, "bias2_plus_noise": total - terms["variance"]}

@@ -26,7 +26,7 @@ class Experience(Pytree):
     @classmethod
     def of(cls, codes: Array, y: Array, weight: Array, rows: Array, levels: int) -> Experience:
         origin = lax.stop_gradient(_average(y, weight))
-        y = jnp.where((weight > 0) | REAL.holds_mildly(y - origin), y - origin, 0)
+        y = jnp.where((weight > 0) | REAL.holds_without_overflow(y - origin), y - origin, 0)
         size, total = (sum_by_level(own, codes, levels) for own in (weight, weight * y))
         squares = jnp.sum(weight * (y - jnp.take(_ratio(total, size), codes, mode="clip")) ** 2)
         return cls(origin, size, total, squares, rows - jnp.sum(size > 0))

@@ -97,7 +97,7 @@ def _profiled(family: Family, deviance: Array, free: Array, rows: tuple[Array, .
 def _log_determinant(
     problem: Problem, solution: Solution, hessian: Hessian
 ) -> tuple[Array, Inverse]:
-    """Its value comes from a factor, and its derivatives from the change that the factor misses."""
+    """Its value comes from a factor, and its derivatives from log det(I + whitened change)."""
     zeros, size = (
         (jnp.zeros_like(hessian.weight), jnp.zeros_like(hessian.l2)),
         solution.aliased.size,

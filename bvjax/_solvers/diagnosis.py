@@ -35,7 +35,7 @@ def cancelling(objective: Objective, step: Step, coef: Array, eta: Array) -> Arr
 
 
 def resistance(objective: Objective, step: Step) -> Array:
-    """How much of a step anything resists. At 0 it gains forever, so no optimum exists.
+    """How far a step is from a separating direction. At 0 the objective falls along it without end.
 
     A tiny rate is never mistaken for this, because a row with any claim resists.
     """

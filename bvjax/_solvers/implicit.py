@@ -15,31 +15,31 @@ from bvjax._kernels import tangents
 from bvjax._solvers.problem import Problem, Solution
 
 Solver = Callable[[Problem, PyTree], Solution]
-# (problem, solution, aid, change) to the change in the coefficients. `change(f)` is the change
+# (problem, solution, hint, change) to the change in the coefficients. `change(f)` is the change
 # in f(problem), and the result must be linear in it.
 Response = Callable[[Problem, Solution, Any, Callable[[Callable[[Problem], Array]], Array]], Array]
 
 
 def with_implicit_gradient(solver: Solver, response: Response) -> Solver:
-    """Give `solver(problem, aid)` derivatives of any order. Its `aid` must not move the optimum."""
+    """Give `solver(problem, hint)` derivatives of any order. A `hint` affects only its speed."""
 
     @jax.custom_jvp
-    def solve(problem: Problem, aid: PyTree) -> Solution:
-        return solver(problem, aid)
+    def solve(problem: Problem, hint: PyTree) -> Solution:
+        return solver(problem, hint)
 
     @functools.partial(solve.defjvp, symbolic_zeros=True)
     def solve_jvp(primals: tuple[Problem, PyTree], changes: PyTree) -> tuple[Solution, Solution]:
-        problem, aid = primals
-        solution = solve(problem, aid)  # differentiable itself, which higher orders need
+        problem, hint = primals
+        solution = solve(problem, hint)  # differentiable itself, which higher orders need
 
         def change(function: Callable[[Problem], Array]) -> Array:
             moving = tangents.moving(changes[0])
             return tangents.change_in(lambda p: function(_harmless(p, solution)), problem, moving)
 
-        moved = response(_harmless(problem, solution), solution, aid, change)
+        moved = response(_harmless(problem, solution), solution, hint, change)
         return solution, evolve(jax.tree.map(tangents.zero_tangent, solution), coef=moved)
 
-    return lambda problem, aid: solve(problem, jax.lax.stop_gradient(aid))
+    return lambda problem, hint: solve(problem, jax.lax.stop_gradient(hint))
 
 
 def _harmless(problem: Problem, solution: Solution) -> Problem:

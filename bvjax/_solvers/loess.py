@@ -79,7 +79,9 @@ def smooth(degree: int, rows: _Rows, queries: _Queries) -> Array:
             on_one_design = functools.partial(_smooth, degree, is_shared=True)
             return jax.vmap(on_one_design, vmap_axes(batched))(*arguments), True
 
-        if batch_size(on_cpu=1) is None:  # a loop with branches would cost more than care does
+        if (
+            batch_size(on_cpu=1) is None
+        ):  # on an accelerator, the accurate method is cheaper than branching
             each = jax.vmap(functools.partial(_carefully, degree, size), vmap_axes(batched))
             return each(*arguments), True
 

@@ -1,5 +1,7 @@
 """One GLM problem in a solver's coordinates, and the search along a step."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -61,18 +63,29 @@ class Objective(Pytree):
             room = _LONGEST_STEP + jnp.abs(fitted - self.mean(fitted))
             harmless = self.likelihood.boundary(self.y) * move > 0
             longest /= jnp.max(jnp.where(harmless, 0, jnp.abs(move) / room), initial=1)
-        # Near the optimum the objective is flat to within its rounding.
-        ceiling = value + jnp.sqrt(jnp.finfo(move.dtype).eps) * 0.1 * value
-
-        def halve(search: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            tries, length, _ = search
-            length /= 2
-            return tries + 1, length, self.value(coef + length * step, eta + length * move)
-
-        _, length, reached = lax.while_loop(
-            lambda search: ~skip & ~(search[2] <= ceiling) & (search[0] < _MAX_HALVINGS),
-            halve,
-            (jnp.int32(0), 2 * longest, jnp.full_like(value, jnp.nan)),
+        return backtrack(
+            lambda length: self.value(coef + length * step, eta + length * move),
+            value,
+            longest,
+            skip,
         )
-        found = reached <= ceiling
-        return jnp.where(found, length, 0), jnp.where(found, reached, value)
+
+
+def backtrack(
+    value_at: Callable[[Array], Array], value: Array, longest: Array, skip: Array | bool = False
+) -> tuple[Array, Array]:
+    """Halve a step until it does not raise the `value`: its length, or else 0, and its value."""
+    # Near the optimum the objective is flat to within its rounding.
+    ceiling = value + jnp.sqrt(jnp.finfo(value.dtype).eps) * 0.1 * value
+
+    def halve(search: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        tries, length, _ = search
+        return tries + 1, length / 2, value_at(length / 2)
+
+    _, length, reached = lax.while_loop(
+        lambda search: ~(skip | (search[2] <= ceiling)) & (search[0] < _MAX_HALVINGS),
+        halve,
+        (jnp.int32(0), 2 * longest, jnp.full_like(value, jnp.nan)),
+    )
+    found = reached <= ceiling
+    return jnp.where(found, length, 0), jnp.where(found, reached, value)

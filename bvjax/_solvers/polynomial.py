@@ -111,8 +111,8 @@ def fit_along_rows(
     radius = jnp.where(radius > 0, radius, 1)
     t = (x - centre[None]) / radius[None]
     if absent:
-        y = jnp.where(live | REAL.holds_mildly(y), y, 0)
-        live |= REAL.holds_mildly(jnp.maximum(4 * jnp.abs(t), 1) ** degree)
+        y = jnp.where(live | REAL.holds_without_overflow(y), y, 0)
+        live |= REAL.holds_without_overflow(jnp.maximum(4 * jnp.abs(t), 1) ** degree)
     t = jnp.where(live, t, 0)
 
     weights = once(jnp.stack([share, share * t], axis=1))

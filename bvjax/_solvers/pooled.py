@@ -53,7 +53,8 @@ class Preconditioner(Pytree):
         factor = reduced = factorize(matrix, ~fit.aliased)
         directions, shrinkage = reduced.whitening, jnp.ones(())
         if columns.levels:
-            # Newton's matrix is what the levels leave. Only the whole one shows a missing column.
+            # Newton's matrix is the Schur complement of the levels. Add them back, since only the
+            # full block shows a column that a replicate lacks.
             observed = problem.hessian(design.scaling, columns, fit.coef)
             quadratic = observed.quadratic(*map(jnp.zeros_like, (hessian.weight, hessian.l2)))
             directions, following = quadratic.along(directions), quadratic.along(jnp.eye(size))

@@ -131,7 +131,9 @@ class Problem[X = Inputs](Pytree):
         live, eta = rows.weight > 0, product if rows.offset is None else product + rows.offset
         if absent:
             family, mu = self.likelihood.family, self.likelihood.mean(lax.stop_gradient(eta))
-            is_mild = family.outcomes.holds_mildly(rows.y) & family.means.holds_mildly(mu)
+            is_mild = family.outcomes.holds_without_overflow(
+                rows.y
+            ) & family.means.holds_without_overflow(mu)
             live |= (rows.prior_weight == 0) & is_mild
         harmless = self.likelihood.start(jnp.asarray(SAFE, eta.dtype))
         weight = jnp.where(live, rows.weight, 0)

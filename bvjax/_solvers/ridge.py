@@ -227,7 +227,7 @@ def _effect_of_absent(spectrum: _Spectrum, coef: Array, problem: Problem) -> Arr
     absent = evolve(problem.data, prior_weight=jnp.where(weight == 0, weight, 0))
     unpenalized = evolve(problem, data=absent, penalty=Penalty(0 * coef[1:], 0 * coef[1:]))
     gradient = unpenalized.gradient(spectrum.scaling, coef)
-    # Outside the span of the rows, only the penalty resists.
+    # Outside the row space, the Hessian is penalty·I.
     outside = gradient[1:] - spectrum.mean * gradient[0]
     outside -= dot(dot(spectrum.vt, outside), spectrum.vt)
     give = jnp.where(spectrum.is_limit(penalty), 0, 1 / penalty)

@@ -26,6 +26,7 @@ from bvjax._solvers.columns import Columns, gram
 from bvjax._solvers.factor import factorize
 from bvjax._solvers.hessian import Hessian, approach_solution, conjugate_gradients
 from bvjax._solvers.implicit import with_implicit_gradient
+from bvjax._solvers.objective import backtrack
 from bvjax._solvers.problem import Problem, Solution
 from bvjax._solvers.scaling import Scaling
 
@@ -141,37 +142,26 @@ def _precondition(inverse: Array, vector: Array) -> Array:
 
 
 def _advance(objective: _Objective, pooled: Array | None, state: _State) -> _State:
-    chances, eps = jax.nn.softmax(state.logits, axis=0), jnp.finfo(state.value.dtype).eps
+    chances = jax.nn.softmax(state.logits, axis=0)
+    accuracy = jnp.clip(state.move / 16, 0.01, 0.2)  # far from the optimum, a rough step will do
     step, _ = approach_solution(
         functools.partial(objective.times, chances),
         functools.partial(_precondition, objective.inverse(chances) if pooled is None else pooled),
         -objective.gradient(state.coef, chances).ravel(),
         _MAX_CONJUGATE_STEPS,
-        jnp.clip(state.move / 16, 0.01, 0.2)
-        ** 2,  # far from the optimum, a rough step does as well
+        accuracy**2,
     )
     step = step.reshape(state.coef.shape)
     move = jnp.where(objective.weight[None] > 0, objective.logits(step), 0)
-    longest, ceiling = jnp.abs(move).max(), state.value * (1 + 0.1 * eps**0.5)
+    longest = jnp.abs(move).max()
 
-    def halve(search: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        length = search[1] / 2
-        reached = objective.value(state.coef + length * step, state.logits + length * move)
-        return search[0] + 1, length, reached
+    def moved(length: Array) -> tuple[Array, Array]:
+        return state.coef + length * step, state.logits + length * move
 
-    _, length, value = lax.while_loop(
-        lambda search: ~(search[2] <= ceiling) & (search[0] < _MAX_HALVINGS),
-        halve,
-        (
-            jnp.int32(0),
-            2 * jnp.minimum(_LONGEST_STEP / longest, 1),
-            jnp.full_like(ceiling, jnp.nan),
-        ),
-    )
-    moved = state.coef + length * step, state.logits + length * move
-    return _State(
-        *moved, value, jnp.where(value <= ceiling, longest, jnp.nan), state.iterations + 1
-    )
+    most = jnp.minimum(_LONGEST_STEP / longest, 1)
+    length, value = backtrack(lambda length: objective.value(*moved(length)), state.value, most)
+    left = jnp.where(length > 0, longest, jnp.nan)
+    return _State(*moved(length), value, left, state.iterations + 1)
 
 
 def _blank(problem: Problem) -> Solution:

@@ -1,4 +1,4 @@
-"""Where rounding ends and data begins. Every linear solver draws the line here."""
+"""Rounding tolerances that the linear solvers share."""
 
 import jax.numpy as jnp
 from jax import Array

@@ -12,7 +12,7 @@ from bvjax._base.pytree import brief, evolve, static
 from bvjax._core.data import Data, as_data
 from bvjax._core.functions import as_pytree
 from bvjax._core.layout import Layout
-from bvjax._core.settings import Parted, WithOwnSettings, as_settings, joined
+from bvjax._core.settings import Partitioned, WithOwnSettings, as_settings, joined
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family, as_family
 from bvjax._kernels.bits import fold_in
@@ -41,7 +41,7 @@ class Generator(WithOwnSettings, Source):
     truth: Numbers
     noise: Numbers
     family: Family = static()
-    _settings: dict[str, Parted]
+    _settings: dict[str, Partitioned]
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class Generator(WithOwnSettings, Source):
         return self.family
 
     def sampler(self, key: Array) -> Sampler:
-        def draw(arguments: tuple[Array, dict[str, Parted]]) -> Data:
+        def draw(arguments: tuple[Array, dict[str, Partitioned]]) -> Data:
             return as_data(self.draw(arguments[0], **joined(arguments[1])), "draw(key)")
 
         test, truth, noise = (
@@ -103,7 +103,7 @@ class Generator(WithOwnSettings, Source):
 
 class _Draws(Sampler):
     drawn: Snapshot
-    settings: dict[str, Parted]
+    settings: dict[str, Partitioned]
     outcomes: Data | None  # beside a `test` that holds the truth
     known_noise: Array | None
     family: Family = static()

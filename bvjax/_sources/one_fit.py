@@ -57,6 +57,3 @@ class _Rows(Resampling):
 
     def draw(self, key: Array, index: Array) -> Data:
         return self.pooled.counted(jnp.arange(len(self.pooled)) != index)
-
-    def scored(self, index: Array) -> Data:
-        return self.pooled.counted(jnp.arange(len(self.pooled)) == index)

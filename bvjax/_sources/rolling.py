@@ -54,9 +54,10 @@ class Rolling(Source):
 
 
 def _sort_by_time(labels: list) -> bool:
-    """Text does so if it begins with a year and is of one length, as 2024-03 is."""
+    """Text does so if it begins with a year and differs only in digits, as 2024-03 and 2024-Q1."""
     texts = [label for label in labels if isinstance(label, str)]
-    return len(set(map(len, texts))) < 2 and all(re.match(r"\d{4}", own) for own in texts)
+    patterns = {re.sub(r"\d", "0", own) for own in texts}
+    return len(patterns) < 2 and all(re.match(r"(19|20)\d\d", own) for own in texts)
 
 
 class _Periods(Folds):

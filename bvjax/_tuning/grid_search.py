@@ -109,7 +109,7 @@ def _scan(objective: Objective, angles: np.ndarray, group: np.ndarray) -> list[P
 
 
 def _best_of_each(grid: list[Point]) -> tuple[np.ndarray, np.ndarray]:
-    """Each number's best angle, were their effects to add, and its curvature there.
+    """Each number's best angle, if the risk is separable, and its curvature there.
 
     Its own gradient gives its profile.
     """

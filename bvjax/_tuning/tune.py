@@ -55,7 +55,7 @@ def tune[L: Learner](
 
     Args:
         over: a setting's name, or several. A scalar stays one scalar, a dict or an array is tuned
-            entry by entry, and a GLM's `k=None` becomes one value for each `cred` term. The
+            entry by entry, and a GLM's `k=None` becomes one value for each term that has a `k`. The
             values that the learner holds need not be near the best.
         optimizer: an optax optimizer of a plain array, which `lookahead` is not. It moves angles of
             size about 1, so 0.02 is a usual rate. By default L-BFGS, which needs none.

@@ -126,6 +126,9 @@ class Tuned(Composite):
         """Searches in a batch all last as long as its longest."""
         return None if self._has_spectrum else backend.batch_size(on_cpu=1)
 
+    def most_parameters(self, data: Data) -> float | None:
+        return self.learner.most_parameters(data)
+
     def setting_names(self) -> list[str]:
         tuned = {*self.over, *(f"learner.{name}" for name in self.over)}
         return [name for name in super().setting_names() if name not in tuned]
@@ -142,7 +145,9 @@ class Tuned(Composite):
             self.learner.for_one_fit(x, self.by == "reml")
 
     def specialized(self) -> Tuned:
-        return self if "l1" in self.over else evolve(self, learner=self.learner.specialized())
+        if any(name.rpartition(".")[2] == "l1" for name in self.over):
+            return self  # a lasso that starts at 0 must still be compiled
+        return evolve(self, learner=self.learner.specialized())
 
     def lean(self) -> Tuned:
         lean = self.learner.lean()

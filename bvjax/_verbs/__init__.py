@@ -1,1 +1,1 @@
-"""The verbs, and the replicate engine that they run on."""
+"""The verbs: what is fitted to each replicate, and what is summed."""

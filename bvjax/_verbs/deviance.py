@@ -16,7 +16,7 @@ from bvjax._families.family import Family
 from bvjax._families.scales import LogChances, Scale, Votes
 from bvjax._kernels.backend import block_size
 from bvjax._kernels.blocks import dot
-from bvjax._kernels.compiling import minor_jit
+from bvjax._kernels.compiling import one_off_jit
 from bvjax._results.terms import Scoring
 from bvjax._sources.source import Sampler
 
@@ -27,7 +27,7 @@ def rows_per_block() -> int:
     return block_size(1024)
 
 
-@minor_jit
+@one_off_jit
 def scoring_of(sampler: Sampler, loss: Family) -> Scoring:
     test = sampler.test
     if not sampler.knows_truth:
@@ -83,9 +83,9 @@ def deviances_of(loss: Family, mu: Array, rows: Data) -> Array:
     y, weight, mu = aligned(rows.y, rows.prior_weight, mu)
     live = (rows.weight > 0).reshape(y.shape)
     # A row of weight 0 is scored where it can be, for the derivative in that weight.
-    is_absent = (weight == 0) & loss.outcomes.holds_mildly(y)
+    is_absent = (weight == 0) & loss.outcomes.holds_without_overflow(y)
     y = xp.where((weight > 0) & loss.outcomes.holds(y) | is_absent, y, SAFE)
-    is_scored = live & loss.means.holds(mu) | is_absent & loss.means.holds_mildly(mu)
+    is_scored = live & loss.means.holds(mu) | is_absent & loss.means.holds_without_overflow(mu)
     deviance = loss.unit_deviance(y, xp.where(is_scored, mu, SAFE))
     return xp.where(is_scored, deviance, xp.where(live, np.nan, 0))
 

@@ -33,9 +33,8 @@ def exact(learner: Learner, source: Source) -> Decomposition:
             f"`exact` needs a learner that is linear in y and can show how, unlike {learner}. "
             "Use decompose."
         )
-    sampler = as_source(source, "source").sampler(
-        as_key(jax.random.key(0))
-    )  # only a redrawn design uses it
+    key = as_key(jax.random.key(0))  # only a redrawn design uses it
+    sampler = as_source(source, "source").sampler(key)
     knows_noise = type(sampler).outcome_variance is not Sampler.outcome_variance
     if sampler.pooled is None or not sampler.knows_truth or not knows_noise:
         raise ValueError("`exact` needs a Simulation on a fixed design. Use decompose.")

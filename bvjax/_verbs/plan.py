@@ -27,7 +27,7 @@ from bvjax._families.scales import Votes
 from bvjax._host.messages import listing
 from bvjax._kernels.bits import fold_in, split
 from bvjax._kernels.blocks import map_items
-from bvjax._kernels.compiling import bare_jit, is_transformed, minor_jit
+from bvjax._kernels.compiling import bare_jit, is_transformed, one_off_jit
 from bvjax._learners.lean import first_tried, lean_first
 from bvjax._learners.learner import Learner, Path
 from bvjax._results.terms import Repeats
@@ -234,6 +234,6 @@ def _init_warm_start(work: tuple[Learner, Data, Array, PyTree]) -> tuple[Array |
     return None if warm_start is None else model.status, warm_start
 
 
-@minor_jit
+@one_off_jit
 def blank_start(learner: Learner, pooled: Data | None) -> PyTree:
     return None if pooled is None else learner.blank_start(pooled)

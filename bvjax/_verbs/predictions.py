@@ -93,7 +93,7 @@ def _scoring(
             return evolve(scoring, truth=truth)
         outcomes = Outcomes(loss, as_scalar(dispersion, "dispersion", NON_NEGATIVE))
         return evolve(scoring, truth=truth, noise=outcomes.deviance(evolve(rows, y=truth)))
-    means = jnp.where((rows.weight == 0) & ~loss.means.holds_mildly(truth), SAFE, truth)
+    means = jnp.where((rows.weight == 0) & ~loss.means.holds_without_overflow(truth), SAFE, truth)
     noise = None if y is None else loss.deviance(scoring.safe(y), means)
     if dispersion is not None:
         outcomes = Outcomes(loss, as_scalar(dispersion, "dispersion", NON_NEGATIVE))

@@ -19,7 +19,7 @@ from bvjax._engine.threads import compile_side_by_side, is_new
 from bvjax._families.family import Family
 from bvjax._families.scales import Votes
 from bvjax._kernels import tangents
-from bvjax._kernels.compiling import minor_jit
+from bvjax._kernels.compiling import one_off_jit
 from bvjax._kernels.entry import entry_point
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._results import describe
@@ -71,7 +71,7 @@ def risk(
     reducer = reducer.warm_started(reducer.learner)
     if has_reference(
         reducer.sampler, reducer.loss
-    ):  # the replicates then decide only whether there is a figure
+    ):  # the total comes from the fit to the data; replicates are run only to count failures
         value, outcomes = _run(reducer.reference(), reference_plan(learner, plan))
         outcomes += _run(lax.stop_gradient(reducer), plan)[1]
     else:
@@ -146,7 +146,7 @@ def value_and_slopes(
 
 
 def compile_slopes(reducer: Risk, leaves: tuple[int, ...], plan: Plan) -> None:
-    """Compile `warm_started` beside `value_and_slopes`, if a blank start shows its shapes."""
+    """Compile `warm_started` beside `value_and_slopes`, given a placeholder warm start."""
 
     def programs() -> Iterator[jax.stages.Traced]:
         yield from reducer.warm_start_programs()
@@ -179,7 +179,7 @@ def _sums_jvp(plan: Plan, primals: PyTree, changes: PyTree) -> tuple[PyTree, PyT
     return (total, outcomes), (change, tangents.zero_tangent(outcomes))
 
 
-@minor_jit
+@one_off_jit
 def _noise(sampler: Sampler, loss: Family) -> Array | None:
     scoring = scoring_of(sampler, loss)
     return None if scoring.noise is None else jnp.sum(scoring.share * scoring.safe(scoring.noise))

@@ -91,7 +91,7 @@ class _OnScale(Composite):
     """Its models predict on the scale, and not means."""
 
     learner: Learner
-    scale: Scale = static()
+    _scale: Scale = static()  # a plain name would hide the learner's own setting
 
     def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> Model:
         return self._scaled(self.learner.solve_from(warm_start, data, key))
@@ -103,7 +103,7 @@ class _OnScale(Composite):
         return self._scaled(model), warm_start
 
     def _scaled(self, model: Model) -> Model:
-        return _ScaledModel(model.status, model, self.scale)
+        return _ScaledModel(model.status, model, self._scale)
 
     def for_one_fit(self, x: Points, is_reml: bool) -> NoReturn:
         raise ValueError("One fit cannot score classes or vectors. Use bv.KFold.")

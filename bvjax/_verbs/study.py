@@ -18,7 +18,7 @@ from bvjax._engine.reducer import Plan
 from bvjax._engine.run import run_chunks
 from bvjax._engine.threads import compile_side_by_side, is_new, on_threads
 from bvjax._families.family import Family
-from bvjax._kernels.compiling import is_transformed, minor_jit, numpy_if_small
+from bvjax._kernels.compiling import is_transformed, numpy_if_small, one_off_jit
 from bvjax._kernels.entry import entry_point
 from bvjax._learners.lean import first_tried, lean_first
 from bvjax._learners.learner import Learner, Path
@@ -180,7 +180,7 @@ def statistics_of(
 def shared_among_cores(
     places: list[int], learner: Learner, sampler: Sampler, options: RunOptions
 ) -> list[list[int]]:
-    """A long path on a few large folds, in equal parts, of which the last may reach back."""
+    """A long path on a few large folds, in equal parts; the last may overlap the one before."""
     parts = min(shards.count(None), len(places) // _LEAST_SHARE)
     is_large = len(places) * len(sampler.test) >= _LEAST_CELLS_TO_SHARE
     is_one_chunk = options.chunk is None and chunks.is_one_chunk(options.count(sampler))
@@ -193,7 +193,7 @@ def shared_among_cores(
 
 
 def _may_share(learner: Learner, sampler: Sampler, devices: object) -> bool:
-    """Users' code could deadlock in LAPACK, but a learner that takes padding runs none."""
+    """Threads could deadlock in users' LAPACK calls. `takes_padding` implies no user code."""
     is_bare = devices is None and not is_transformed((learner, sampler))
     return is_bare and learner.takes_padding and sampler.partitions is not None
 
@@ -204,7 +204,7 @@ class _PooledFits(NamedTuple):
     warm_start: PyTree
 
 
-@minor_jit
+@one_off_jit
 def _fit_pooled(work: _PooledWork) -> _PooledFits:
     path, sampler, key, loss = work
     assert sampler.pooled is not None
