@@ -1,5 +1,6 @@
 """What an actuary asks of a book: frequency × severity, next year, and rating tables."""
 
+import dataclasses
 import json
 import pickle
 
@@ -14,6 +15,8 @@ from test_report import Parsed
 
 import bvjax as bv
 from bvjax._cli.main import main
+from bvjax._report.finding import of_the_level
+from bvjax._results.experience import Experience
 
 PURE_PREMIUM = bv.FrequencySeverity(bv.GLM(bv.Poisson()), bv.GLM(bv.Gamma()))
 
@@ -188,6 +191,8 @@ def test_the_tables_multiply_to_the_prediction(terms, frame):
         assert len(rate) > 50
         close(rate, own.predict(frame.loc[rate.index]))
         close([table.weight.sum() for table in tables.values()], frame.Exposure.sum())
+    for table in model.ratings(data).values():
+        close(table.parts["frequency"] * table.parts["severity"], table.estimate)
 
 
 def test_a_table_has_its_base_and_intervals(frame):
@@ -208,6 +213,46 @@ def test_a_table_has_its_base_and_intervals(frame):
     expected = (frame.Exposure * np.asarray(model.predict(frame))).groupby(frame.Area).sum()
     close(bv.plot.actual_expected(model, data, "Area").lines[0].get_ydata(), expected / area.weight)
     assert len(bv.plot.actual_expected(model, data).lines[0].get_ydata()) == 10
+
+
+def test_a_segment_of_one_row_has_the_error_of_its_weight():
+    rng = np.random.default_rng(0)
+    x, weight = np.arange(2000) % 2, rng.uniform(50, 150, 2000)
+    data = bv.Data(x, rng.poisson(weight * (1 + x)) / weight, weight)
+    found = Experience.of(bv.GLM(bv.Poisson()).fit(data), data, np.minimum(np.arange(2000), 3))
+    close(found.error, np.sqrt(found.expected / found.weight), 0.15)
+    assert of_the_level(found) == ""
+    assert "too high" in of_the_level(dataclasses.replace(found, actual=0.9 * found.actual))
+
+
+@pytest.mark.parametrize(
+    "bands", [["<25", "25-29", "30 to 99", "100+"], ["<1l", "1-1.5l", ">1.5l"], ["0", "1-9", "10+"]]
+)
+def test_bands_are_in_numeric_order(bands):
+    frame = pd.DataFrame({"band": sorted(bands), "y": range(len(bands))})
+    data = bv.Data.from_frame(frame, "y ~ ordered(band)")
+    assert list(data.x.schema.curves[0].levels) == bands
+
+
+@pytest.mark.parametrize(
+    "bands", [["500-999", "1.000-2.000"], ["1-5", "3-9"], ["5-9k", "1-2m"], ["<5", "other"]]
+)
+def test_doubtful_bands_have_no_order(bands):
+    with pytest.raises(ValueError, match="does not say its order"):
+        bv.Data.from_frame(pd.DataFrame({"band": bands, "y": [0, 1]}), "y ~ ordered(band)")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--test", "Year == 2022"], "Only held-out rows have C(Year)[2022]"),
+        (["--offset", "Density"], "pass --exposure Density"),
+    ],
+)
+def test_the_command_names_a_slip_before_it_fits(frame, options, message, tmp_path, capsys):
+    frame.to_csv(path := tmp_path / "a.csv", index=False)
+    assert main(["decompose", str(path), "ClaimNb ~ C(Year)", "--family", "poisson", *options]) == 1
+    assert message in capsys.readouterr().err
 
 
 def test_the_spread_is_a_share_of_the_centroid():
@@ -264,6 +309,7 @@ def test_the_command_compares_books_and_writes_tables(frame, tmp_path, capsys):
     assert (book["Fuel"]["A2"].value, book["Fuel"]["A2"].data_type) == ("=1+1", "s")
     close(book["Base"]["B1"].value, model.base_rate)
     close(book["Fuel"]["C3"].value, model.ratings(data)["VehGas"].estimate[1])
+    assert book["Base"]["B2"].value.count("+") == terms.count("+")
     assert len(book.sheetnames) == 2 + terms.count("+")
 
 

@@ -61,6 +61,7 @@ def test_a_report_holds_the_figures_and_reproduces_itself(frame, command, tmp_pa
     )
     assert not page.tags & {"i", "script", "link", "a"}
     assert HOSTILE in page.texts
+    assert "assumed truth" in page.after("The finding", 1)[0]
     assert len(page.pictures) == 3
     headings = ["The finding", "Actual against expected", "Relativities", "Method"]
     assert [own for own in page.texts if own in headings] == headings

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from bvjax._base.pytree import brief
-from bvjax._cli import arguments, loading, model, results
+from bvjax._cli import arguments, levels, loading, model, results
 from bvjax._cli.output import show, show_json
 from bvjax._core.data import Data
 from bvjax._host.messages import listing
@@ -28,6 +28,8 @@ from bvjax._verbs.decompose import compare, decompose, sweep
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_MUCH_OVERDISPERSION = 1.5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,6 +56,8 @@ def run(options: argparse.Namespace) -> Page | None:
     splits = [
         loading.split(loading.data(frame, options, own), is_held, split_key) for own in formulas
     ]
+    if not (over or options.against or options.penalty or options.truth):
+        levels.refuse_unseen(splits[0].train, splits[0].test)
     sources, heading = _sources(options, frame, splits, learner, split_key)
     trained = [rows.train if options.truth is None else rows.whole for rows in splits]
     if (options.k is not None or "k" in over) and not any(map(model.has_strengths, trained)):
@@ -63,7 +67,7 @@ def run(options: argparse.Namespace) -> Page | None:
     learners = [learner if "k" in over else _with_k(options, learner, own, key) for own in trained]
     if options.k is None and (k := _k_of(learners[0])) is not None:
         heading += f" By cross-validation, k = {brief(k)}."
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), results.compiling(options, learners[0], splits[0].whole):
         if not options.json:  # the table says it all
             warnings.filterwarnings("ignore", ".*(replicates failed|Resamples overstate)")
         keywords = {"key": key, "replicates": options.replicates}
@@ -80,17 +84,22 @@ def run(options: argparse.Namespace) -> Page | None:
     if not over and options.truth is None and is_void:
         learners[0].fit(trained[0])  # raises, and names the columns
     if failed.any() and (thin := _thin_levels(learner, trained)):
-        heading += f" Levels with few claims or rows, in which fits can fail: {listing(thin)}."
+        heading += f" Fits can fail in thin levels: {listing(thin)}."
     if options.json:
         show_json(_figures(result) | ({} if (k := _k_of(learners[0])) is None else {"k": k}))
     else:
-        show(printable(heading), result)
+        show(
+            *[printable(model.described(options))] * bool(options.claims),
+            printable(heading),
+            result,
+        )
     if is_void:
         raise ValueError("Every replicate failed, so there are no figures.")
-    place = results.chosen(result) if options.against and isinstance(result, Sweep) else 0
+    place = results.best(result) if options.against and isinstance(result, Sweep) else 0
     if isinstance(result, Sweep) and over:
-        learners[0] = learners[0].replace(**result.settings[results.chosen(result)])
-    return results.write(options, result, learners[place], splits[place], heading, [])
+        learners[0] = learners[0].replace(**result.settings[results.best(result)])
+    chosen = results.Chosen(formulas[place], learners[place], splits[place])
+    return results.write(options, result, chosen, heading)
 
 
 def _with_k(options: argparse.Namespace, learner: Learner, data: Data, key: Array) -> Learner:
@@ -111,7 +120,7 @@ def _k_of(learner: Learner) -> object:
 
 def _thin_levels(learner: Learner, trained: list[Data]) -> list[str]:
     glm, view = next(iter(model.parts(learner).values()))
-    found = (model.thin_levels(glm, view(own)) for own in trained)
+    found = (levels.thin(glm, view(own)) for own in trained)
     return list(dict.fromkeys(itertools.chain(*found)))
 
 
@@ -163,8 +172,10 @@ def _sources(
 ) -> tuple[list[Source], str]:
     """One for each formula, and a description."""
     if options.truth is None:
-        train, test = map(loading.rows, splits[0][1:])
-        heading = f"Bootstrap of {train} rows, scored on {test} held out."
+        _, train, test = splits[0]
+        heading = (
+            f"Bootstrap of {loading.rows(train)} rows, scored on {loading.held(test, options)}."
+        )
         return [Bootstrap(own.train, own.test) for own in splits], heading
     if options.test is not None:
         raise ValueError("--truth simulates on all the rows, so it takes no --test.")
@@ -172,8 +183,14 @@ def _sources(
     truth = learner.replace(**{f"{prefix}penalty": 0 for prefix in model.parts(learner)})
     if model.has_strengths(known):
         truth = model.with_tuned_k(truth, known, key)
-    world = Simulation.from_model(truth.fit(known), known)
+    world = Simulation.from_model(fitted := truth.fit(known), known)
     heading = f"Simulation on {loading.rows(known)} rows from the fit of {formula}."
+    if fitted.family.has_unit_dispersion:
+        excess = float(fitted.summary(known).overdispersion)
+        heading += (
+            f" The real rows have {excess:.1f} times the variance that this family draws, so it "
+            "understates noise and variance."
+        ) * (excess > _MUCH_OVERDISPERSION)
     return [world.replace(x=own.whole.x) for own in splits], heading
 
 

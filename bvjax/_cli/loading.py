@@ -23,6 +23,8 @@ if TYPE_CHECKING:  # it needs formulaic, which the demo does without
 
     from bvjax._host.programs import Program
 
+_WIDEST_OFFSET = 50  # under a log link: no two real means differ by a factor of e⁵⁰
+
 
 class Split(NamedTuple):
     whole: Data
@@ -108,7 +110,17 @@ def data(frame: pd.DataFrame, options: argparse.Namespace, formula: str | None =
     bad = ~family.outcomes.holds(y) & (weight > 0)
     remedy = "Correct those rows, leave them out with --where, or choose another family."
     refuse_rows(bad, problem, remedy, y, frame.index)
+    if data.offset is not None and (options.link or family.default_link) == "log":
+        _require_logarithms(np.asarray(data.offset)[np.asarray(data.weight) > 0], options.offset)
     return data
+
+
+def _require_logarithms(offset: np.ndarray, name: str) -> None:
+    if np.ptp(offset) > _WIDEST_OFFSET:
+        raise ValueError(
+            f"An offset is added on the log scale, but {name} runs from {offset.min():g} to "
+            f"{offset.max():g}. For an exposure, pass --exposure {name} instead."
+        )
 
 
 def split(data: Data, is_held: np.ndarray | None, key: Array) -> Split:
@@ -124,3 +136,7 @@ def split(data: Data, is_held: np.ndarray | None, key: Array) -> Split:
 def rows(data: Data) -> str:
     """How many count."""
     return f"{np.count_nonzero(np.asarray(data.weight)):,}"
+
+
+def held(test: Data, options: argparse.Namespace) -> str:
+    return f"{rows(test)} held out" + f", where {options.test}" * bool(options.test)

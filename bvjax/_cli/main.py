@@ -71,7 +71,7 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 def _run(options: argparse.Namespace, arguments: list[str]) -> None:
     if (tables := getattr(options, "tables", None)) is not None:
-        require_workbook(tables)
+        require_workbook(tables, "--tables")
         if tables.exists() and options.file.exists() and tables.samefile(options.file):
             raise ValueError("--tables would write over the data. Name another file.")
     if options.report is None:

@@ -43,6 +43,12 @@ class Part(NamedTuple):
     glm: GLM
     view: Callable[[Data], Data]  # gives the rows as it is fitted to them
 
+    def rows(self, data: Data) -> Data:
+        """Its `view`, less the rows that have no weight there: most, for a severity."""
+        if (own := self.view(data)) is data or not np.asarray(own.weight).any():
+            return own
+        return own.take(np.asarray(own.weight) > 0)
+
 
 def parts(learner: Learner) -> dict[str, Part]:
     """Its GLMs, by the prefix of their settings."""
@@ -56,25 +62,25 @@ def parts(learner: Learner) -> dict[str, Part]:
 
 def with_tuned_k(learner: Learner, data: Data, key: Array) -> Learner:
     """Each part is tuned on its own deviance."""
-    for prefix, (glm, view) in parts(learner).items():
-        learner = learner.replace(**{f"{prefix}k": tune_k(glm, view(data), key).learner.k})
+    for prefix, part in parts(learner).items():
+        k = tune_k(part.glm, part.rows(data), key).learner.k
+        learner = learner.replace(**{f"{prefix}k": k})
     return learner
 
 
-def thin_levels(learner: GLM, data: Data) -> list[str]:
-    """The levels of plain factors that a resample can leave with every outcome on one edge."""
-    assert isinstance(data.x, Design)
-    schema, side, found = data.x.schema, np.asarray(learner.likelihood.boundary(data.y)), []
-    for run, table, codes in zip(
-        schema.runs, schema.tables, np.asarray(data.x.codes, int).clip(0).T, strict=False
-    ):
-        if table is not None:
-            continue
-        inside = ((side != edge) & (np.asarray(data.weight) > 0) for edge in (-1, 1))
-        counts = np.minimum(*(np.bincount(codes, own, len(run) + 1) for own in inside))
-        names = [schema.bases.get(schema.terms[run[0]], "a base"), *(schema.names[i] for i in run)]
-        found += [(count, name) for count, name in zip(counts, names, strict=True) if count < 8]
-    return [f"{name} ({count:.0f})" for count, name in sorted(found)]
+def described(options: argparse.Namespace) -> str:
+    """The model, in a sentence or two."""
+    response, family = options.formula.split("~")[0].strip(), family_of(options)
+    unit = f"unit of {options.exposure}" if options.exposure else "row"
+    weights = f", weighted by {options.weight}" * bool(options.weight)
+    name = str(family).replace("()", "")
+    if options.claims is None:
+        link = options.link or family.default_link
+        return f"A {name} GLM with the {link} link, of {response} for each {unit}{weights}."
+    return (
+        f"Frequency × severity{weights}: a Poisson GLM of {options.claims} for each {unit}, times "
+        f"a {name} GLM of the mean claim. {response} is read as the total cost of a row's claims."
+    )
 
 
 def has_strengths(data: Data) -> bool:

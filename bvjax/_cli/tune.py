@@ -21,7 +21,7 @@ from bvjax._core.ties import merge_ties
 from bvjax._engine.threads import beside
 from bvjax._families.family import Family
 from bvjax._families.links import Likelihood
-from bvjax._host.tables import Table, number, plus_minus
+from bvjax._host.tables import Table, number, plus_minus, printable
 from bvjax._kernels import bits
 from bvjax._kernels.compiling import numpy_if_small, one_off_jit
 from bvjax._learners.glm import GLM
@@ -49,13 +49,13 @@ def run(options: argparse.Namespace) -> Page | None:
     split_key, key = bits.split(jax.random.key(options.seed), 2)
     _, train, test = rows = loading.split(data, is_held, split_key)
     found = {
-        prefix: _tune(glm, view(train), view(test), key, options.by)
-        for prefix, (glm, view) in model.parts(learner).items()
+        prefix: _tune(part.glm, part.rows(train), part.rows(test), key, options.by)
+        for prefix, part in model.parts(learner).items()
     }
     learner = learner.replace(**{f"{prefix}k": own[0]["k"] for prefix, own in found.items()})
     heading = (
         f"Tuned by {model.CRITERIA[options.by][1]} on {loading.rows(train)} rows; "
-        f"{loading.rows(test)} held out."
+        f"{loading.held(test, options)}."
     )
 
     def titled(prefix: str, tables: Iterable[Table]) -> list[Table]:
@@ -72,14 +72,35 @@ def run(options: argparse.Namespace) -> Page | None:
         show_json(figures.get("", figures))
     else:
         levels = (table for prefix, own in found.items() for table in titled(prefix, own[1]))
-        show(heading, *(table.text() for table in (*overview, *levels)))
+        show(
+            *[printable(model.described(options))] * bool(options.claims),
+            printable(heading),
+            *(table.text() for table in (*overview, *levels)),
+        )
     result = None
     if options.report is not None:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), results.compiling(options, learner, data):
             warnings.filterwarnings("ignore", ".*replicates failed")  # the page says so
             result = decompose(learner, Bootstrap(train, test), key=key, replicates=_REPLICATES)
     heading += " The error is split by a bootstrap, at the tuned k."
-    return results.write(options, result, learner, rows, heading, overview)
+    finding = " ".join(_finding(own[0], prefix.rstrip(".")) for prefix, own in found.items())
+    chosen = results.Chosen(options.formula, learner, rows)
+    return results.write(options, result, chosen, heading, overview, finding.strip())
+
+
+def _finding(figures: dict[str, Any], part: str) -> str:
+    """Whether each factor earns its place."""
+    sentences = []
+    for name, own in figures["factors"].items():
+        gain, error = own["gain_over_ignoring"], own["se"]["gain_over_ignoring"]
+        if not math.isnan(gain):
+            verdict = "more than chance explains" if abs(gain) > 2 * error else "as chance might"
+            sentences.append(
+                f"Giving {name} credibility{f' in the {part}' * bool(part)}, rather than ignoring "
+                f"it, {'lowers' if gain >= 0 else 'raises'} the held-out deviance by "
+                f"{plus_minus(abs(gain), error)}, {verdict}."
+            )
+    return " ".join(sentences)
 
 
 def _tune(

@@ -47,6 +47,8 @@ class Model(Pytree):
         A model that was trained with an offset needs one: `offset`, or else the frame's column.
         A stack of models gives `(replicates, points)`. A model that failed predicts NaN.
         """
+        if isinstance(x, Data):
+            raise ValueError("`predict` takes predictors, not a Data. Pass a frame, or data.x.")
         offset, given, x = self._layout.accept_offset(x, offset), x, self.accept(x, "x")
         self = self.for_predicting(given if column_names(given) is None else x)
         if not isinstance(x, Design):

@@ -11,6 +11,7 @@ from scipy.interpolate import BSpline
 
 from bvjax._host import columns
 from bvjax._host.formulas import CurveCall
+from bvjax._host.labels import in_band_order
 from bvjax._host.messages import refuse_rows
 from bvjax._host.schema import Curve
 from bvjax._host.transforms import refuse_too_wide
@@ -86,12 +87,15 @@ class Ordered:
     @classmethod
     def learn(cls, call: CurveCall, frame: pd.DataFrame) -> Ordered:
         column = columns.complete(frame[call.columns[0]])
+        levels = columns.as_factor(column).categories
         if columns.kind_of(column) == "text" and column.dtype != "category":
-            raise ValueError(
-                f"{column.name!r} is text, which does not say its order. For {call.term}, number "
-                "its levels, or make it a categorical that lists them in order."
-            )
-        if len(levels := columns.as_factor(column).categories) < 2:
+            if (bands := in_band_order(levels.tolist())) is None:
+                raise ValueError(
+                    f"{column.name!r} is text, which does not say its order. For {call.term}, "
+                    "number its levels, or make it a categorical that lists them in order."
+                )
+            levels = pd.Index(bands)
+        if len(levels) < 2:
             raise ValueError(f"{column.name!r} is constant, so {call.term} has no step. Remove it.")
         refuse_too_wide(len(levels), 1, call.term)
         return cls(call, levels, columns.kind_of(column) == "numbers")

@@ -1,6 +1,8 @@
 """Labels of any type as integer codes."""
 
 import contextlib
+import itertools
+import re
 import unicodedata
 from collections.abc import Hashable
 from typing import Any
@@ -10,6 +12,15 @@ import numpy as np
 from bvjax._host.messages import refuse_rows
 
 _MOST_SEGMENTS = 30
+_NUMBER = r"\d+(?:\.(?!\d{3}(?!\d))\d+)?"  # not 1.200, which may be a thousand times as much
+_BANDS = (
+    rf"[<≤]=?(?P<high>{_NUMBER})(?P<unit>[a-z%]*)",
+    rf"[>≥]=?(?P<low>{_NUMBER})(?P<unit>[a-z%]*)",
+    rf"(?P<low>{_NUMBER})(?P<unit>[a-z%]*)\+",
+    rf"(?P<low>{_NUMBER})(?:[-–]|to)(?P<high>{_NUMBER})(?P<unit>[a-z%]*)",
+    rf"[(\[](?P<low>{_NUMBER}),(?P<high>{_NUMBER})[)\]](?P<unit>)",
+    rf"(?=(?P<low>{_NUMBER}))(?P<high>{_NUMBER})(?P<unit>)",
+)
 
 # A list, an array, or a pandas, polars or Arrow column.
 type Labels = Any
@@ -19,6 +30,10 @@ type Frame = Any
 
 def encode_labels(labels: Labels, name: str, rows: int) -> tuple[list[Hashable], np.ndarray]:
     """The distinct labels, sorted, and the position of each row's label among them."""
+    if isinstance(labels, str):
+        raise ValueError(
+            f"`{name}` takes the column itself, as in frame[{labels!r}], not its name."
+        )
     array = np.asarray(labels)
     if array.shape != (rows,):
         raise ValueError(
@@ -35,12 +50,30 @@ def encode_labels(labels: Labels, name: str, rows: int) -> tuple[list[Hashable],
 
 
 def in_declared_order(distinct: list[Hashable], labels: Labels) -> list[Hashable]:
-    """That of a pandas categorical or a polars Enum, if `labels` is one."""
+    """That of a pandas categorical or a polars Enum, if `labels` is one; or else that of bands."""
     dtype = getattr(labels, "dtype", None)
     if type(dtype).__name__ not in ("CategoricalDtype", "Enum"):
-        return distinct
+        return in_band_order(distinct) or distinct
     places = {label: place for place, label in enumerate(getattr(dtype, "categories", ()))}
     return sorted(distinct, key=lambda label: places.get(label, 0))
+
+
+def in_band_order(labels: list[Hashable]) -> list[Hashable] | None:
+    """Labels such as <25, 25-29 and 30+, if all are bands in one unit and none overlap."""
+    if all(str(label).isdigit() for label in labels):  # codes, or dates such as 01022024
+        return None
+    ends, units = {}, set()
+    for label in labels:
+        text = label.replace(" ", "").lower() if isinstance(label, str) else ""
+        if not (match := next(filter(None, (re.fullmatch(own, text) for own in _BANDS)), None)):
+            return None
+        found = match.groupdict()
+        ends[label] = float(found.get("low", -np.inf)), float(found.get("high", np.inf))
+        units.add(found["unit"])
+    order = sorted(labels, key=ends.__getitem__)
+    steps = itertools.pairwise(end for label in order for end in ends[label])
+    is_clear = len(units) == 1 and len(set(ends.values())) == len(labels)
+    return order if is_clear and all(low <= high for low, high in steps) else None
 
 
 def bands(values: np.ndarray, most: int) -> np.ndarray:

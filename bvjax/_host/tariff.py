@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 
 from bvjax._host import columns
+from bvjax._host.labels import in_band_order
 from bvjax._host.schema import Schema
 
 _MOST_VALUES = 100
@@ -72,6 +73,8 @@ class Tariff:
             if not self._is_factor(name):
                 table[name] = self._rounded(name, base[name].iloc[0])
         sums = pd.Series(self.weight).groupby([table[name] for name in names], observed=True).sum()
+        if sums.index.dtype != "category" and (bands := in_band_order(sums.index.tolist())):
+            sums = sums.loc[bands]
         table = sums.index.to_frame(index=False)
 
         @functools.cache

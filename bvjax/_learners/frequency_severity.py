@@ -60,8 +60,12 @@ class FrequencySeverityModel(Model):
     def ratings(self, data: Data) -> dict[str, Rating]:
         """The products of the two models' tables, whose errors are independent."""
         frequency, severity = self._multiplicative
-        of_sizes = severity.ratings(data.severities(), tabled=data)
-        return tariff.combined(frequency.ratings(data.frequencies()), of_sizes)
+        parts = {
+            "frequency": frequency.ratings(data.frequencies()),
+            "severity": severity.ratings(data.severities(), tabled=data),
+        }
+        tables = tariff.combined(*parts.values())
+        return {name: own.with_parts(**parts) for name, own in tables.items()}
 
     def summarize(self, data: Data) -> Any:
         raise ValueError(

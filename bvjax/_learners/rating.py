@@ -27,6 +27,7 @@ class Rating(Tabular):
         estimate, low, high: what the model gives, with a 95% interval.
         complement: what the base gets, or a level with no experience.
         is_curve: whether the levels are the values of a number.
+        parts: for a product of models, the relativities of each.
     """
 
     columns: tuple[str, ...]
@@ -40,6 +41,7 @@ class Rating(Tabular):
     complement: float
     unit: str
     is_curve: bool = False
+    parts: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(
@@ -54,11 +56,8 @@ class Rating(Tabular):
         """From `weight`, `estimate`, `error`, and any `z` and `own`, on the link scale."""
         figures = {name: np.asarray(own, float) for name, own in figures.items()}
         convert = np.exp if unit == "relativity" else np.asarray
-        weight, estimate, reach = (
-            figures["weight"],
-            figures["estimate"],
-            ERRORS_IN_95_PERCENT * figures["error"],
-        )
+        weight, estimate = figures["weight"], figures["estimate"]
+        reach = ERRORS_IN_95_PERCENT * figures["error"]
         own = convert(np.where(weight > 0, figures["own"], np.nan)) if "own" in figures else None
         with np.errstate(over="ignore"):
             middle, low, high = (
@@ -115,6 +114,16 @@ class Rating(Tabular):
         )
         return dataclasses.replace(found, is_curve=self.is_curve or other.is_curve)
 
+    def with_parts(self, **parts: dict[str, Rating]) -> Rating:
+        """Given all the tables of each model. One that lacks this term gives 1."""
+
+        def estimates(tables: dict[str, Rating]) -> np.ndarray:
+            same = (own for own in tables.values() if {*own.columns} == {*self.columns})
+            found = (own._at(self, own.estimate, own.complement) for own in same)
+            return next(found, np.ones(len(self.levels)))
+
+        return dataclasses.replace(self, parts={name: estimates(parts[name]) for name in parts})
+
     def _with_weights_of(self, other: Rating) -> Rating:
         return dataclasses.replace(self, weight=other._at(self, other.weight, 0))
 
@@ -130,7 +139,7 @@ class Rating(Tabular):
         """A pandas table, indexed by level."""
         names = "weight", "z", "own", "estimate", "low", "high"
         figures = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-        return extras.load(".tariff").frame_of(self.columns, self.levels, figures)
+        return extras.load(".tariff").frame_of(self.columns, self.levels, figures | self.parts)
 
     def table(self) -> Table:
         size, labels = self.weight if self.z is None else self.z, self.labels
@@ -141,7 +150,7 @@ class Rating(Tabular):
                 "Z": [f"{z:.3f}" for z in self.z[shown]],
                 "own experience": list(map(amount, self.own[shown])),
             }
-        ends = {self.unit: self.estimate, "95% from": self.low, "to": self.high}
+        ends = {self.unit: self.estimate, "95% from": self.low, "to": self.high} | self.parts
         cells |= {name: list(map(amount, own[shown])) for name, own in ends.items()}
         rows = [[labels[i], *row] for i, *row in zip(shown, *cells.values(), strict=True)]
         notes = []

@@ -25,7 +25,7 @@ def with_base[M: Model](model: M, data: Data) -> M:
     """The model, knowing the base row of its training data, if that came from a frame."""
     if data.source is None or is_traced((model, data)):
         return model
-    return evolve(model, _base=Deferred(functools.partial(_base_of, data)))
+    return evolve(model, _base=Deferred(functools.partial(_base_row_of, data)))
 
 
 def inheriting[M: Model](part: M, whole: Model) -> M:
@@ -42,7 +42,7 @@ def plain_tables(
     model: Any, features: Features, summary: Summary, data: Data, unit: str
 ) -> dict[str, Rating]:
     """Those of all but the `cred` terms, with rows for the values in `data`."""
-    if features.basis is not None or (found := base_row(model) or _base_of(data)) is None:
+    if features.basis is not None or (found := base_row(model) or _base_row_of(data)) is None:
         return {}
     if (tariff := _tariff(data)) is None:
         return {}
@@ -80,6 +80,11 @@ def is_whole(model: Model, tables: dict[str, Rating]) -> bool:
     )
 
 
+def base_of(model: Any, is_log: bool) -> float:
+    """What the entries of its tables multiply, or else add to."""
+    return float(model.base_rate if is_log else model.base_level)
+
+
 def combined(first: dict[str, Rating], second: dict[str, Rating]) -> dict[str, Rating]:
     """With one table for those of the same columns."""
     tables = {frozenset(own.columns): own for own in first.values()}
@@ -89,7 +94,7 @@ def combined(first: dict[str, Rating], second: dict[str, Rating]) -> dict[str, R
     return {own.name: own for own in tables.values()}
 
 
-def _base_of(data: Data) -> tuple[Any, np.ndarray] | None:
+def _base_row_of(data: Data) -> tuple[Any, np.ndarray] | None:
     try:
         return (tariff := _tariff(data)) and (tariff.base, tariff.origin(tariff.base))
     except ValueError:  # a term such as log(a − b) may have no value at the medians

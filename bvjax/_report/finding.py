@@ -3,16 +3,33 @@
 import numpy as np
 
 from bvjax._results.decomposition import Decomposition
+from bvjax._results.experience import Experience
 from bvjax._results.sweep import Sweep
+
+_IF_TRUE = (
+    "These figures are measured against an assumed truth, as in a simulation, and hold if that is "
+    "right. They favour a model of its form, which only real held-out rows can test."
+)
 
 
 def finding(result: Decomposition | Sweep) -> list[str]:
     """Paragraphs: which model, by how much and how surely; and what more data could do."""
+    caveat = [_IF_TRUE] * (result.scoring.truth is not None)
     if not isinstance(result, Sweep):
-        return [_of_more_data(result)]
+        return [*caveat, _of_more_data(result)]
     if result.best is None:
         return ["Every model failed on some training sets, so none can be called the best."]
-    return [_of_the_choice(result, result.best), _of_more_data(result[result.best])]
+    return [*caveat, _of_the_choice(result, result.best), _of_more_data(result[result.best])]
+
+
+def of_the_level(found: Experience) -> str:
+    """Nothing, unless the predictions as a whole are plainly too high or too low."""
+    if found.ratio is None or abs(found.ratio[0] - 1) <= 3 * found.ratio[1]:
+        return ""
+    return (
+        f"The predictions are too {'low' if found.ratio[0] > 1 else 'high'}: in the rows checked "
+        f"below, actual is {found.ratio[0]:.1%} ± {found.ratio[1]:.1%} of expected."
+    )
 
 
 def name_of(sweep: Sweep, place: int) -> str:

@@ -9,8 +9,10 @@ from bvjax._core.data import Data, as_data
 from bvjax._core.model import Model
 from bvjax._kernels.entry import entry_point
 from bvjax._report import sections
+from bvjax._report.finding import of_the_level
 from bvjax._report.page import Page, require_page
 from bvjax._results.decomposition import Decomposition
+from bvjax._results.experience import Experience
 from bvjax._results.sweep import Sweep
 
 
@@ -37,10 +39,12 @@ def report(
     if (model is None) != (data is None and test is None) or not isinstance(model, Model | None):
         raise ValueError("Pass a fitted `model` with its `data` or a `test`, or none of the three.")
     page = Page("Prediction error")
-    sections.conclusion(page, result)
-    if model is not None:
+    if model is None:
+        sections.conclusion(page, result)
+    else:
         rows = as_data(data, "data") if test is None else as_data(test, "test")
-        sections.experience(page, model, rows, _is_held_out(rows, data))
+        sections.conclusion(page, result, of_the_level(found := Experience.of(model, rows)))
+        sections.experience(page, found, rows, _is_held_out(rows, data))
     if model is not None and data is not None:
         sections.relativities(page, model, data, model.ratings(data))
     sections.method(page, result)

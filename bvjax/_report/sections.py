@@ -11,7 +11,7 @@ from bvjax._core.data import Data
 from bvjax._core.model import Model
 from bvjax._host.tables import Table, amount
 from bvjax._learners.rating import Rating
-from bvjax._learners.tariff import is_whole
+from bvjax._learners.tariff import base_of, is_whole
 from bvjax._plots.tariff import draw_experience, draw_relativities
 from bvjax._plots.terms import tradeoff
 from bvjax._report.finding import finding
@@ -31,34 +31,33 @@ _MEANINGS = {
     "variance": "Variance is how far the predictions move from one training set to the next. More "
     "data, fewer terms or more shrinkage lower it.",
 }
+BETWEEN_VALUES = "For a number between two that are tabled, interpolate."
 _CREDIBILITY = (
-    " Z is the weight on a level's own experience, after the other terms; the rest goes to the "
+    "Z is the weight on a level's own experience, after the other terms; the rest goes to the "
     "average level."
 )
 
 
-def conclusion(page: Page, result: Decomposition | Sweep) -> None:
+def conclusion(page: Page, result: Decomposition | Sweep, *more: str | None) -> None:
     page.add("h2", "The finding")
-    for paragraph in filter(None, finding(result)):
+    for paragraph in filter(None, [*finding(result), *more]):
         page.add("p", paragraph)
 
 
-def experience(page: Page, model: Model, rows: Data, is_held_out: bool | None) -> None:
-    found = Experience.of(model, rows)
-    whole, expected = found.weight @ found.actual, found.weight @ found.expected
-    error = np.linalg.norm(found.weight * found.error)
+def experience(page: Page, found: Experience, rows: Data, is_held_out: bool | None) -> None:
     which = {
         True: "that the model was not fitted to",
         False: "that were fitted too, which flatters",
         None: "that were given as a test",
     }[is_held_out]
     page.add("h2", "Actual against expected")
-    ratio = f" In all, actual is {whole / expected:.1%} ± {error / expected:.1%} of expected."
-    page.add(
-        "p",
-        f"These are {rows.copies.sum():,} rows {which}, in ten groups of equal weight from the "
-        f"lowest prediction to the highest.{ratio * bool((found.expected > 0).all())}",
+    words = (
+        f"These are {rows.copies.sum():,} rows {which}, from the lowest prediction to the highest, "
+        "in groups whose weights are as equal as the rows allow."
     )
+    if found.ratio is not None:
+        words += f" In all, actual is {found.ratio[0]:.1%} ± {found.ratio[1]:.1%} of expected."
+    page.add("p", words)
     page.picture(functools.partial(draw_experience, found), "Actual and expected means")
     page.table(found.table())
 
@@ -68,13 +67,14 @@ def relativities(page: Page, model: Model, data: Data, ratings: dict[str, Rating
         return
     is_log = next(iter(ratings.values())).unit == "relativity"
     page.add("h2", "Relativities" if is_log else "Effects")
-    words = f"They come from {data.copies.sum():,} rows. The intervals allow for overdispersion."
-    if not is_whole(model, ratings):
-        words += " Not every term could be tabled, so these alone do not give a row's prediction."
-    elif is_log:
-        rate = amount(float(model.base_rate))  # type: ignore[attr-defined]
-        words = f"A row's rate is the base rate, {rate}, times its entry in each table. {words}"
-    page.add("p", words + _CREDIBILITY * any(own.z is not None for own in ratings.values()))
+    words = [
+        _how_to_rate(model, ratings, is_log),
+        BETWEEN_VALUES * any(own.is_curve for own in ratings.values()),
+        f"The tables come from {data.copies.sum():,} rows. Uncertainty is the 95% interval",
+        "as a percentage of the relativity, " * is_log + "and allows for overdispersion.",
+        _CREDIBILITY * any(own.z is not None for own in ratings.values()),
+    ]
+    page.add("p", " ".join(filter(None, words)))
     for name, rating in ratings.items():
         with page.kept_together():
             page.add("h3", name)
@@ -86,18 +86,28 @@ def relativities(page: Page, model: Model, data: Data, ratings: dict[str, Rating
             page.table(_excerpt(rating))
 
 
+def _how_to_rate(model: Model, ratings: dict[str, Rating], is_log: bool) -> str:
+    if not is_whole(model, ratings):
+        return "Not every term could be tabled, so these alone do not give a row's prediction."
+    base = amount(base_of(model, is_log))
+    if is_log:
+        return f"A row's rate is the base rate, {base}, times its entry in each table."
+    link = model.link  # type: ignore[attr-defined]
+    return f"On the {link} scale, a row's prediction is {base} plus its entry in each table."
+
+
 def _excerpt(rating: Rating) -> Table:
-    """The heaviest levels, or a few values of a number."""
+    """A few values of a number, or a few levels from the heaviest to the lightest."""
     count = len(rating.levels)
-    rows, notes = np.sort(np.argsort(-rating.weight, kind="stable")[:_MOST_ROWS]), []
-    if rating.is_curve and count > _ROWS_OF_A_CURVE:
+    rows, notes = np.arange(count), []
+    if count > (_ROWS_OF_A_CURVE if rating.is_curve else _MOST_ROWS):
         rows = np.linspace(0, count - 1, _ROWS_OF_A_CURVE).round().astype(int)
+        rows = rows if rating.is_curve else np.argsort(-rating.weight, kind="stable")[rows]
         rows = np.union1d(rows, np.flatnonzero(rating.high == rating.low)[:1])
-    elif count > _MOST_ROWS:
-        rows = np.sort(np.argsort(-rating.weight, kind="stable")[:_ROWS_OF_A_CURVE])
-    if len(rows) < count:
-        kind = "values" if rating.is_curve else "rows, by weight"
-        notes = [f"These are {len(rows)} of the table's {count:,} {kind}."]
+        how = "across the range" if rating.is_curve else "from the heaviest to the lightest"
+        notes.append(f"The full table has {count:,} rows. These are a few, {how}.")
+    if np.isnan(rating.low[rows]).any():
+        notes.append("A dash marks a row that has no estimate of its own.")
 
     def uncertainty(row: int) -> str:
         low, estimate, high = rating.low[row], rating.estimate[row], rating.high[row]
@@ -115,15 +125,12 @@ def _excerpt(rating: Rating) -> Table:
             *([] if z is None else [f"{z[i]:.2f}"]),
             amount(rating.estimate[i]),
             uncertainty(i),
+            *(amount(own[i]) for own in rating.parts.values()),
         ]
-        for i in rows
+        for i in rows.tolist()
     ]
-    return Table(
-        "",
-        [rating.name, "weight", *["Z"] * (z is not None), rating.unit, "95% interval"],
-        cells,
-        notes,
-    )
+    header = [rating.name, "weight", *["Z"] * (z is not None), rating.unit, "uncertainty"]
+    return Table("", [*header, *rating.parts], cells, notes)
 
 
 def decomposition(page: Page, result: Decomposition | Sweep) -> None:

@@ -12,16 +12,16 @@ from bvjax._learners.rating import Rating
 _LONGEST_TITLE = 31
 
 
-def require_workbook(path: Path) -> None:
-    drafts.require_writable(path, "--tables", ".xlsx")
+def require_workbook(path: Path, name: str) -> None:
+    drafts.require_writable(path, name, ".xlsx")
     extras.load("openpyxl")
 
 
-def write_workbook(path: Path, base: tuple[str, float], ratings: dict[str, Rating]) -> None:
-    """A sheet for the `base`, which is a name and a value, and one for each table."""
+def write_workbook(path: Path, facts: dict[str, object], ratings: dict[str, Rating]) -> None:
+    """A sheet for the base and other `facts`, and one for each table."""
     book = extras.load("openpyxl").Workbook()
     book.remove(book.active)
-    sheets: list[tuple[str, list]] = [("Base", [base])]
+    sheets: list[tuple[str, list]] = [("Base", list(facts.items()))]
     for name, rating in ratings.items():
         frame = rating.to_frame()
         keys = frame.index.tolist() if len(rating.columns) > 1 else [(own,) for own in frame.index]

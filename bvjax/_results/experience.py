@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+from jax import Array
 
 from bvjax._base.arrays import to_host
 from bvjax._core.data import Data, as_data, by_unit
@@ -12,11 +13,12 @@ from bvjax._host.messages import suggestion
 from bvjax._host.tables import Table, Tabular, amount
 
 _BANDS = 10
+_ROWS_FOR_HALF_CREDIBILITY = 10
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Experience(Tabular):
-    """Weighted means. `error` is that of `actual`, from the scatter of the rows or their groups."""
+    """Weighted means. `error` is that of `actual`, by `_variances`."""
 
     name: str
     labels: list[str]
@@ -37,22 +39,23 @@ class Experience(Tabular):
         if mu.shape != weight.shape or y.shape != weight.shape:
             raise ValueError("`model` must be one fit, which predicts one number for each row.")
         if column is None:
-            order = np.argsort(mu, kind="stable")
-            before = (np.cumsum(weight[order]) - weight[order])[np.searchsorted(mu[order], mu)]
-            tenths, codes = np.unique(
-                (_BANDS * before / weight.sum()).astype(int), return_inverse=True
-            )
-            labels = [str(own + 1) for own in tenths]
+            labels, codes = _tenths(mu, weight)
+            name = name if len(labels) == _BANDS else "band of the prediction"
         else:
             labels, codes = segments(column, is_live * np.asarray(data.weight), _BANDS)
             codes = codes[is_live]
         sums = [np.bincount(codes, weight * own, len(labels)) for own in (1, y, mu)]
-        groups = to_host(rows.groups)
-        residuals = (
-            by_unit(groups, weight * (y - mu) * (codes == own)) for own in range(len(labels))
-        )
-        error = np.array(list(map(np.linalg.norm, residuals)))
+        scatter = weight * np.abs(model.family.variance_function(mu))  # type: ignore[arg-type]
+        error = np.sqrt(_variances(weight * (y - mu), scatter, codes, to_host(rows.groups)))
         return cls(name, labels, sums[0], sums[1] / sums[0], sums[2] / sums[0], error / sums[0])
+
+    @property
+    def ratio(self) -> tuple[float, float] | None:
+        """Actual over expected in all, and its standard error, if each mean is positive."""
+        if not (self.expected > 0).all():
+            return None
+        actual, error = self.weight @ self.actual, np.linalg.norm(self.weight * self.error)
+        return actual / (expected := self.weight @ self.expected), error / expected
 
     def table(self) -> Table:
         def row(
@@ -65,6 +68,34 @@ class Experience(Tabular):
             map(row, self.labels, self.weight, self.actual, self.expected, self.error, strict=True)
         )
         return Table("", [self.name, "weight", "actual", "expected", "actual / expected"], rows)
+
+
+def _tenths(mu: np.ndarray, weight: np.ndarray) -> tuple[list[str], np.ndarray]:
+    """By weight. Equal predictions stay together, so there may be fewer than ten."""
+    order = np.argsort(mu, kind="stable")
+    before = (np.cumsum(weight[order]) - weight[order])[np.searchsorted(mu[order], mu)]
+    found, codes = np.unique((_BANDS * before / weight.sum()).astype(int), return_inverse=True)
+    return [str(own + 1) for own in range(len(found))], codes
+
+
+def _variances(
+    residuals: np.ndarray, scatter: np.ndarray, codes: np.ndarray, groups: Array | None
+) -> np.ndarray:
+    """That of each segment's sum of `residuals`, whose variances are about φ·`scatter`.
+
+    A segment's own φ leans on that of all: one row alone would always be one error from its mean.
+    """
+
+    def sums(segment: int) -> tuple[float, float, float]:
+        own, size = (by_unit(groups, each * (codes == segment)) for each in (residuals, scatter))
+        return np.sum(own**2), np.sum(size), np.sum(size**2)
+
+    squares, size, size2 = np.array(list(map(sums, range(codes.max() + 1)))).T
+    if not (size2 > 0).all():
+        return squares
+    rows = size**2 / size2  # of equal weight, that would tell as much
+    z = rows / (rows + _ROWS_FOR_HALF_CREDIBILITY)
+    return z * squares + (1 - z) * size * squares.sum() / size.sum()
 
 
 def _column(data: Data, by: str | Labels) -> tuple[str, Labels]:

@@ -50,8 +50,11 @@ class Tuning[L: Learner](Tabular, Pytree):
         steps = len(self.history) - 1
         verdict = "Converged" if self.converged else "Did not converge"
         risk = float(self.risk)
-        shown = number(risk) if self.se is None else plus_minus(risk, float(self.se))
-        notes = [f"{verdict} in {steps} step{'s' * (steps != 1)}. Risk {shown}."]
+        if self.se is None:
+            shown = f"The negative log marginal likelihood, over the weight, is {number(risk)}"
+        else:
+            shown = f"Risk {plus_minus(risk, float(self.se))}"
+        notes = [f"{verdict} in {steps} step{'s' * (steps != 1)}. {shown}."]
         notes += [_FLATTERS] * self._flatters
         return Table(f"Tuned {type(self.learner).__name__}", ["setting", "value"], rows, notes)
 
