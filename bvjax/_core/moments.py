@@ -31,13 +31,13 @@ from bvjax._kernels.blocks import (
     sum_blocks,
     sum_by_remainder,
     sum_of_few,
-    total,
 )
 
 # Replicate i belongs to group i mod GROUPS, whatever the chunks. Their scatter gives the errors.
 GROUPS = 32
 _MOST_POINTS_FOR_ALL_GROUPS = 2**16  # beyond it, half as many groups save memory
 _CELLS_PER_BLOCK = 2**17
+_POWERS = {"first": 1, "second": 2}
 
 
 class Replicate(Pytree):
@@ -86,7 +86,7 @@ class Moments(Pytree):
         anchor = jnp.full((learners, points), SAFE, float)
         outcomes = jnp.zeros((learners, OUT_OF_RANGE + 1), int)
         count, sums = jnp.zeros((groups, learners)), jnp.zeros((groups, learners, points))
-        powers = dict.fromkeys(("first", "second") if loss.means == POSITIVE else (), sums[0])
+        powers = dict.fromkeys(_POWERS if loss.means == POSITIVE else (), sums[0])
         return cls(
             anchor, outcomes, count, sums, sums, count, anchor, dict.fromkeys(within, sums), powers
         )
@@ -231,8 +231,10 @@ class Moments(Pytree):
                 values = jnp.where(ok[..., None] & _is_scored(loss, weight, values), values, anchor)
             parts = loss.natural_gap(values, anchor), loss.unit_deviance(anchor, values)
             grouped = (self._by_group(first, part, is_cheap=is_cheap) for part in parts)
-            gap = values - anchor
-            powers = {"first": total(gap), "second": total(gap**2)} if self.powers else {}
+            powers = {
+                name: sum_by_remainder((values - anchor) ** _POWERS[name], 0, 1, is_cheap=True)[0]
+                for name in self.powers
+            }
             return jax.tree.map(block.add, sums, [*grouped, powers])
 
         return fold_blocks(add_block, [self.natural, self.deviance, self.powers], len(share), most)

@@ -199,7 +199,9 @@ def sum_short_blocks[T](
     return jax.tree.map(total, jax.vmap(block_sum)(jnp.arange(0, length, size)))
 
 
-def sum_by_remainder(values: Array, first: Array, modulus: int, *, is_cheap: bool = False) -> Array:
+def sum_by_remainder(
+    values: Array, first: Array | int, modulus: int, *, is_cheap: bool = False
+) -> Array:
     """Sum the entries along the first axis whose numbers, from `first`, leave each remainder.
 
     `first` is a multiple of their count. `is_cheap` says that they take little work to make.

@@ -15,7 +15,6 @@ from bvjax._families.classes import as_rows, sums_to_one
 from bvjax._families.family import Family
 from bvjax._families.scales import LogChances, Scale, Votes
 from bvjax._kernels.backend import block_size
-from bvjax._kernels.blocks import dot
 from bvjax._kernels.compiling import one_off_jit
 from bvjax._results.terms import Scoring
 from bvjax._sources.source import Sampler
@@ -101,10 +100,12 @@ def _of_vectors(scale: Scale, values: Array, rows: Data) -> Array:
 
 def total_deviance(loss: Family, mean: Mean | Array, data: Data) -> Array:
     """Σ w·d, along the last axis of the means, or of what a function `mean` gives."""
+
+    def weighted_sum(rows: Data, each: Array) -> Array:
+        return jnp.multiply(*aligned(rows.weight, each)).sum(axis=-1)
+
     if not callable(mean):
-        return dot(deviances_of(loss, mean, data), data.weight)
-
-    def summand(rows: Data) -> Array:
-        return jnp.multiply(*aligned(rows.weight, deviances(loss, mean, rows))).sum(axis=-1)
-
-    return data.sum_blocks(summand, rows_per_block())
+        return weighted_sum(data, deviances_of(loss, mean, data))
+    return data.sum_blocks(
+        lambda rows: weighted_sum(rows, deviances(loss, mean, rows)), rows_per_block()
+    )
