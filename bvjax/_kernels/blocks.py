@@ -68,6 +68,14 @@ def in_any_row(flags: Array) -> Array:
     return jnp.max(flags.astype(jnp.float32), initial=0) > 0
 
 
+def first_place(flags: Array) -> Array:
+    """`argmax` along the last axis. XLA's CPU vectorizes only a plain maximum."""
+    if not is_cpu() or (length := flags.shape[-1]) > 2**24:
+        return flags.argmax(axis=-1).astype(jnp.int32)
+    countdown = lax.broadcast(jnp.arange(length, 0, -1, jnp.float32), flags.shape[:-1])
+    return (length - jnp.where(flags, countdown, 0).max(axis=-1)).astype(jnp.int32) % length
+
+
 def sum_of_few(values: Array) -> Array:
     """The sum along a short first axis, which fuses with what makes the values."""
     if len(values) > _FEW:
@@ -248,17 +256,6 @@ def running_sum(values: Array) -> Array:
 def running_count(flags: Array) -> Array:
     """How many hold, up to each entry of the last axis."""
     return running_sum(flags.astype(jnp.float32)).astype(jnp.int32)
-
-
-def sums_on_both_sides(values: Array) -> tuple[Array, Array]:
-    """Up to each entry of the last axis, and after it. A small one keeps its digits."""
-    runs, ones = values.reshape(*values.shape[:-1], -1, _RUN), jnp.ones((_RUN, _RUN), values.dtype)
-    left, right = dot(runs, jnp.triu(ones)), dot(runs, jnp.tril(ones, -1))
-    totals = jnp.pad(stored(left[..., -1]), [(0, 0)] * (values.ndim - 1) + [(1, 1)])
-    before = jnp.cumsum(totals[..., :-2], axis=-1)[..., None]
-    after = lax.cumsum(totals[..., 2:], axis=totals.ndim - 1, reverse=True)[..., None]
-    left, right = left + stored(before), right + stored(after)
-    return left.reshape(values.shape), right.reshape(values.shape)
 
 
 def map_blocks[T](function: Callable[[PyTree], T], batch: PyTree, most: int) -> T:

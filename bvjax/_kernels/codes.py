@@ -32,51 +32,46 @@ def with_zero(effects: Array) -> Array:
     return stored(jnp.pad(effects, [(0, 1)] + [(0, 0)] * (effects.ndim - 1)))
 
 
-def as_vectors(values: Sequence[Array]) -> Float[Array, "n values"]:
-    """Side by side. On a CPU zeros follow them, up to a power of 2, which adds as one vector."""
-    spare = 2 ** (len(values) - 1).bit_length() - len(values) if is_cpu() else 0
-    return jnp.stack([*values, *[jnp.zeros_like(values[0])] * spare], axis=1)
-
-
 def sum_by_codes(
-    vectors: Float[Array, "n values"],
+    values: Sequence[Float[Array, " n"]],
     codes: Int[Array, "p n"],
     shift: Array,
     size: int,
-    used: Array,
-) -> Float[Array, "p size values"]:
-    """`vectors` summed by each row of `codes` + `shift`, which must lie below `size`.
+    used: Array | None = None,
+) -> Float[Array, "values size"]:
+    """Each of the `values`, added at each row of `codes` + `shift`, which must lie below `size`.
 
-    All but the first `used` vectors must be 0.
+    All but the first `used` of them must be 0. Only without that is there a gradient.
     """
-    numbers, length = jnp.arange(len(codes), dtype=jnp.int32), len(vectors)
-    zeros = jnp.zeros((len(codes) * size, vectors.shape[1]), vectors.dtype)
+    length, dtype = len(values[0]), values[0].dtype
+    # A CPU adds 4 or 8 numbers as one vector, which is quicker than 2 or 3 in turn.
+    width = max(2 ** (len(values) - 1).bit_length(), 4) if is_cpu() else len(values)
+    zeros, lane = jnp.zeros((size, width), dtype), jnp.arange(width)[None]
     # In float32 one long run of additions can be off by a percent, so each block starts from 0.
-    is_narrow = vectors.dtype == jnp.float32
-    rows = even_size(length, max(_ROWS_PER_BLOCK, 2 * size * is_narrow), multiple=32)
+    is_narrow = dtype == jnp.float32
+    rows = even_size(length, max(_ROWS_PER_BLOCK, 2 * size // len(codes) * is_narrow), multiple=32)
 
     def with_block(sums: Array, first: Array) -> Array:
         block = Block.at(first, rows, length)
-        own = stored(block.of(vectors, axis=0) * block.fresh[:, None])
+        parts = stored([jnp.where(block.fresh, own, 0) for own in block.of(values)])
+        vectors = stored(sum(jnp.where(lane == i, own[:, None], 0) for i, own in enumerate(parts)))
 
-        def added(sums: Array, number: Array) -> Array:
-            places = block.of(codes)[number] + jnp.add(
-                *aligned(block.of(shift), number[..., None] * size)
-            )
-            return sums.at[places].add(own, mode="promise_in_bounds", wrap_negative_indices=False)
+        def added(sums: Array, codes: Array) -> Array:
+            places = sums.at[jnp.add(*aligned(codes, block.of(shift)))]
+            return places.add(vectors, mode="promise_in_bounds", wrap_negative_indices=False)
 
         if not is_cpu():
-            return added(sums, numbers)
-        return lax.scan(lambda sums, number: (added(sums, number), None), sums, numbers)[0]
+            return added(sums, block.of(codes))
+        return lax.scan(lambda sums, own: (added(sums, own), None), sums, block.of(codes))[0]
 
     def advance(turn: Array, sums: Array) -> Array:
         return sums + with_block(zeros, turn * rows) if is_narrow else with_block(sums, turn * rows)
 
     if is_cpu():
-        sums = lax.fori_loop(0, -(-used // rows), advance, zeros)
+        sums = lax.fori_loop(0, -(-(length if used is None else used) // rows), advance, zeros)
     else:
         sums = jax.vmap(with_block, (None, 0))(zeros, jnp.arange(0, length, rows)).sum(axis=0)
-    return sums.reshape(len(codes), size, -1)
+    return sums.T[: len(values)]
 
 
 def _plainly(effects: list[Array], codes: list[Array]) -> Array:

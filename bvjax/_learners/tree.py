@@ -18,9 +18,11 @@ from bvjax._core.model import Model
 from bvjax._families.families import Gaussian, PowerFamily
 from bvjax._families.family import Family, as_family
 from bvjax._kernels import backend
-from bvjax._kernels.blocks import map_each, standard_size, sum_by_level
+from bvjax._kernels.blocks import first_place, map_each, standard_size
+from bvjax._kernels.codes import sum_by_codes
 from bvjax._kernels.tangents import with_absent_rows
 from bvjax._learners.learner import Fits, Learner, Path, columns_drawn
+from bvjax._solvers.trees.bins import RUN, BinCounts
 from bvjax._solvers.trees.histogram import Histogram
 from bvjax._solvers.trees.sorted_rows import SortedRows
 from bvjax._solvers.trees.splits import Rule, Splits, parents
@@ -63,7 +65,7 @@ class Tree(Learner):
     family: Family = static()
     min_leaf: int = static()
     _features: float = static()
-    _bins: int | None = static()  # no column has more distinct values
+    _bins: BinCounts | None = static()  # where the design is known to have few distinct values
 
     def __init__(self, depth: int = 3, *, family: Family = Gaussian(), min_leaf: int = 1) -> None:
         depth = as_count(depth, "depth", least=0, most=_MOST_DEPTH)
@@ -93,16 +95,17 @@ class Tree(Learner):
     def for_design(self, x: Points) -> Tree:
         if is_traced(x):
             return self
-        bins = 0
+        runs = []
         for column in np.asarray(stored_values(x)).reshape(len(x), -1).T:
-            bins = max(bins, len(np.unique(column)))
-            if not _suit_histograms(bins, self.depth, len(x)):
+            runs.append(-(-len(np.unique(column)) // RUN))
+            if not _suit_histograms(runs[-1], self.depth, len(x)):
                 return self
-        return evolve(self, _bins=standard_size(max(bins, 2)))
+        most, extra = max(runs, default=1), sum(runs) - len(runs)
+        return evolve(self, _bins=BinCounts(*(_rounded_up(own) for own in (most, extra))))
 
     def _index(self, data: Data) -> Index:
         x = finite_or_zero(_matrix(Layout.of(data.x), data.x))
-        if self._bins is not None and _suit_histograms(self._bins, self.depth, len(x)):
+        if self._bins is not None and _suit_histograms(self._bins.most, self.depth, len(x)):
             return Histogram.of(x, data.weight > 0, self._bins)
         return SortedRows.of(x)
 
@@ -127,7 +130,9 @@ class Tree(Learner):
         x, (y, weight) = finite_or_zero(_matrix(layout, data.x)), self._without_offset(data, valid)
         tried = columns_drawn(self._features, x.shape[1])
         # Around one outcome, so that float32 sums keep their digits. An outlier would carry a mean.
-        level = lax.stop_gradient(y[weight.argmax()]) * (self.family == Gaussian())
+        level = lax.stop_gradient(y[first_place(weight == weight.max())]) * (
+            self.family == Gaussian()
+        )
         y -= level
         rows = lax.stop_gradient((x, y, weight, jnp.where(weight > 0, data.copies, 0)))
         rule = Rule(*rows, self.family, self.depth, self.min_leaf, tried)
@@ -178,7 +183,7 @@ class _Depths(Path[Tree]):
 
 
 def _sums(y: Array, weight: Array, leaf: Array, nodes: int) -> Array:
-    return jnp.stack([sum_by_level(own, leaf, nodes) for own in (weight, weight * y)])
+    return sum_by_codes([weight, weight * y], leaf[None], 0 * leaf, nodes)
 
 
 def _require_offsets(family: Family) -> None:
@@ -197,5 +202,10 @@ def _matrix(layout: Layout, x: Points) -> Array:
     return matrix if matrix.shape[1] else jnp.zeros((len(x), 1))
 
 
-def _suit_histograms(bins: int, depth: int, rows: int) -> bool:
-    return bins * parents(depth) <= rows
+def _suit_histograms(runs: int, depth: int, rows: int) -> bool:
+    return runs * RUN * parents(depth) <= rows
+
+
+def _rounded_up(runs: int) -> int:
+    """So that like designs share a program."""
+    return standard_size(runs * RUN) // RUN

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 
 import jax
@@ -40,7 +41,13 @@ class Splits(Pytree):
             return level.follow(columns, node, parents(len(self.child)))[0], None
 
         columns = once(x.T)  # XLA takes a bare transpose anew for each tree of an ensemble
-        return lax.scan(descend, jnp.zeros(len(x), jnp.int32), self)[0]
+        node = jnp.zeros(len(x), jnp.int32)
+        if parents(depth := len(self.child)) > _MOST_NODES_TO_TRY:
+            return lax.scan(descend, node, self)[0]
+        for level in range(depth):  # written out, a level tries only the nodes that it can have
+            own = jax.tree.map(operator.itemgetter(level), self)
+            node = stored(own.follow(columns, node, 2**level)[0])
+        return node
 
     def cut_at(self, depth: Array) -> Splits:
         """Those of the tree that stops at this depth."""
