@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from bvjax._kernels.blocks import dot, in_any_replicate
+from bvjax._kernels.blocks import dot, in_any_replicate, stored
 from bvjax._kernels.linalg import diagonal
 from bvjax._solvers.factor import factorize
 
@@ -27,28 +27,30 @@ def approach(
     vector = lax.rsqrt(curvature)
     for _ in range(2):
         vector += dot(size, vector) / curvature
-    reach = (vector / jnp.maximum(dot(size, vector), curvature * vector))[:, None]
+    reach = (vector / jnp.maximum(dot(size, vector), curvature * vector))[None]
+    # With the coordinates last, products fill their vectors even for a few folds.
+    l1, start, gradient = stored((l1.T, start.T, gradient.T))
 
     # The caller's next gradient mends what float32 loses here.
-    root = jnp.sqrt(curvature)
-    narrow = (matrix / root[:, None]).astype(jnp.float32)
+    root = jnp.sqrt(curvature)[None]
+    narrow = (matrix / root).astype(jnp.float32)
 
     def advance(turn: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         point, ahead = state
-        slope = gradient + dot(narrow, (ahead - start).astype(narrow.dtype)) * root[:, None]
+        slope = gradient + dot((ahead - start).astype(narrow.dtype), narrow) * root
         moved = _shrunk(ahead - reach * slope, reach * l1)
         return moved, moved + turn.astype(moved.dtype) / (turn + 3) * (moved - point)
 
     def goes_on(state: tuple[Array, tuple[Array, Array]]) -> Array:
         turns, (point, _) = state
-        slope = least_slope(l1, point, gradient + dot(matrix, point - start))
+        slope = least_slope(l1, point, gradient + dot(point - start, matrix)).T
         return (turns == 0) | (turns < _MOST_PROXIMAL_STEPS) & in_any_replicate(is_far(slope))
 
     def take_round(state: tuple[Array, tuple[Array, Array]]) -> tuple[Array, tuple[Array, Array]]:
         until = state[0] + _PROXIMAL_STEPS_PER_ROUND
         return until, lax.fori_loop(state[0], until, advance, state[1])
 
-    return lax.while_loop(goes_on, take_round, (jnp.int32(0), (start, start)))[1][0]
+    return lax.while_loop(goes_on, take_round, (jnp.int32(0), (start, start)))[1][0].T
 
 
 def least_slope(l1: Array, point: Array, gradient: Array) -> Array:
