@@ -130,10 +130,8 @@ def bootstrap(world, noise, trials):
         found = figures(both[0], "variance", "bias2_plus_noise", "total", "train_error")
         return found | {"vs_best": difference(both)}, coef, both[0], test.x[:, -1:].sum(axis=1)
 
-    (found, coef, results, last), (truth, total_of) = (
-        repeat(trial, trials),
-        true_terms(world, noise, world.rows),
-    )
+    (found, coef, results, last) = repeat(trial, trials)
+    (truth, total_of) = true_terms(world, noise, world.rows)
     segments = (
         jax.tree.map(lambda leaf, i=i: leaf[i], results).by(last[i] > 0.5).get(True)
         for i in range(trials)

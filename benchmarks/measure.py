@@ -86,8 +86,6 @@ def describe_machine():
 
 
 def _product_rate(dtype, size=2048):
-    matrix, product = (
-        jnp.ones((size, size), dtype),
-        jax.jit(lambda a: jnp.inner(a, a + 1, precision="highest")),
-    )
+    matrix = jnp.ones((size, size), dtype)
+    product = jax.jit(lambda a: jnp.inner(a, a + 1, precision="highest"))
     return 2e-9 * size**3 / median_seconds(lambda: product(matrix), budget=1.0)

@@ -11,7 +11,7 @@ from support import FAMILIES, close, figures, trees_close
 from test_contract import LEARNERS, arrays, narrowed, world
 
 import bvjax as bv
-from bvjax._kernels import backend, blocks
+from bvjax._kernels import backend, blocks, sums
 from bvjax._kernels.entry import entry_point
 
 
@@ -50,9 +50,9 @@ def test_each_form_of_a_sum_equals_numpys(platform, size, monkeypatch):
     values = jnp.asarray(np.random.default_rng(0).normal(size=(size, 3)))
     by_remainder = np.zeros((32, 3))
     np.add.at(by_remainder, (3 * size + np.arange(size)) % 32, values)
-    close(blocks.sum_by_remainder(values, jnp.array(3 * size), 32), by_remainder)
-    close(blocks.total(values), np.sum(values, axis=0))
-    close(blocks.running_sum(values.T), np.cumsum(values.T, axis=1))
+    close(sums.sum_by_remainder(values, jnp.array(3 * size), 32), by_remainder)
+    close(sums.total(values), np.sum(values, axis=0))
+    close(sums.running_sum(values.T), np.cumsum(values.T, axis=1))
     in_blocks = blocks.sum_short_blocks(lambda block, fresh: fresh @ block, values, 48)
     close(in_blocks, np.sum(values, axis=0))
 

@@ -316,20 +316,16 @@ def test_the_command_compares_books_and_writes_tables(frame, tmp_path, capsys):
 @pytest.mark.thorough
 def test_the_command_tunes_curves_by_reml(frame, tmp_path, capsys):
     frame.to_csv(tmp_path / "a.csv", index=False)
-    formula, options = (
-        "ClaimNb ~ smooth(DrivAge) + cred(Region)",
-        ["--family", "poisson", "--by", "reml"],
-    )
+    formula = "ClaimNb ~ smooth(DrivAge) + cred(Region)"
+    options = ["--family", "poisson", "--by", "reml"]
     assert (
         main(
             ["tune", str(tmp_path / "a.csv"), formula, "--exposure", "Exposure", "--json", *options]
         )
         == 0
     )
-    figures, (split_key, key) = (
-        json.loads(capsys.readouterr().out),
-        jax.random.split(jax.random.key(0)),
-    )
+    figures = json.loads(capsys.readouterr().out)
+    (split_key, key) = jax.random.split(jax.random.key(0))
     train = bv.Data.from_frame(frame, formula, exposure="Exposure").split(split_key)[0]
     close(
         figures["risk"],

@@ -134,10 +134,8 @@ def test_a_simulation_of_classes_adds_up(key):
     "estimator", [tree.DecisionTreeClassifier(random_state=0), svm.LinearSVC(random_state=0)]
 )
 def test_scikit_learn_classifiers(estimator, key):
-    source, learner = (
-        bv.Bootstrap(bv.Data(*labelled()), bv.Data(*labelled(40, seed=1))),
-        bv.Sklearn(estimator),
-    )
+    source = bv.Bootstrap(bv.Data(*labelled()), bv.Data(*labelled(40, seed=1)))
+    learner = bv.Sklearn(estimator)
     result = bv.decompose(learner, source, loss=bv.ZeroOne(), key=key, replicates=6)
     counts = bv.replicate(learner, source, lambda _, rows: rows.copies, key=key, replicates=6)
     x, y = labelled()

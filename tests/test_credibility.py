@@ -63,10 +63,8 @@ def test_k_is_a_gaussian_cred_factor(levels):
     frame = pd.DataFrame(
         {"f": level, "y": rng.normal(level % 3), "w": rng.uniform(1, 9, len(level))}
     )
-    data, new = (
-        bv.Data.from_frame(frame, "y ~ cred(f)", weight="w"),
-        pd.DataFrame({"f": [0, 3, -1]}),
-    )
+    data = bv.Data.from_frame(frame, "y ~ cred(f)", weight="w")
+    new = pd.DataFrame({"f": [0, 3, -1]})
     glm, model = bv.GLM(bv.Gaussian(), k=7).fit(data), bv.Credibility(levels, k=7).fit(data)
     close(model.predict(new), glm.predict(new))
     close(model.z, glm.summary(data).z["f"])

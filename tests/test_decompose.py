@@ -89,10 +89,8 @@ def coverage(results, expected, name):
 @pytest.mark.thorough
 @pytest.mark.parametrize("degree", [1, 3, 9])
 def test_two_standard_errors_cover_the_truth(degree, key):
-    world, learner = (
-        bv.Simulation(lambda x: jnp.exp(x), GRID, test=[-1, 0.4]),
-        bv.Polynomial(degree),
-    )
+    world = bv.Simulation(lambda x: jnp.exp(x), GRID, test=[-1, 0.4])
+    learner = bv.Polynomial(degree)
     results = optimized(
         jax.vmap(lambda key: bv.decompose(learner, world, key=key, replicates=200))
     )(jax.random.split(key, 1000))

@@ -42,11 +42,9 @@ def test_wide_ridge_gradients_equal_finite_differences(penalty):
 
 
 def test_the_least_norm_fit_keeps_second_derivatives_in_the_callers_loop():
-    x, y, direction = (
-        rng(0).normal(size=(5, 9)),
-        rng(1).normal(size=(2, 5)),
-        rng(2).normal(size=(5, 9)),
-    )
+    x = rng(0).normal(size=(5, 9))
+    y = rng(1).normal(size=(2, 5))
+    direction = rng(2).normal(size=(5, 9))
 
     def size(step):
         coef = jax.lax.map(lambda y: bv.Ridge(0).fit(bv.Data(x + step * direction, y)).coef, y)

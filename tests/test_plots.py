@@ -106,10 +106,8 @@ def test_a_rating_equals_the_dense_algebra(levels):
     data = bv.Data.from_frame(frame, "ClaimNb ~ DrivAge + cred(Town)", exposure="Exposure")
     model = bv.GLM(bv.Poisson(), k=6).fit(data)
     rating, dummies = model.ratings(data)["Town"], np.eye(levels)[frame.Town]
-    x, expected = (
-        np.c_[np.ones(3000), frame.DrivAge, dummies],
-        np.asarray(model.predict(frame) * data.weight),
-    )
+    x = np.c_[np.ones(3000), frame.DrivAge, dummies]
+    expected = np.asarray(model.predict(frame) * data.weight)
     covariance = np.linalg.inv(x.T * expected @ x + np.diag([0, 0] + [6] * levels))[2:, 2:]
     contrasts, summary = np.eye(levels) - 1 / levels, model.summary(data)
     error = np.sqrt(np.diag(contrasts @ covariance @ contrasts.T))

@@ -74,10 +74,8 @@ def test_a_report_holds_the_figures_and_reproduces_itself(frame, command, tmp_pa
     shown = np.array(page.after(HOSTILE, 3), float)
     np.testing.assert_allclose(shown, rating[["weight", "z", "estimate"]], 0.01)
 
-    again, first = (
-        shlex.split(*page.after("To reproduce this", 1)),
-        (tmp_path / "r.html").read_bytes(),
-    )
+    again = shlex.split(*page.after("To reproduce this", 1))
+    first = (tmp_path / "r.html").read_bytes()
     assert again[-2:] == ["--seed", "0"]
     assert main(again[1:]) == 0
     assert (tmp_path / "r.html").read_bytes() == first

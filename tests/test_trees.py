@@ -52,10 +52,8 @@ def test_histograms_give_the_splits_of_sorted_rows(learner, key, precision):
 def test_a_large_tree_is_right_in_float32(decimals, depth):
     rng = np.random.default_rng(0)
     x = rng.uniform(size=(300_000, 3)).round(decimals).astype(np.float32)
-    y, weight = (
-        1000 + (x[:, 0] > 0.33) * (1 + x[:, 1]) + rng.normal(size=len(x)),
-        np.full(len(x), 0.1),
-    )
+    y = 1000 + (x[:, 0] > 0.33) * (1 + x[:, 1]) + rng.normal(size=len(x))
+    weight = np.full(len(x), 0.1)
     expected = bv.Tree(depth, min_leaf=30_000).fit(bv.Data(x, y, weight)).predict(x)
     with jax.enable_x64(False):
         found = bv.Tree(depth, min_leaf=30_000).fit(bv.Data(x, y, weight)).predict(x)

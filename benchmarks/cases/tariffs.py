@@ -110,10 +110,8 @@ def boosting(replicates):
 
 
 def lasso_path():
-    frame, factors = (
-        datasets.belgian(),
-        ["car_age", "power_band", "bonus", "coverage", "sex", "fuel"],
-    )
+    frame = datasets.belgian()
+    factors = ["car_age", "power_band", "bonus", "coverage", "sex", "fuel"]
     data = _data(frame, ["ageph", "postcode", *map("C({})".format, factors)])
     learner, folds, l1 = bv.GLM(bv.Poisson()), bv.KFold(data), np.geomspace(300, 0.3, 30)
 

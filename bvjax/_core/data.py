@@ -35,8 +35,9 @@ from bvjax._host import extras
 from bvjax._host.labels import Frame, Labels, column_names, encode_labels
 from bvjax._host.messages import refuse_rows
 from bvjax._kernels.bits import draw_lots
-from bvjax._kernels.blocks import dot, in_any_row, sum_short_blocks
+from bvjax._kernels.blocks import sum_short_blocks
 from bvjax._kernels.entry import entry_point
+from bvjax._kernels.sums import dot, in_any_row
 
 
 class FrameRows(NamedTuple):

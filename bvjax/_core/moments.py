@@ -24,14 +24,8 @@ from bvjax._core.estimates import Estimate, Estimates, mean_of_groups, sums_of_g
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family
 from bvjax._kernels.backend import block_size
-from bvjax._kernels.blocks import (
-    Block,
-    fold_blocks,
-    stored,
-    sum_blocks,
-    sum_by_remainder,
-    sum_of_few,
-)
+from bvjax._kernels.blocks import Block, fold_blocks, sum_blocks
+from bvjax._kernels.sums import stored, sum_by_remainder, sum_of_few
 
 # Replicate i belongs to group i mod GROUPS, whatever the chunks. Their scatter gives the errors.
 GROUPS = 32

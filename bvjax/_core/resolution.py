@@ -6,6 +6,7 @@ from bvjax._base.arrays import to_host, without_gradient
 from bvjax._base.namespace import xp
 from bvjax._base.pytree import evolve
 from bvjax._core.data import Data
+from bvjax._families.classes import OfClasses
 from bvjax._families.family import Family
 from bvjax._kernels.compiling import numpy_if_small
 
@@ -20,7 +21,7 @@ def rounding_shows(rounding: Array, noise: Array, rows: Array) -> Array:
 
 def is_rounded_away(loss: Family, data: Data, noise: Array | None = None) -> Array:
     """`rounding_shows` for real data. If its `noise` is not known, all its scatter counts."""
-    if loss.width or data.y.ndim > 1 or hasattr(loss, "classes"):
+    if loss.width or data.y.ndim > 1 or isinstance(loss, OfClasses):
         return xp.zeros_like(to_host(0.0 if noise is None else noise), bool)
     return _is_rounded_away(loss, *without_gradient((evolve(data, x=None), noise)))
 

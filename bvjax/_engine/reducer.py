@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from bvjax._base.pytree import Pytree
 from bvjax._engine.devices import Devices
-from bvjax._kernels.blocks import sum_of_few
+from bvjax._kernels.sums import sum_of_few
 
 
 @dataclasses.dataclass(frozen=True)

@@ -70,10 +70,8 @@ def _check_memory(program: Any, plan: Plan, shards: int, *arguments: PyTree) -> 
     device = devices.local(plan.devices)[0] if plan.devices else None
     is_cpu = device.platform == "cpu" if device else backend.is_cpu()
     needs = memory.needs(program, (plan.chunk, plan.devices), *arguments)
-    needed, available = (
-        needs.shared + needs.own * (shards if is_cpu else 1),
-        memory.available(device),
-    )
+    needed = needs.shared + needs.own * (shards if is_cpu else 1)
+    available = memory.available(device)
     if devices.spans_hosts(plan.devices):  # all must shrink their chunks alike
         sizes = devices.from_all_hosts(np.array([needed, available], np.float32))
         needed, available = int(sizes[:, 0].max()), int(sizes[:, 1].min())

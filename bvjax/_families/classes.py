@@ -71,6 +71,11 @@ class OfClasses(Family):
         return evolve(self, classes=classes)
 
 
+def classes_of(family: Family | None) -> int | None:
+    """How many it has, if it is of classes and knows."""
+    return family.classes if isinstance(family, OfClasses) else None
+
+
 class ZeroOne(OfClasses):
     """A loss of 1 where the likeliest class is wrong. Ties go to the lowest class."""
 

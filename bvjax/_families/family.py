@@ -25,10 +25,12 @@ from bvjax._base.arrays import (
 from bvjax._base.namespace import is_numpy, xp
 from bvjax._base.pytree import Pytree
 from bvjax._kernels.backend import block_size
+from bvjax._kernels.batching import map_each
 from bvjax._kernels.bits import Stream
-from bvjax._kernels.blocks import even_size, map_blocks, map_each, once
+from bvjax._kernels.blocks import even_size, map_blocks
 from bvjax._kernels.compiling import bare_jit, one_off_jit
 from bvjax._kernels.entry import entry_point
+from bvjax._kernels.sums import once
 
 _DRAWS_PER_BLOCK = 2**16
 _INTEGRALS_PER_BLOCK = 2**10

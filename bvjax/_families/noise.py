@@ -15,8 +15,8 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import digamma
 
-from bvjax._kernels.blocks import dot
 from bvjax._kernels.special import exp_excess, horner, power
+from bvjax._kernels.sums import dot
 
 # Trapezoids in x = log(tμ): evenly spaced from −24 to 20, with doubly exponential tails.
 _STEP = 0.4

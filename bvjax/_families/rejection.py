@@ -9,8 +9,9 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
+from bvjax._kernels.batching import in_any_replicate
 from bvjax._kernels.bits import Stream
-from bvjax._kernels.blocks import in_any_replicate, once
+from bvjax._kernels.sums import once
 
 _LONGEST_QUEUE = 32  # the bits of a word
 _VECTOR = 32

@@ -11,9 +11,10 @@ import numpy as np
 from jax import Array, lax
 
 from bvjax._families.rejection import reject
+from bvjax._kernels.batching import do_while, in_any_replicate, in_turn_on_cpu
 from bvjax._kernels.bits import Stream, integers
-from bvjax._kernels.blocks import do_while, dot, in_any_replicate, in_turn_on_cpu, once
 from bvjax._kernels.special import half_power_deviance, horner, log_ratio
+from bvjax._kernels.sums import dot, once
 from bvjax._kernels.tangents import without_derivative
 
 # Counts with a smaller mean are drawn by inversion, and the rest by rejection.

@@ -88,14 +88,12 @@ class Schema:
     curves: tuple[Curve, ...] = ()  # whose columns come last
     runs: tuple[range, ...] = ()  # columns that are stored as one code
     tables: tuple[CodeTable | None, ...] = ()  # of each run, unless it is of exclusive dummies
-    levels: dict[str, tuple[Hashable, ...]] = dataclasses.field(
-        default_factory=dict
-    )  # by plain factor
+    # Those of each plain factor.
+    levels: dict[str, tuple[Hashable, ...]] = dataclasses.field(default_factory=dict)
     # For each term, those without which it would lack columns. "1" is the intercept.
     coded_against: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
-    reads: dict[str, tuple[str, ...]] = dataclasses.field(
-        default_factory=dict
-    )  # each term's columns
+    # The frame's columns that each term reads.
+    reads: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     is_rowwise: bool = True  # whether every term can be made from a new frame
     nesting: frozenset[tuple[str, str]] = frozenset()  # (parent, child) among the `factors`
     state: bytes = b""  # a digest of the levels, and of what expressions learned from the frame

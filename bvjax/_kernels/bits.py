@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from bvjax._base.arrays import Numbers, is_traced, to_device, to_host
-from bvjax._kernels.blocks import once
+from bvjax._kernels.sums import once
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = 0x1BD11BDA

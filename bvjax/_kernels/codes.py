@@ -10,7 +10,9 @@ from jaxtyping import Float, Int, PyTree
 
 from bvjax._base.arrays import aligned
 from bvjax._kernels.backend import is_cpu
-from bvjax._kernels.blocks import Block, even_size, stored, vmap_axes
+from bvjax._kernels.batching import vmap_axes
+from bvjax._kernels.blocks import Block, even_size
+from bvjax._kernels.sums import stored
 
 _ROWS_PER_BLOCK = 2**13
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from bvjax._kernels.backend import is_cpu
-from bvjax._kernels.blocks import in_turn_on_cpu
+from bvjax._kernels.batching import in_turn_on_cpu
 
 
 def diagonal(matrix: Array) -> Array:

@@ -5,7 +5,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from bvjax._kernels.backend import is_cpu
-from bvjax._kernels.blocks import in_any_replicate
+from bvjax._kernels.batching import in_any_replicate
 
 
 def argsort(values: Float[Array, " n"]) -> Int[Array, " n"]:

@@ -14,7 +14,7 @@ from bvjax._core.data import Data
 from bvjax._core.design import Points
 from bvjax._core.layout import Layout
 from bvjax._families.family import Family
-from bvjax._kernels.blocks import map_items
+from bvjax._kernels.batching import map_items
 from bvjax._learners.ensemble import (
     MOST_MEMBERS,
     Ensemble,

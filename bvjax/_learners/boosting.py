@@ -18,7 +18,7 @@ from bvjax._core.layout import Layout
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family, as_family
 from bvjax._families.links import Likelihood
-from bvjax._kernels.blocks import weighted_mean
+from bvjax._kernels.sums import weighted_mean
 from bvjax._learners.ensemble import (
     MOST_MEMBERS,
     Ensemble,
@@ -151,10 +151,8 @@ def _boost(boosting: Boosting, data: Data, key: Array | None) -> BoostingModel:
     start = likelihood.start(mean) - jnp.sum(rows.share * offset)
     if data.offset is not None and not likelihood.is_least_squares:
         start = lax.fori_loop(0, _STEPS_TO_START, toward_mean, start)
-    resampler, warm_start = (
-        Resampler.of(rows),
-        boosting.inner_warm_start(working(start, 0 * y), key),
-    )
+    resampler = Resampler.of(rows)
+    warm_start = boosting.inner_warm_start(working(start, 0 * y), key)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def advance(steps: Array, number: Array) -> tuple[Array, Member]:

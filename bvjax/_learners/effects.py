@@ -15,7 +15,8 @@ from bvjax._core.data import Data
 from bvjax._core.design import Design
 from bvjax._families.links import Likelihood
 from bvjax._host.schema import CredTerm
-from bvjax._kernels.blocks import dot, sum_by_level
+from bvjax._kernels.blocks import sum_by_level
+from bvjax._kernels.sums import dot
 from bvjax._learners.features import Features
 from bvjax._learners.rating import Rating, between_variance, overshrinking
 from bvjax._learners.summary import Summary

@@ -14,7 +14,7 @@ from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._core.design import Design, Points, schema_of, values_of
 from bvjax._host.messages import listing, suggestion
 from bvjax._host.schema import CredTerm, Curve, Schema
-from bvjax._kernels.blocks import dot
+from bvjax._kernels.sums import dot
 from bvjax._learners.penalty_matrix import Rotation
 from bvjax._solvers.inputs import Inputs, crossing_of
 

@@ -28,7 +28,7 @@ from bvjax._core.data import Data, refuse_offset
 from bvjax._core.design import Points, schema_of
 from bvjax._core.functions import watched
 from bvjax._core.model import Model
-from bvjax._families.classes import Categorical
+from bvjax._families.classes import Categorical, classes_of
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family, as_family
 from bvjax._families.links import LINKS, Likelihood
@@ -217,7 +217,7 @@ class GLM(LinearLearner):
             raise ValueError("`l1` goes with neither a matrix nor Categorical. Tune `penalty`.")
         features = self.features(data.x)
         if self.takes_vectors:  # whose curvature is about that of least squares, over the classes
-            weight = data.prior_weight / getattr(self.family, "classes", 1)
+            weight = data.prior_weight / (classes_of(self.family) or 1)
             data = evolve(data, y=jnp.zeros(len(data)), prior_weight=weight)
             self = evolve(self, family=Gaussian(), link=None)
         sizes = null_sizes(evolve(self, k=jnp.ones(())), data)

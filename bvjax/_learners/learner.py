@@ -18,6 +18,7 @@ from bvjax._core.data import Data, as_data, count_classes
 from bvjax._core.design import Points
 from bvjax._core.functions import current
 from bvjax._core.model import Model
+from bvjax._families.classes import OfClasses
 from bvjax._families.family import Family
 from bvjax._kernels.compiling import bare_jit
 from bvjax._kernels.entry import entry_point
@@ -50,7 +51,7 @@ class Learner(Configurable):
         """
         self.check_outputs(as_data(data, "data").y)
         self.check(data)
-        if getattr(self.loss, "classes", 0) is None:
+        if isinstance(self.loss, OfClasses) and self.loss.classes is None:
             self = self.for_classes(count_classes([data.y]))
         self.check_settings(data.x)
         work = (
@@ -129,12 +130,7 @@ class Learner(Configurable):
     def search_space(self, name: str, data: Data) -> SearchSpace:
         """How `tune` may turn a setting, for training sets like `data`."""
         leaves = jax.tree.leaves(value := self.setting(name))
-        numbers = [
-            leaf for leaf in leaves if isinstance(leaf, float | np.number | np.ndarray | Array)
-        ]
-        if not leaves or [xp.asarray(leaf).dtype.kind for leaf in to_host(numbers)] != ["f"] * len(
-            leaves
-        ):
+        if not leaves or not all(map(_is_float, leaves)):
             raise no_gradient(name)
         is_free = ~xp.all(xp.stack([xp.all(leaf > 0) for leaf in to_host(leaves)]))
         return SearchSpace(value, POSITIVE, breadth=9 * ~is_free, is_free=is_free)
@@ -244,6 +240,12 @@ class _Copies(Path):
             return jnp.broadcast_to(means := model.mean(x, offset), (self.size, *means.shape))
 
         return Fits(jnp.broadcast_to(model.status, self.size), mean)
+
+
+def _is_float(leaf: object) -> bool:
+    if isinstance(leaf, np.number | np.ndarray | Array):
+        return jnp.issubdtype(leaf.dtype, jnp.floating)
+    return isinstance(leaf, float)
 
 
 def columns_drawn(share: float, width: int) -> int:

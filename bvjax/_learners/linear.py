@@ -19,9 +19,10 @@ from bvjax._core.model import Model
 from bvjax._families.family import Family
 from bvjax._families.links import Likelihood
 from bvjax._host.messages import listing
-from bvjax._kernels.blocks import dot, in_any_replicate, matvec
+from bvjax._kernels.batching import in_any_replicate
 from bvjax._kernels.entry import entry_point
 from bvjax._kernels.linalg import diagonal
+from bvjax._kernels.sums import dot, matvec
 from bvjax._learners import tariff
 from bvjax._learners.effects import (
     effect_variances,
@@ -144,10 +145,8 @@ class LinearModel(Model):
     @property
     def aliased(self) -> Array:
         """Which columns depend on earlier ones, and so have coefficient 0."""
-        aliased, rotation = (
-            self._solution.aliased[..., 1 : len(self._names)],
-            self._features.rotation,
-        )
+        aliased = self._solution.aliased[..., 1 : len(self._names)]
+        rotation = self._features.rotation
         return aliased if rotation is None else rotation.columns_without(aliased)
 
     @property
@@ -243,10 +242,8 @@ class LinearModel(Model):
         slopes = jnp.pad(jnp.diag(1 / scaling.spread), ((0, 0), (1, 0)))
         level, is_placed = (-dot(self._centre, slopes)).at[0].set(1), inverse.kept[:count]
         if features.rotation is not None:
-            slopes, is_placed = (
-                dot(features.rotation.matrix, slopes),
-                is_placed.at[1:].set(~self.aliased),
-            )
+            slopes = dot(features.rotation.matrix, slopes)
+            is_placed = is_placed.at[1:].set(~self.aliased)
         contrasts = jnp.vstack([level, slopes])[:count]
         size = lax.stop_gradient(jnp.abs(contrasts).max(axis=1))  # whose square may overflow
         covariance = inference.covariance(hessian, inverse, contrasts / size[:, None])

@@ -15,7 +15,7 @@ from bvjax._base.arrays import (
 )
 from bvjax._base.pytree import Pytree
 from bvjax._kernels import linalg
-from bvjax._kernels.blocks import dot, stored
+from bvjax._kernels.sums import dot, stored
 from bvjax._kernels.tangents import only_change
 from bvjax._solvers.factor import factorize
 from bvjax._solvers.inputs import Inputs

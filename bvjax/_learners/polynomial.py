@@ -16,7 +16,7 @@ from bvjax._core.design import Points
 from bvjax._core.layout import Layout
 from bvjax._core.model import Model
 from bvjax._families.families import Gaussian
-from bvjax._kernels.blocks import dot, norm
+from bvjax._kernels.sums import dot, norm
 from bvjax._learners.learner import Fits, Learner, Path
 from bvjax._learners.summary import Summary, goodness_of_fit
 from bvjax._solvers import polynomial

@@ -13,7 +13,7 @@ from bvjax._core.data import refuse_offset
 from bvjax._core.design import Points
 from bvjax._core.model import Model
 from bvjax._families.family import Family
-from bvjax._kernels.blocks import dot, matvec
+from bvjax._kernels.sums import dot, matvec
 from bvjax._learners.features import Features
 from bvjax._solvers import softmax
 from bvjax._solvers.inputs import Inputs

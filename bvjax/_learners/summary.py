@@ -13,7 +13,7 @@ from bvjax._core.data import Data, by_unit
 from bvjax._families.family import Family
 from bvjax._host import extras
 from bvjax._host.tables import Table, Tabular, number
-from bvjax._kernels.blocks import norm
+from bvjax._kernels.sums import norm
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -91,9 +91,8 @@ def goodness_of_fit(
     family: Family, data: Data, mu: Array, rank: Array
 ) -> tuple[Array, Array, Array, Array]:
     """The deviance, the dispersion, the residual degrees of freedom and the overdispersion."""
-    live = (data.weight > 0) | data.is_safe_zero_weight(
-        family
-    ) & family.means.holds_without_overflow(mu)
+    is_safe = data.is_safe_zero_weight(family) & family.means.holds_without_overflow(mu)
+    live = (data.weight > 0) | is_safe
     y, mu = jnp.where(live, data.y, SAFE), jnp.where(live, mu, SAFE)
     freedom = data.copies.sum() - rank
     pearson = jnp.sum(data.weight * (y - mu) ** 2 / family.variance_function(mu))

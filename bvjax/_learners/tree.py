@@ -18,8 +18,10 @@ from bvjax._core.model import Model
 from bvjax._families.families import Gaussian, PowerFamily
 from bvjax._families.family import Family, as_family
 from bvjax._kernels import backend
-from bvjax._kernels.blocks import first_place, map_each, standard_size
+from bvjax._kernels.batching import map_each
+from bvjax._kernels.blocks import standard_size
 from bvjax._kernels.codes import sum_by_codes
+from bvjax._kernels.sums import first_place
 from bvjax._kernels.tangents import with_absent_rows
 from bvjax._learners.learner import Fits, Learner, Path, columns_drawn
 from bvjax._solvers.trees.bins import RUN, BinCounts

@@ -12,8 +12,9 @@ from bvjax._core.model import Model
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._plots import canvas
 from bvjax._sources.source import Sampler, Source, as_source
-from bvjax._verbs.plan import Streams, loss_of
+from bvjax._verbs.checks import loss_of
 from bvjax._verbs.replicate import replicate
+from bvjax._verbs.streams import Streams
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -178,11 +178,10 @@ def _summarize(statistics: Statistics, conditional: Array | bool) -> dict[str, A
     if estimates.train_error is not None:
         means["train_error"] = estimates.train_error.value
 
-    if (
-        rest := means.get("bias2_plus_noise")
-    ) is not None:  # NaN if negative with no standard error to explain it
-        is_bare = (rest < 0) & xp.isnan(errors["bias2_plus_noise"])
-        means["bias2_plus_noise"] = rest * xp.where(is_bare, np.nan, 1)
+    if (rest := means.get("bias2_plus_noise")) is not None:
+        # It may be negative only beside a standard error that explains that.
+        is_unexplained = (rest < 0) & xp.isnan(errors["bias2_plus_noise"])
+        means["bias2_plus_noise"] = rest * xp.where(is_unexplained, np.nan, 1)
 
     centroid = None if estimates.centroid is None else estimates.centroid.value
     centroid, truth = _as_means(scoring, centroid)

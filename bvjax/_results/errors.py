@@ -9,8 +9,8 @@ from bvjax._base.pytree import evolve
 from bvjax._base.status import Status
 from bvjax._core.data import Data
 from bvjax._core.resolution import is_rounded_away
-from bvjax._kernels.blocks import norm
 from bvjax._kernels.compiling import numpy_if_small
+from bvjax._kernels.sums import norm
 from bvjax._results.terms import Statistics, Term, Validation
 
 VARIANCES = ("variance", "variance_data", "variance_seed")

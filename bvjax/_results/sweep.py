@@ -159,9 +159,8 @@ class Sweep(Result):
         return error
 
     def _best(self) -> Array:
-        if (
-            not self._grid.sources.any()
-        ):  # one source: compare without the shared noise, which would cost float32 digits
+        if not self._grid.sources.any():
+            # One source: compare without the shared noise, which would cost float32 digits.
             return pick(self.best_within, 0)
         return pick(_least(self._error, self.failed, 0 * self._grid.sources), 0)
 

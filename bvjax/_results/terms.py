@@ -19,7 +19,7 @@ from bvjax._core.estimates import Estimate, Estimates
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family
 from bvjax._families.scales import Scale
-from bvjax._kernels.blocks import matvec, norm
+from bvjax._kernels.sums import matvec, norm
 
 _MOST_REPEATS = 10_000
 

@@ -12,17 +12,10 @@ from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._core.data import Data
 from bvjax._families.links import Likelihood
 from bvjax._kernels.backend import block_size, whole_vectors
-from bvjax._kernels.blocks import (
-    Block,
-    dot,
-    elementwise,
-    fold_blocks,
-    inner,
-    stored,
-    thin_product,
-    vmap_axes,
-)
+from bvjax._kernels.batching import vmap_axes
+from bvjax._kernels.blocks import Block, fold_blocks
 from bvjax._kernels.codes import look_up, with_zero
+from bvjax._kernels.sums import dot, elementwise, inner, stored, thin_product
 from bvjax._solvers.columns import Columns, parts_of
 
 _CELLS_PER_BLOCK = 2**17

@@ -16,8 +16,9 @@ from jax import Array
 from jaxtyping import Float, Int, PyTree
 
 from bvjax._base.pytree import Pytree, evolve, static
-from bvjax._kernels.blocks import dot, inner, sum_short_blocks
+from bvjax._kernels.blocks import sum_short_blocks
 from bvjax._kernels.codes import sum_of_effects
+from bvjax._kernels.sums import dot, inner
 
 ROWS_PER_BLOCK = 4096
 _MOST_ROWS_PER_CROSS_TABLE = {4: 2**14, 8: 2**16}  # by the bytes of a float, for its accuracy
@@ -148,10 +149,8 @@ class Columns(Pytree):
 
     def _cross_table(self, i: int, j: int, weight: Array) -> Array:
         """By one index, which is quicker than two. Only code j may lie beyond its size."""
-        shape, places = (
-            (self.sizes[j], self.sizes[i]),
-            self.codes[j] * self.sizes[i] + self.codes[i],
-        )
+        shape = (self.sizes[j], self.sizes[i])
+        places = self.codes[j] * self.sizes[i] + self.codes[i]
         return jax.ops.segment_sum(weight, places, math.prod(shape)).reshape(shape).T
 
     def _through_table(

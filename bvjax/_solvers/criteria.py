@@ -12,8 +12,8 @@ from jax import Array, lax
 from bvjax._base.pytree import evolve
 from bvjax._families.families import Gamma
 from bvjax._families.family import Family
-from bvjax._kernels.blocks import dot
 from bvjax._kernels.linalg import diagonal
+from bvjax._kernels.sums import dot
 from bvjax._kernels.tangents import only_change
 from bvjax._solvers.hessian import Hessian, Inverse
 from bvjax._solvers.problem import Problem, Solution
@@ -98,10 +98,8 @@ def _log_determinant(
     problem: Problem, solution: Solution, hessian: Hessian
 ) -> tuple[Array, Inverse]:
     """Its value comes from a factor, and its derivatives from log det(I + whitened change)."""
-    zeros, size = (
-        (jnp.zeros_like(hessian.weight), jnp.zeros_like(hessian.l2)),
-        solution.aliased.size,
-    )
+    zeros = (jnp.zeros_like(hessian.weight), jnp.zeros_like(hessian.l2))
+    size = solution.aliased.size
     quadratic = hessian.quadratic(*zeros)
     fixed, first = lax.stop_gradient((hessian, quadratic))
     inverse = fixed.resolve(first, ~solution.aliased, *zeros, problem.method.is_careful)

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._kernels.blocks import dot, in_any_row
+from bvjax._kernels.sums import dot, in_any_row
 from bvjax._solvers import trust
 from bvjax._solvers.objective import Objective
 from bvjax._solvers.scaling import Scaling

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from bvjax._kernels.blocks import dot
+from bvjax._kernels.sums import dot
 from bvjax._solvers.hessian import Hessian, Inverse
 
 

@@ -11,8 +11,9 @@ from jaxtyping import Bool, Float
 from bvjax._base.arrays import aligned
 from bvjax._base.pytree import Pytree
 from bvjax._kernels.backend import unrolling
-from bvjax._kernels.blocks import dot, even_size
+from bvjax._kernels.blocks import even_size
 from bvjax._kernels.linalg import diagonal
+from bvjax._kernels.sums import dot
 
 # A pivot is rounding noise when it is within this many ulps of the terms that cancelled in it.
 _NOISE_ULPS = 256

@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 from bvjax._base.pytree import evolve
 from bvjax._base.status import Status
 from bvjax._kernels.backend import block_size
-from bvjax._kernels.blocks import flags, map_batched, vmap_axes
+from bvjax._kernels.batching import flags, map_batched, vmap_axes
 from bvjax._solvers import quick, shared
 from bvjax._solvers.columns import Columns
 from bvjax._solvers.hessian import Hessian, conjugate_gradients
@@ -70,10 +70,8 @@ def with_one_scaling(batch: Solution, scaling: Scaling) -> tuple[Solution, Solut
 
 def _solve_each(axes: list[PyTree], block: list[PyTree]) -> Solution:
     """Fits that share no design. If any is not plainly sound, all get the careful method."""
-    (problem, warm_start), carefully = (
-        block,
-        functools.partial(jax.vmap(_solve_alone, axes), *block),
-    )
+    (problem, warm_start) = block
+    carefully = functools.partial(jax.vmap(_solve_alone, axes), *block)
     if (
         warm_start is not None
         or problem.x.levels
@@ -145,8 +143,8 @@ def blank_pooled_fit(problem: Problem, design: Standardized) -> PooledFit:
     return evolve(blank, solution=evolve(blank.solution, status=jnp.int32(Status.INVALID)))
 
 
-# Gives a solution that was found elsewhere its derivatives. The aid is it and its warm start.
+# Gives a solution that was found elsewhere its derivatives. The hint is it and its warm start.
 adopt = with_implicit_gradient(
-    lambda _, aid: aid[0],
-    lambda problem, solution, aid, change: _response(problem, solution, aid[1], change),
+    lambda _, hint: hint[0],
+    lambda problem, solution, hint, change: _response(problem, solution, hint[1], change),
 )

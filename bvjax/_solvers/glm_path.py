@@ -9,7 +9,7 @@ from jaxtyping import PyTree
 
 from bvjax._base.pytree import evolve
 from bvjax._kernels.backend import block_size
-from bvjax._kernels.blocks import flags, map_items, vmap_axes
+from bvjax._kernels.batching import flags, map_items, vmap_axes
 from bvjax._solvers import glm, shared
 from bvjax._solvers.newton import newton
 from bvjax._solvers.pooled import PooledFit
@@ -68,8 +68,8 @@ def _with_gradients(
 
     def adopt(each: tuple[Penalty, Solution, PooledFit | None]) -> Solution:
         penalty, solution, pooled_fit = each
-        aid = solution, pooled_fit and (design, pooled_fit)
-        return glm.adopt(evolve(problem, penalty=penalty), aid)
+        hint = solution, pooled_fit and (design, pooled_fit)
+        return glm.adopt(evolve(problem, penalty=penalty), hint)
 
     return map_items(adopt, (penalties, solutions, pooled_fits))
 

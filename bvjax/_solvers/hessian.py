@@ -14,8 +14,8 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, PyTree
 
 from bvjax._base.pytree import Pytree, evolve
-from bvjax._kernels.blocks import dot
 from bvjax._kernels.linalg import diagonal
+from bvjax._kernels.sums import dot
 from bvjax._solvers.columns import Columns, CrossProducts, gram
 from bvjax._solvers.factor import factorize
 from bvjax._solvers.trust import flatness

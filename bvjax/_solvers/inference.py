@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bvjax._kernels.blocks import dot, inner
+from bvjax._kernels.sums import dot, inner
 from bvjax._solvers.hessian import Hessian, Inverse
 
 _PROBES = 32

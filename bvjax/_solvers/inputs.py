@@ -13,8 +13,8 @@ from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, static
 from bvjax._host.schema import CodeTable
 from bvjax._kernels import backend
-from bvjax._kernels.blocks import inner
 from bvjax._kernels.compiling import worth_compiling
+from bvjax._kernels.sums import inner
 
 _ROWS_TO_SAMPLE = 2**14
 _LEAST_WORK_FOR_TABLES = 2**25  # in a Hessian, below which they save less than they take to compile

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from bvjax._kernels.blocks import dot, in_any_replicate, stored
+from bvjax._kernels.batching import in_any_replicate
 from bvjax._kernels.linalg import diagonal
+from bvjax._kernels.sums import dot, stored
 from bvjax._solvers.factor import factorize
 
 _SWEEPS_PER_ROUND = 5

@@ -12,8 +12,10 @@ from jaxtyping import Float, PyTree
 from bvjax._base.arrays import Numbers
 from bvjax._base.pytree import Pytree
 from bvjax._kernels.backend import batch_size, block_size
-from bvjax._kernels.blocks import dot, in_any_replicate, map_blocks, once, vmap_axes
+from bvjax._kernels.batching import in_any_replicate, vmap_axes
+from bvjax._kernels.blocks import map_blocks
 from bvjax._kernels.sorting import argsort
+from bvjax._kernels.sums import dot, once
 from bvjax._kernels.tangents import change_in, moving
 from bvjax._solvers import polynomial
 
@@ -79,9 +81,8 @@ def smooth(degree: int, rows: _Rows, queries: _Queries) -> Array:
             on_one_design = functools.partial(_smooth, degree, is_shared=True)
             return jax.vmap(on_one_design, vmap_axes(batched))(*arguments), True
 
-        if (
-            batch_size(on_cpu=1) is None
-        ):  # on an accelerator, the accurate method is cheaper than branching
+        if batch_size(on_cpu=1) is None:
+            # On an accelerator, the accurate method is cheaper than branching.
             each = jax.vmap(functools.partial(_carefully, degree, size), vmap_axes(batched))
             return each(*arguments), True
 

@@ -99,10 +99,8 @@ def cold_start(objective: Objective, intercept: bool) -> Array:
 
 def _iterate(objective: Objective, scaling: Scaling, state: _State) -> _State:
     likelihood, coef, eta = objective.likelihood, state.coef, state.eta
-    step, is_first = (
-        newton_step(objective, coef, eta, state.kept, state.fisher),
-        state.iterations == 0,
-    )
+    step = newton_step(objective, coef, eta, state.kept, state.fisher)
+    is_first = state.iterations == 0
 
     # Aliasing is settled at the start, where the curvature is even. A later loss of rank is not it.
     aliased = is_first & step.dependent & ~step.inverse.kept

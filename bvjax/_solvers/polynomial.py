@@ -15,7 +15,8 @@ from jaxtyping import Bool, Float, PyTree
 from bvjax._base.arrays import REAL, aligned
 from bvjax._base.pytree import Pytree, evolve
 from bvjax._kernels.backend import block_size
-from bvjax._kernels.blocks import dot, flags, map_batched, once, total, weighted_mean
+from bvjax._kernels.batching import flags, map_batched
+from bvjax._kernels.sums import dot, once, total, weighted_mean
 from bvjax._kernels.tangents import change_in, moving
 
 _CELLS_PER_BLOCK = 2**13

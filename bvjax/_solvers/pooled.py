@@ -11,7 +11,9 @@ from bvjax._base.pytree import Pytree, evolve
 from bvjax._base.status import Status
 from bvjax._core.data import Data
 from bvjax._kernels.backend import block_size
-from bvjax._kernels.blocks import Block, dot, fold_blocks, total, vmap_axes
+from bvjax._kernels.batching import vmap_axes
+from bvjax._kernels.blocks import Block, fold_blocks
+from bvjax._kernels.sums import dot, total
 from bvjax._solvers.columns import ROWS_PER_BLOCK, Columns, gram
 from bvjax._solvers.factor import Factor, factorize
 from bvjax._solvers.hessian import Hessian, conjugate_gradients

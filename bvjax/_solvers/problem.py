@@ -12,7 +12,7 @@ from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._base.status import Status
 from bvjax._core.data import Data
 from bvjax._families.links import Likelihood
-from bvjax._kernels.blocks import dot
+from bvjax._kernels.sums import dot
 from bvjax._solvers.columns import Columns
 from bvjax._solvers.hessian import Hessian
 from bvjax._solvers.inputs import Inputs

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 
 from bvjax._base.arrays import aligned, finite_or_zero
 from bvjax._base.pytree import Pytree, evolve, static
-from bvjax._kernels.blocks import dot, total
+from bvjax._kernels.sums import dot, total
 from bvjax._solvers import lasso
 from bvjax._solvers.pooled import LEAST_CURVATURE, Preconditioner
 

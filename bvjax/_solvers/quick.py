@@ -12,8 +12,9 @@ import numpy as np
 from jax import Array, lax
 
 from bvjax._base.status import Status
-from bvjax._kernels.blocks import dot, in_any_replicate
+from bvjax._kernels.batching import in_any_replicate
 from bvjax._kernels.linalg import diagonal
+from bvjax._kernels.sums import dot
 from bvjax._solvers import diagnosis
 from bvjax._solvers.columns import gram
 from bvjax._solvers.factor import Factor, factorize
@@ -46,10 +47,8 @@ def attempt(problem: Problem) -> tuple[Solution, Array]:
     scaling = Scaling.of(*few, problem.intercept)
     objective = Objective.of(problem, Standardized.of(problem.x, scaling))
     likelihood, z, l2 = problem.likelihood, objective.columns.z, objective.penalty.l2
-    narrow, kept = (
-        z.astype(jnp.float32),
-        objective.penalty.allowed(len(z)).at[0].set(problem.intercept),
-    )
+    narrow = z.astype(jnp.float32)
+    kept = objective.penalty.allowed(len(z)).at[0].set(problem.intercept)
     tolerance = 1e-9 if z.dtype == jnp.float64 else 2e-6
 
     def factor_at(eta: Array) -> Factor:

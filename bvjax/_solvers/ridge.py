@@ -14,7 +14,7 @@ from bvjax._base.arrays import finite_or_zero
 from bvjax._base.pytree import Pytree, evolve
 from bvjax._base.status import Status
 from bvjax._kernels import linalg
-from bvjax._kernels.blocks import dot, weighted_mean
+from bvjax._kernels.sums import dot, weighted_mean
 from bvjax._solvers import estimable
 from bvjax._solvers.hessian import Hessian
 from bvjax._solvers.implicit import with_implicit_gradient

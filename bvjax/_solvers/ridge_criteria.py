@@ -5,8 +5,8 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from bvjax._base.pytree import Pytree
-from bvjax._kernels.blocks import dot, inner, weighted_mean
 from bvjax._kernels.linalg import diagonal
+from bvjax._kernels.sums import dot, inner, weighted_mean
 from bvjax._kernels.tangents import only_change
 from bvjax._solvers import ridge
 from bvjax._solvers.criteria import has_digits
@@ -24,10 +24,8 @@ class _Centred(Pytree):
 
     @classmethod
     def of(cls, problem: Problem) -> _Centred:
-        (target, weight), z = (
-            ridge.target_of(problem),
-            ridge.scaling_of(problem).columns(problem.x).z,
-        )
+        (target, weight) = ridge.target_of(problem)
+        z = ridge.scaling_of(problem).columns(problem.x).z
         share = weight / weight.sum()
         root = jnp.where(weight > 0, jnp.sqrt(jnp.where(weight > 0, weight, 1)), 0)
         rows = z[1:].T - dot(z[1:], share)[None] * problem.intercept

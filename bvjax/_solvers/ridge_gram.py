@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float
 from bvjax._base.arrays import NON_NEGATIVE, finite_or_zero
 from bvjax._base.status import Status
 from bvjax._kernels import linalg
-from bvjax._kernels.blocks import dot, inner, weighted_mean
+from bvjax._kernels.sums import dot, inner, weighted_mean
 from bvjax._solvers import ridge, trust
 from bvjax._solvers.columns import Columns
 from bvjax._solvers.problem import Problem, Solution

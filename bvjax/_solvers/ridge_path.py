@@ -11,7 +11,8 @@ from jaxtyping import Float, PyTree
 from bvjax._base.arrays import finite_or_zero
 from bvjax._base.pytree import evolve
 from bvjax._kernels import tangents
-from bvjax._kernels.blocks import dot, in_any_replicate
+from bvjax._kernels.batching import in_any_replicate
+from bvjax._kernels.sums import dot
 from bvjax._solvers import ridge, ridge_gram
 from bvjax._solvers.columns import Columns
 from bvjax._solvers.implicit import with_implicit_gradient
@@ -46,10 +47,10 @@ def _differentiably(arguments: tuple[Problem, Array]) -> Solutions:
     found = ridge_gram.attempt(*lax.stop_gradient(arguments))
     assert found.whitening is not None
     fit = only_one(found.solutions)
-    aid = evolve(fit, coef=finite_or_zero(fit.coef)), finite_or_zero(found.whitening)
+    hint = evolve(fit, coef=finite_or_zero(fit.coef)), finite_or_zero(found.whitening)
 
     def adopted() -> Solutions:
-        solution = evolve(_adopt(_penalized(problem, penalties[0]), aid), scaling=None)
+        solution = evolve(_adopt(_penalized(problem, penalties[0]), hint), scaling=None)
         return _with_errors(problem, jax.tree.map(lambda leaf: leaf[None], solution))
 
     return _unless_unsound(found, adopted, problem, penalties)
@@ -92,9 +93,9 @@ def _with_errors(problem: Problem, fits: Solution) -> Solutions:
 
 
 def _response(
-    problem: Problem, solution: Solution, aid: tuple[Solution, Array], change: Callable[..., Array]
+    problem: Problem, solution: Solution, hint: tuple[Solution, Array], change: Callable[..., Array]
 ) -> Array:
-    return ridge.response(problem, solution, lambda v: dot(aid[1], dot(v, aid[1])), change)
+    return ridge.response(problem, solution, lambda v: dot(hint[1], dot(v, hint[1])), change)
 
 
-_adopt = with_implicit_gradient(lambda _, aid: aid[0], _response)
+_adopt = with_implicit_gradient(lambda _, hint: hint[0], _response)

@@ -8,8 +8,8 @@ from jaxtyping import Float
 
 from bvjax._base.arrays import NON_NEGATIVE, aligned, finite_or_zero
 from bvjax._base.pytree import Pytree, static
-from bvjax._kernels.blocks import dot, inner, once
 from bvjax._kernels.codes import sum_of_effects
+from bvjax._kernels.sums import dot, inner, once
 from bvjax._solvers.columns import Columns, parts_of
 from bvjax._solvers.inputs import Inputs
 

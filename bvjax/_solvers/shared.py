@@ -16,8 +16,9 @@ from jaxtyping import Bool, Float, Int
 
 from bvjax._base.pytree import evolve
 from bvjax._core.data import Data
-from bvjax._kernels.blocks import dot, in_any_replicate, replace_where, vmap_axes
+from bvjax._kernels.batching import in_any_replicate, replace_where, vmap_axes
 from bvjax._kernels.linalg import diagonal
+from bvjax._kernels.sums import dot
 from bvjax._solvers.batch_gradient import Batch, batch_gradient
 from bvjax._solvers.inputs import Inputs
 from bvjax._solvers.newton import newton

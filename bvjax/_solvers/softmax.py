@@ -19,8 +19,8 @@ from bvjax._base.arrays import finite_or_zero
 from bvjax._base.pytree import Pytree, evolve
 from bvjax._base.status import Status
 from bvjax._families.classes import as_rows
-from bvjax._kernels.blocks import dot, inner, total
 from bvjax._kernels.linalg import diagonal
+from bvjax._kernels.sums import dot, inner, total
 from bvjax._solvers import estimable
 from bvjax._solvers.columns import Columns, gram
 from bvjax._solvers.factor import factorize

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from bvjax._kernels.blocks import dot
+from bvjax._kernels.sums import dot
 from bvjax._solvers import lasso
 from bvjax._solvers.hessian import Hessian, Inverse, Quadratic
 from bvjax._solvers.objective import Objective
@@ -29,15 +29,11 @@ def newton_step(objective: Objective, coef: Array, eta: Array, kept: Array, fish
     if not likelihood.is_canonical:
         curvature = jnp.where(fisher, curvature, likelihood.observed_curvature(objective.y, eta))
     hessian = Hessian(objective.columns, objective.weight * curvature, penalty.l2)
-    score, of_penalty = (
-        objective.weight * likelihood.score(objective.y, eta),
-        penalty.gradient(coef),
-    )
+    score = objective.weight * likelihood.score(objective.y, eta)
+    of_penalty = penalty.gradient(coef)
 
-    quadratic, active = (
-        hessian.quadratic(score, of_penalty),
-        kept & penalty.is_smooth_at(coef)[:size],
-    )
+    quadratic = hessian.quadratic(score, of_penalty)
+    active = kept & penalty.is_smooth_at(coef)[:size]
     inverse = hessian.resolve(quadratic, active, score, of_penalty, objective.method.is_careful)
     change = quadratic.step(jnp.zeros(size)) - dot(inverse.whitening, inverse.gradient)
     if not hessian.inverts_exactly:

@@ -29,13 +29,14 @@ from bvjax._core.design import Design, Points, as_design_or_points, values_of
 from bvjax._core.functions import as_pytree
 from bvjax._core.layout import Layout, require_same_columns
 from bvjax._core.model import Model
+from bvjax._families.classes import OfClasses
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family, as_family
 from bvjax._host.labels import column_names
 from bvjax._kernels.bits import fold_in
-from bvjax._kernels.blocks import once
 from bvjax._kernels.compiling import bare_jit
 from bvjax._kernels.entry import entry_point
+from bvjax._kernels.sums import once
 from bvjax._sources.fitted import FittedSimulation
 from bvjax._sources.outcomes import Outcomes
 from bvjax._sources.simulated import SimulatedSampler
@@ -178,7 +179,7 @@ class Simulation(Source):
         means = as_outcomes(
             self.truth(values_of(as_design_or_points(x, name))), f"truth({name})", len(x)
         )
-        if means.ndim > 1 and self.family != Gaussian() and not hasattr(self.family, "classes"):
+        if means.ndim > 1 and self.family != Gaussian() and not isinstance(self.family, OfClasses):
             raise ValueError(
                 f"`truth({name})` has shape {means.shape}, but under {self.family} a mean is one "
                 "number. Rows are for Gaussian and Categorical."

@@ -10,7 +10,8 @@ from bvjax._base.pytree import evolve
 from bvjax._engine.reducer import Plan
 from bvjax._learners.learner import Learner
 from bvjax._verbs.one_fit import OneFit
-from bvjax._verbs.plan import RunOptions, blank_start, has_reference, reference_plan
+from bvjax._verbs.plan import RunOptions, has_reference, reference_plan
+from bvjax._verbs.refits import blank_start
 from bvjax._verbs.risk import Risk, compile_slopes, mean_risk, unless_failed, value_and_slopes
 
 Slopes = tuple[float, dict[int, np.ndarray], np.ndarray]  # with the value, and the outcomes

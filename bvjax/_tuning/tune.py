@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -69,10 +69,8 @@ def tune[L: Learner](
     starts = jax.tree.map(
         functools.partial(as_floats, name="over"), [own.value for own in spaces.values()]
     )
-    started, options = (
-        with_settings(reducer.learner, spaces, starts),
-        RunOptions(replicates, chunk, devices),
-    )
+    started = with_settings(reducer.learner, spaces, starts)
+    options = RunOptions(replicates, chunk, devices)
     objective = Objective(criterion_of(evolve(reducer, learner=started), options), started, spaces)
     objective.compile()
 
@@ -82,31 +80,19 @@ def tune[L: Learner](
     end, constant = path[-1] if converged else least(path), objective.criterion.constant
     found = objective.learner(end.angles)
     tuned = with_settings(current(learner), spaces, map(found.setting, spaces))
-    tuned, value = jax.tree.map(jnp.asarray, tuned), end.value + constant
-    is_simulated = reducer.sampler.knows_truth or reducer.sampler.pooled is None
-    if is_simulated:
+    tuned = jax.tree.map(jnp.asarray, tuned)
+    if is_simulated := reducer.sampler.knows_truth or reducer.sampler.pooled is None:
         # The search has fitted its own replicates, so its least value flatters.
         key = jax.random.fold_in(as_key(key), 4)
-        objective.criterion = criterion_of(
-            evolve(Risk.of(tuned, source, key, loss), learner=found), options
-        )
-        again = objective.evaluate(end.angles)
-        describe.warn_of_void_risk(again.outcomes)
-        value = np.nan_to_num(again.value, posinf=np.nan) + objective.criterion.constant
-    elif reducer.sampler.has_reference:
-        value = float(
-            risk(
-                tuned,
-                source,
-                key=key,
-                loss=loss,
-                replicates=replicates,
-                chunk=chunk,
-                devices=devices,
-            )
-        )
+        fresh = evolve(Risk.of(tuned, source, key, loss), learner=found)
+        objective.criterion = criterion_of(fresh, options)
+        describe.warn_of_void_risk((end := objective.evaluate(end.angles)).outcomes)
     elif reducer.sampler.criterion is not None:
-        value = objective.evaluate(end.angles).value  # which finishes the rough fit
+        end = objective.evaluate(end.angles)  # which finishes the rough fit
+    value = np.nan_to_num(end.value, posinf=np.nan) + objective.criterion.constant
+    if reducer.sampler.has_reference:  # its replicates, which the search skipped, may fail
+        run: dict[str, Any] = {"replicates": replicates, "chunk": chunk, "devices": devices}
+        value = float(risk(tuned, source, key=key, loss=loss, **run))
     is_reml = reducer.sampler.criterion == "reml"
     error = None if is_reml else functools.partial(_error, tuned, source, key, options, loss)
     return Tuning(

@@ -29,9 +29,9 @@ from bvjax._tuning.angles import Angles, flattened, shaped_like
 from bvjax._tuning.objective import as_names, with_settings
 from bvjax._tuning.traced_search import Evaluate, Minimum, minimize
 from bvjax._verbs.one_fit import OneFit
-from bvjax._verbs.plan import Streams
 from bvjax._verbs.risk import Risk
 from bvjax._verbs.scaled import on_one_scale
+from bvjax._verbs.streams import Streams
 
 _SOURCES = {"loo": LeaveOneOut, "reml": REML}
 _BREADTH_OF_RIDGE = 2  # powers of ten, which its spectrum makes cheap

@@ -131,10 +131,8 @@ def compare(
         pairs, key, RunOptions(replicates, chunk, devices, first), loss, Repeats(seeds, draws)
     )
     _require_same_rows(dict(zip(learners, run.samplers, strict=True)))
-    settings, pairs = (
-        [{"name": name} for name in learners],
-        [(own, pairs[0][1]) for own, _ in pairs],
-    )
+    settings = [{"name": name} for name in learners]
+    pairs = [(own, pairs[0][1]) for own, _ in pairs]
     return run.result(lambda stacked: Sweep.of(summarize(stacked), pairs, settings), checkpoint)
 
 

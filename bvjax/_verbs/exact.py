@@ -13,8 +13,8 @@ from bvjax._core.estimates import Estimates
 from bvjax._core.functions import current
 from bvjax._core.model import Model
 from bvjax._families.families import Gaussian
-from bvjax._kernels.blocks import dot
 from bvjax._kernels.entry import entry_point
+from bvjax._kernels.sums import dot
 from bvjax._kernels.tangents import with_absent_rows
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._results.decomposition import Decomposition, summarize

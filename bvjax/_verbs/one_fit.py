@@ -15,14 +15,14 @@ from bvjax._core.moments import cause_of, count_causes
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family
 from bvjax._kernels import tangents
-from bvjax._kernels.blocks import dot
 from bvjax._kernels.compiling import bare_jit
+from bvjax._kernels.sums import dot
 from bvjax._learners.lean import lean_first
 from bvjax._learners.learner import Learner
 from bvjax._results.terms import Repeats, Statistics
 from bvjax._sources.source import Sampler
+from bvjax._verbs.checks import check_run, refuse_reml
 from bvjax._verbs.deviance import deviances, deviances_of, scoring_of
-from bvjax._verbs.plan import check_run, refuse_reml
 from bvjax._verbs.validate import HeldOut, validation
 
 

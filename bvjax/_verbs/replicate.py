@@ -19,8 +19,11 @@ from bvjax._engine.run import run_chunks
 from bvjax._kernels.entry import entry_point
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._sources.source import Source, as_source
-from bvjax._verbs.plan import Refits, RunOptions, Streams, check_run, refuse_reml
+from bvjax._verbs.checks import check_run, refuse_reml
+from bvjax._verbs.plan import RunOptions
+from bvjax._verbs.refits import Refits
 from bvjax._verbs.scaled import for_classes
+from bvjax._verbs.streams import Streams
 
 
 @entry_point

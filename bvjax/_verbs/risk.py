@@ -24,20 +24,13 @@ from bvjax._kernels.entry import entry_point
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._results import describe
 from bvjax._sources.source import Sampler, Source, as_source
+from bvjax._verbs.checks import check_run, loss_of
 from bvjax._verbs.deviance import scoring_of, total_deviance
 from bvjax._verbs.one_fit import OneFit
-from bvjax._verbs.plan import (
-    Refits,
-    RunOptions,
-    Streams,
-    check_run,
-    has_reference,
-    loss_of,
-    program_of,
-    reference_plan,
-    run_fits,
-)
+from bvjax._verbs.plan import RunOptions, has_reference, reference_plan
+from bvjax._verbs.refits import Refits, program_of, run_fits
 from bvjax._verbs.scaled import on_one_scale
+from bvjax._verbs.streams import Streams
 
 
 @entry_point

@@ -24,8 +24,10 @@ from bvjax._results.terms import Repeats, Statistics
 from bvjax._sources.source import Sampler, Source
 from bvjax._verbs import one_fit
 from bvjax._verbs.checkpoint import run_with_checkpoints
-from bvjax._verbs.plan import RunOptions, Streams, loss_of
+from bvjax._verbs.checks import loss_of
+from bvjax._verbs.plan import RunOptions
 from bvjax._verbs.scaled import first_predictions, on_one_scale
+from bvjax._verbs.streams import Streams
 from bvjax._verbs.study import Study, shared_among_cores, statistics_of
 
 _STUDIES_AT_ONCE = 4  # between which old programs may be dropped

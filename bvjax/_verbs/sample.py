@@ -10,8 +10,8 @@ from bvjax._base.namespace import xp
 from bvjax._core.data import Data, by_unit
 from bvjax._families.classes import as_rows
 from bvjax._families.family import Family
-from bvjax._kernels.blocks import norm
 from bvjax._kernels.compiling import numpy_if_small
+from bvjax._kernels.sums import norm
 from bvjax._learners.learner import Learner
 from bvjax._results.terms import Sample, Scoring, Term
 from bvjax._verbs.deviance import deviances_of

@@ -12,7 +12,7 @@ from bvjax._base.pytree import evolve, static
 from bvjax._core.data import Data, count_classes
 from bvjax._core.design import Points
 from bvjax._core.model import Model
-from bvjax._families.classes import Categorical, OfClasses, as_rows
+from bvjax._families.classes import Categorical, OfClasses, as_rows, classes_of
 from bvjax._families.families import Binomial
 from bvjax._families.family import Family
 from bvjax._families.scales import LogChances, Scale, Votes, scale_of
@@ -36,7 +36,7 @@ def on_one_scale(
     if not (has_classes or is_confident or sampler.test.y.ndim > 1):
         return learners, loss
     y = sampler.test.y
-    width = y.shape[1] if y.ndim > 1 else getattr(loss, "classes", None)
+    width = y.shape[1] if y.ndim > 1 else classes_of(loss)
     scale = scale_of(loss, width or _width(learners[0], sampler))
     _require_labels(sampler, scale)
     return [_OnScale(learner, scale) for learner in learners], scale
@@ -47,9 +47,7 @@ def for_classes(learner: Learner, sampler: Sampler, loss: Family | None) -> Lear
         return learner
     outcomes = [rows.y for rows in (sampler.test, sampler.pooled) if rows is not None]
     is_binary = sampler.knows_truth and sampler.test.y.ndim == 1
-    return learner.for_classes(
-        getattr(loss, "classes", None) or (2 if is_binary else count_classes(outcomes))
-    )
+    return learner.for_classes(classes_of(loss) or (2 if is_binary else count_classes(outcomes)))
 
 
 def first_predictions(learner: Learner, sampler: Sampler, key: Array) -> Array:

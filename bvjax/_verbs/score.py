@@ -16,8 +16,10 @@ from bvjax._engine.reducer import Sum
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family
 from bvjax._families.scales import Votes
-from bvjax._kernels.blocks import Block, fold_blocks, map_items, total
+from bvjax._kernels.batching import map_items
+from bvjax._kernels.blocks import Block, fold_blocks
 from bvjax._kernels.compiling import numpy_if_small
+from bvjax._kernels.sums import total
 from bvjax._learners.learner import Fits
 from bvjax._results.terms import Scoring, Statistics
 from bvjax._results.votes import VoteStatistics
@@ -28,7 +30,7 @@ from bvjax._verbs.deviance import (
     scoring_of,
     total_deviance,
 )
-from bvjax._verbs.plan import PathReducer
+from bvjax._verbs.refits import PathReducer
 
 _REFERENCE_GROUPS = 8
 
@@ -90,10 +92,8 @@ class Scorer(PathReducer):
 
 def _fit(scorer: Scorer, data: Data, key: Array) -> Replicate:
     fits = scorer.path.fit(data, key, scorer.warm_start)
-    predictions, train_error = (
-        predict(scorer.loss, fits, scorer.sampler.test),
-        jnp.zeros(scorer.path.size),
-    )
+    predictions = predict(scorer.loss, fits, scorer.sampler.test)
+    train_error = jnp.zeros(scorer.path.size)
     if scorer.loss == Gaussian() and fits.squared_error is not None:
         train_error = fits.squared_error
     elif scorer.sampler.can_score_training(scorer.loss):

@@ -25,18 +25,12 @@ from bvjax._learners.learner import Learner, Path
 from bvjax._results.errors import unless_rounded_away
 from bvjax._results.terms import Repeats, Statistics
 from bvjax._sources.source import Sampler
-from bvjax._verbs.plan import (
-    PathReducer,
-    RunOptions,
-    Streams,
-    check_run,
-    has_reference,
-    program_of,
-    reference_plan,
-    run_fits,
-)
+from bvjax._verbs.checks import check_run
+from bvjax._verbs.plan import RunOptions, has_reference, reference_plan
+from bvjax._verbs.refits import PathReducer, program_of, run_fits
 from bvjax._verbs.sample import describe_sample, has_too_many_parameters
 from bvjax._verbs.score import Reference, Scorer, predict, reference_sums
+from bvjax._verbs.streams import Streams
 from bvjax._verbs.validate import Validator
 
 _PooledWork = tuple[Path, Sampler, Array, Family]
@@ -124,9 +118,9 @@ class Study:
             return self.reducer, {}
         pooled = lean_first(_fit_pooled, work, lambda found: found.status)
         reducer = evolve(self.reducer, warm_start=without_gradient(pooled.warm_start))
-        return reducer, self._of_real_data(
-            reducer, pooled.status, *pooled.means
-        ) if pooled.means else {}
+        if not pooled.means:
+            return reducer, {}
+        return reducer, self._of_real_data(reducer, pooled.status, *pooled.means)
 
     @property
     def fills_one_core(self) -> bool:

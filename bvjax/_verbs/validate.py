@@ -12,11 +12,13 @@ from bvjax._core.estimates import Estimate, Estimates, mean_of_groups
 from bvjax._core.moments import cause_of, count_causes
 from bvjax._engine.reducer import Sum
 from bvjax._kernels.backend import block_size
-from bvjax._kernels.blocks import Block, fold_blocks, map_items, stored, sum_of_few
+from bvjax._kernels.batching import map_items
+from bvjax._kernels.blocks import Block, fold_blocks
 from bvjax._kernels.compiling import numpy_if_small
+from bvjax._kernels.sums import stored, sum_of_few
 from bvjax._results.terms import Scoring, Statistics, Validation
 from bvjax._verbs.deviance import deviances, scoring_of
-from bvjax._verbs.plan import PathReducer
+from bvjax._verbs.refits import PathReducer
 
 _MOST_GROUPS = 8  # of repeats, whose scatter gives the error from shuffling
 _ROWS_PER_BLOCK = 1024
@@ -63,10 +65,8 @@ class Validator(PathReducer, Sum):
     def _replicate(self, index: Array) -> tuple[Array, Array, Array, tuple[Array, Array]]:
         """Each held-out row's deviance, which is 0 where their sum shows a failure."""
         data, key = self.streams.draw(self.sampler, index)
-        fits, rows = (
-            self.path.fit(data, key, self.warm_start),
-            self.sampler.pooled or self.sampler.test,
-        )
+        fits = self.path.fit(data, key, self.warm_start)
+        rows = self.sampler.pooled or self.sampler.test
         is_held, share = self.sampler.scored(index).weight > 0, data.share
 
         def add_block(
@@ -97,10 +97,8 @@ def validation(scoring: Scoring, sums: HeldOut) -> Statistics:
     held_out = Estimate(
         xp.where(is_scored, held_out.value, 0), xp.where(is_scored[:, None], held_out.errors, 0)
     )
-    training, scoring = (
-        mean_of_groups(sums.train_error, sums.count),
-        scoring.repeated(len(is_scored)),
-    )
+    training = mean_of_groups(sums.train_error, sums.count)
+    scoring = scoring.repeated(len(is_scored))
     estimates = Estimates(None, None, training, xp.zeros_like(training.value, bool), sums.outcomes)
     return Validation(
         evolve(scoring, weight=scoring.weight * is_scored), estimates, held_out=held_out

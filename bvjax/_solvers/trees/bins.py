@@ -7,7 +7,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from bvjax._base.pytree import Pytree
-from bvjax._kernels.blocks import dot, running_count, stored
+from bvjax._kernels.sums import dot, running_count, stored
 from bvjax._solvers.trees.sorted_rows import SortedRows
 from bvjax._solvers.trees.splits import Sides, pick
 

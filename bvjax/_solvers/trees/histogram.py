@@ -8,8 +8,8 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from bvjax._base.pytree import Pytree, evolve
-from bvjax._kernels.blocks import first_place, running_count, stored
 from bvjax._kernels.codes import sum_by_codes
+from bvjax._kernels.sums import first_place, running_count, stored
 from bvjax._solvers.trees.bins import RUN, BinCounts, Bins
 from bvjax._solvers.trees.splits import Rule, Splits, as_good_as, parents, pick
 

@@ -13,8 +13,8 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from bvjax._base.pytree import Pytree
-from bvjax._kernels.blocks import once, running_count, running_sum
 from bvjax._kernels.sorting import argsort
+from bvjax._kernels.sums import once, running_count, running_sum
 from bvjax._solvers.trees.splits import Rule, Sides, Splits, as_good_as, parents, pick
 
 

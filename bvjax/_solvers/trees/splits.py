@@ -14,7 +14,7 @@ from bvjax._base.arrays import SAFE
 from bvjax._base.pytree import Pytree, static
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family
-from bvjax._kernels.blocks import once, stored
+from bvjax._kernels.sums import once, stored
 
 _MOST_NODES_TO_TRY = 9  # each on every row, in whole vectors, which is quicker than looking up
 
