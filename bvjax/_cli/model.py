@@ -76,10 +76,11 @@ def described(options: argparse.Namespace) -> str:
     name = str(family).replace("()", "")
     if options.claims is None:
         link = options.link or family.default_link
-        return f"A {name} GLM with the {link} link, of {response} for each {unit}{weights}."
+        return f"A GLM of {response} for each {unit}{weights}: {name}, with the {link} link."
     return (
         f"Frequency × severity{weights}: a Poisson GLM of {options.claims} for each {unit}, times "
-        f"a {name} GLM of the mean claim. {response} is read as the total cost of a row's claims."
+        f"a GLM of the mean claim ({name}). {response} is read as the total cost of a "
+        "row's claims."
     )
 
 

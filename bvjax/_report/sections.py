@@ -104,7 +104,7 @@ def _excerpt(rating: Rating) -> Table:
         rows = np.linspace(0, count - 1, _ROWS_OF_A_CURVE).round().astype(int)
         rows = rows if rating.is_curve else np.argsort(-rating.weight, kind="stable")[rows]
         rows = np.union1d(rows, np.flatnonzero(rating.high == rating.low)[:1])
-        how = "across the range" if rating.is_curve else "from the heaviest to the lightest"
+        how = "across the range" if rating.is_curve else "both heavy and light"
         notes.append(f"The full table has {count:,} rows. These are a few, {how}.")
     if np.isnan(rating.low[rows]).any():
         notes.append("A dash marks a row that has no estimate of its own.")
