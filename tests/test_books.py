@@ -9,12 +9,13 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
-from sklearn import ensemble, linear_model, pipeline, preprocessing
+from sklearn import base, ensemble, linear_model, pipeline, preprocessing
 from support import agrees, close, mean_agrees
 from test_report import Parsed
 
 import bvjax as bv
 from bvjax._cli.main import main
+from bvjax._learners.tariff import _tariff
 from bvjax._report.finding import of_the_level
 from bvjax._results.experience import Experience
 
@@ -113,10 +114,9 @@ def test_each_period_is_scored_by_those_before(key):
     close(result.pointwise.total, [4.5**2, np.nan, np.nan, np.nan, 25, 0.25])
     close([result.total, bv.risk(learner, source, key=key)], (4.5**2 + 50 + 0.25) / 4)
     assert result.replicates == 2
-    with pytest.raises(ValueError, match="does not say its order"):
-        bv.Rolling(data, ["Jan", "Feb"] * 3)
-    with pytest.raises(ValueError, match="does not say its order"):
-        bv.Rolling(data, ["2024-Jan", "2024-Feb"] * 3)
+    for months in ["Jan", "Feb"], ["2024-Jan", "2024-Feb"], ["12.2023", "01.2024"]:
+        with pytest.raises(ValueError, match="does not say its order"):
+            bv.Rolling(data, months * 3)
     with pytest.raises(ValueError, match="two or more"):
         bv.Rolling(data, [1, 1, 1, 2, 1, 1])
 
@@ -154,12 +154,26 @@ def test_formulas_are_compared_on_the_same_resamples(frame, key):
         bv.compare({"a": (ours, source("1")), "b": (ours, source("1", frame[::-1]))}, **run)
 
 
+def test_a_lasso_that_is_tuned_stays_in_its_part():
+    tuned = bv.Tuned(PURE_PREMIUM, "frequency.l1", by=5)
+    assert jax.tree.structure(tuned.specialized()) == jax.tree.structure(tuned)
+    assert jax.tree.structure(PURE_PREMIUM.specialized()) != jax.tree.structure(PURE_PREMIUM)
+
+
 def test_an_estimator_declares_its_loss():
     tweedie = pipeline.make_pipeline(
         preprocessing.StandardScaler(), linear_model.TweedieRegressor(power=1.3)
     )
     estimators = tweedie, ensemble.HistGradientBoostingRegressor("gamma"), linear_model.Ridge()
     assert [bv.Sklearn(own).loss for own in estimators] == [bv.Tweedie(1.3), bv.Gamma(), None]
+
+    class LikeLightGBM(base.RegressorMixin, base.BaseEstimator):
+        def __init__(self, objective, tweedie_variance_power):
+            self.objective, self.tweedie_variance_power = objective, tweedie_variance_power
+
+        fit = predict = lambda self, *arrays: self
+
+    assert bv.Sklearn(LikeLightGBM("tweedie", 1.2)).loss == bv.Tweedie(1.2)
 
 
 def rate_from_tables(model, tables, frame):
@@ -225,6 +239,23 @@ def test_a_segment_of_one_row_has_the_error_of_its_weight():
     assert "too high" in of_the_level(dataclasses.replace(found, actual=0.9 * found.actual))
 
 
+def test_a_true_model_is_seldom_called_too_high_or_low():
+    x, alarms = np.linspace(0.05, 0.15, 1000), 0
+    model = bv.Custom(lambda data, key: 1.0, jax.numpy.multiply).fit(bv.Data(x, x))
+    for rng in map(np.random.default_rng, range(100)):
+        groups = np.arange(1000) % 40
+        skewed = bv.Data(x, rng.poisson(x) * rng.lognormal(-1.125, 1.5, 1000))
+        grouped = bv.Data(x, rng.poisson(9 * x * rng.gamma(2, 0.5, 40)[groups]) / 9, groups=groups)
+        alarms += sum(bool(of_the_level(Experience.of(model, own))) for own in (skewed, grouped))
+    assert alarms <= 5
+
+
+def test_a_value_beyond_a_spline_is_named(frame):
+    data = bv.Data.from_frame(frame, "ClaimNb ~ bs(DrivAge, df=4)")
+    with pytest.raises(ValueError, match="row 2"):
+        type(data.x).from_frame(pd.DataFrame({"DrivAge": [30, 40, 400]}), data.x.schema)
+
+
 @pytest.mark.parametrize(
     "bands", [["<25", "25-29", "30 to 99", "100+"], ["<1l", "1-1.5l", ">1.5l"], ["0", "1-9", "10+"]]
 )
@@ -232,6 +263,8 @@ def test_bands_are_in_numeric_order(bands):
     frame = pd.DataFrame({"band": sorted(bands), "y": range(len(bands))})
     data = bv.Data.from_frame(frame, "y ~ ordered(band)")
     assert list(data.x.schema.curves[0].levels) == bands
+    tariff = _tariff(bv.Data.from_frame(frame, "y ~ band"))
+    assert tariff.rows(("band",), [], tariff.base).levels == bands
 
 
 @pytest.mark.parametrize(
@@ -310,6 +343,7 @@ def test_the_command_compares_books_and_writes_tables(frame, tmp_path, capsys):
     close(book["Base"]["B1"].value, model.base_rate)
     close(book["Fuel"]["C3"].value, model.ratings(data)["VehGas"].estimate[1])
     assert book["Base"]["B2"].value.count("+") == terms.count("+")
+    assert "Frequency × severity" in book["Base"]["B3"].value
     assert len(book.sheetnames) == 2 + terms.count("+")
 
 

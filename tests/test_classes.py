@@ -112,6 +112,8 @@ def test_classes_that_separate_or_are_absent_fail(precision):
         bv.GLM(bv.Categorical(3), penalty=1).fit(bv.Data(x, 2 * (y > 0)))
     x[:, 2] = x[:, 0] - x[:, 1]
     assert bv.GLM(bv.Categorical(3)).fit(bv.Data(x.astype("f8"), y)).aliased.tolist() == [0, 0, 1]
+    with pytest.raises(ValueError, match="no link for an offset"):
+        bv.GLM(bv.Categorical(3)).fit(bv.Data(x.astype("f8"), y)).predict(x, offset=1)
 
 
 @pytest.mark.thorough
@@ -228,3 +230,11 @@ def test_wrong_shapes_and_labels_are_named(learner, loss, message, key):
 def test_mistakes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_classifiers_scale_is_a_setting_like_any_other(key):
+    data = bv.Data(x := np.linspace(-1, 1, 8), (x > 0) ^ (np.arange(8) == 6))
+    learner = bv.Custom(lambda data, key, scale: scale, jnp.multiply, link="logit", scale=1.0)
+    found = bv.tune(learner, bv.KFold(data, 2), "scale", key=key)
+    peer = linear_model.LogisticRegression(C=np.inf, fit_intercept=False, tol=1e-9)
+    close(found.learner.settings["scale"], peer.fit(x[:, None], data.y).coef_[0, 0], 1e-3)

@@ -222,6 +222,23 @@ def test_nested_cross_validation_does_not_flatter(key):
 
 
 @pytest.mark.thorough
+def test_tuned_does_as_well_as_tune_where_strengths_differ_widely(key, float32):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"a": np.arange(600) % 10, "b": rng.permutation(600) % 40})
+    frame["y"] = 30 * rng.normal(size=10)[frame.a] + rng.normal(size=600)
+    data, learner = bv.Data.from_frame(frame, "y ~ cred(a) + cred(b)"), bv.GLM(bv.Gaussian())
+    chosen = learner.replace(**bv.Tuned(learner, "k").fit(data).settings)
+    found = bv.tune(learner, bv.LeaveOneOut(data), "k", key=key)
+    close(bv.risk(chosen, bv.LeaveOneOut(data), key=key), found.risk, 1e-3)
+
+
+def test_tuned_descends_though_its_grid_reaches_far(key, precision):
+    x = np.linspace(1, 2, 20)
+    learner = bv.Custom(lambda data, key, slope: slope, jax.numpy.multiply, slope=1.0)
+    close(bv.Tuned(learner, "slope", by=2).fit(bv.Data(x, 3 * x), key).settings["slope"], 3, 1e-3)
+
+
+@pytest.mark.thorough
 def test_tuned_takes_a_share_by_folds(key):
     rng = np.random.default_rng(0)
     level = np.arange(600) % 50
@@ -240,6 +257,7 @@ def test_tuned_takes_a_share_by_folds(key):
         (lambda d, key: bv.decompose(bv.Ridge(), bv.REML(d), key=key), "`risk` and `tune` alone"),
         (lambda d, key: bv.risk(bv.Polynomial(), bv.REML(d), key=key), "has none"),
         (lambda d, key: bv.Tuned(bv.Loess(), "span").fit(d), "a number of folds"),
+        (lambda d, key: bv.Tuned(bv.Ridge()).fit(bv.Data(d.x, d.y, groups=d.y > 0)), "of folds"),
         (lambda d, key: bv.Tuned(bv.Ridge(), by="gcv"), '"loo", "reml"'),
         (lambda d, key: bv.Tuned(bv.Polynomial(), "degree").fit(d), "no gradient"),
     ],

@@ -1,6 +1,7 @@
 """Runs in parts: `first`, `merge`, files and checkpoints."""
 
 import errno
+import functools
 import json
 import os
 import pickle
@@ -14,10 +15,18 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
+from scipy import stats
+from sklearn.base import clone
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import RandomizedSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 from support import cases, close, figures, trees_close
 
 import bvjax as bv
+from bvjax._core.digest import digest
 from bvjax._verbs import checkpoint
 
 STORED = Path(__file__).with_name("stored")
@@ -93,6 +102,49 @@ def test_overlap_and_other_work_are_refused(key):
         bv.merge([part, stale])
     with pytest.raises(ValueError, match="no `first`"):
         run(1, source=bv.KFold(bv.Data(X, X)))
+
+
+SCALE = 1
+
+
+def test_a_digest_sees_inside_an_estimators_parameters(monkeypatch):
+    def search(high):
+        return RandomizedSearchCV(Ridge(), {"alpha": stats.loguniform(1, high)})
+
+    first = digest(search(10))
+    np.random.random()
+    assert digest(clone(search(10))) == first != digest(search(20))
+    assert digest("10x20") != digest("10x30")
+    assert digest(pd.Series(range(999))) != digest(pd.Series(range(999)).replace(500, 0))
+    before = digest(step := FunctionTransformer(lambda x: x * SCALE))
+    monkeypatch.setitem(globals(), "SCALE", 2)
+    assert digest(step) != before
+
+
+def test_estimators_merge_unless_a_variable_changed_between_their_runs(key, monkeypatch):
+    learner = bv.Sklearn(make_pipeline(FunctionTransformer(lambda x: x * SCALE), Ridge()))
+    run = functools.partial(bv.decompose, learner, WORLD, key=key, replicates=2)
+    parts = [run(), run(first=2)]
+    monkeypatch.setitem(globals(), "SCALE", 2)
+    assert bv.merge(parts).replicates == 4
+    with pytest.raises(ValueError, match="other work"):
+        bv.merge([*parts, run(first=4)])
+
+
+def test_a_comparison_of_own_models_is_saved_as_it_goes(key, tmp_path, monkeypatch):
+    mean = bv.Custom(lambda data, key: data.y.mean(), lambda mean, x: mean + 0 * x)
+    source = bv.Generator(lambda key: bv.Data(X, jax.random.normal(key, (12,))), bv.Data(X, X))
+    counts, save = [], checkpoint.storage.save
+
+    def counting(path, result):
+        counts.append(int(result.replicates[0]))
+        save(path, result)
+
+    monkeypatch.setattr(checkpoint.storage, "save", counting)
+    run = functools.partial(bv.compare, {"mean": mean}, source, key=key)
+    parts = [run(replicates=640, first=own, checkpoint=tmp_path / str(own)) for own in (0, 640)]
+    assert counts[0] <= 640 / 6
+    trees_close(figures(bv.merge(parts)), figures(run(replicates=1280)))
 
 
 @pytest.mark.parametrize("path", sorted(STORED.glob("*.bvjax")), ids=lambda path: path.stem)

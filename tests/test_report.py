@@ -85,7 +85,8 @@ def test_a_report_holds_the_figures_and_reproduces_itself(frame, command, tmp_pa
 def test_tune_reports_too(command, tmp_path):
     assert main(["tune", *command]) == 0
     headings = {"The finding", "Actual against expected", "Relativities", "Credibility"}
-    assert headings <= set(Parsed(tmp_path / "r.html").texts)
+    assert headings <= set(texts := Parsed(tmp_path / "r.html").texts)
+    assert any(own.startswith("Giving <i>Region credibility") for own in texts)
 
 
 @pytest.mark.thorough
@@ -124,5 +125,5 @@ def test_tables_that_leave_out_a_term_are_not_said_to_give_the_rate(frame, tmp_p
         sections.relativities(page, model, data, model.ratings(data))
     page.save(tmp_path / "r.html")
     text = " ".join(Parsed(tmp_path / "r.html").texts)
-    assert "Not every term could be tabled" in text
+    assert "alone do not give" in text
     assert "base rate" not in text

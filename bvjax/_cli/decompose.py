@@ -65,8 +65,10 @@ def run(options: argparse.Namespace) -> Page | None:
             "k belongs to cred() terms, ordered() and smooth(), and the formula has none."
         )
     learners = [learner if "k" in over else _with_k(options, learner, own, key) for own in trained]
-    if options.k is None and (k := _k_of(learners[0])) is not None:
-        heading += f" By cross-validation, k = {brief(k)}."
+    for formula, own in zip(formulas, learners, strict=True):
+        if options.k is None and (k := _k_of(own)) is not None:
+            which = f" in {formula}" * bool(options.against)
+            heading += f" By cross-validation, k = {brief(k)}{which}."
     with warnings.catch_warnings(), results.compiling(options, learners[0], splits[0].whole):
         if not options.json:  # the table says it all
             warnings.filterwarnings("ignore", ".*(replicates failed|Resamples overstate)")
@@ -89,7 +91,7 @@ def run(options: argparse.Namespace) -> Page | None:
         show_json(_figures(result) | ({} if (k := _k_of(learners[0])) is None else {"k": k}))
     else:
         show(
-            *[printable(model.described(options))] * bool(options.claims),
+            *[printable(model.described(options, learner))] * bool(options.claims),
             printable(heading),
             result,
         )

@@ -68,17 +68,18 @@ def with_tuned_k(learner: Learner, data: Data, key: Array) -> Learner:
     return learner
 
 
-def described(options: argparse.Namespace) -> str:
+def described(options: argparse.Namespace, learner: Learner) -> str:
     """The model, in a sentence or two."""
     response, family = options.formula.split("~")[0].strip(), family_of(options)
     unit = f"unit of {options.exposure}" if options.exposure else "row"
-    weights = f", weighted by {options.weight}" * bool(options.weight)
+    roles = f", weighted by {options.weight}" * bool(options.weight)
     name = str(family).replace("()", "")
-    if options.claims is None:
-        link = options.link or family.default_link
-        return f"A GLM of {response} for each {unit}{weights}: {name}, with the {link} link."
+    roles += f", with {options.offset} as its offset" * bool(options.offset)
+    if isinstance(learner, GLM):
+        link = learner.likelihood.link_name
+        return f"A GLM of {response} for each {unit}{roles}: {name}, with the {link} link."
     return (
-        f"Frequency × severity{weights}: a Poisson GLM of {options.claims} for each {unit}, times "
+        f"Frequency × severity{roles}: a Poisson GLM of {options.claims} for each {unit}, times "
         f"a GLM of the mean claim ({name}). {response} is read as the total cost of a "
         "row's claims."
     )

@@ -54,7 +54,7 @@ def write(
     if result is not None and options.report is not None:
         page = Page(f"Prediction error in {options.file.name}")
         page.add("pre", chosen.formula)
-        page.add("p", described(options))
+        page.add("p", described(options, chosen.learner))
         _findings(page, result, chosen, finding, failure)
         if failure is None:
             sections.relativities(page, model, whole, ratings)
@@ -62,7 +62,7 @@ def write(
         for table in tables:
             page.table(table)
     if options.tables is not None:
-        _write_tables(options, chosen.formula, model, ratings)
+        _write_tables(options, chosen, model, ratings)
     return page
 
 
@@ -100,7 +100,7 @@ def _findings(
 
 
 def _write_tables(
-    options: argparse.Namespace, formula: str, model: Model, ratings: dict[str, Rating]
+    options: argparse.Namespace, chosen: Chosen, model: Model, ratings: dict[str, Rating]
 ) -> None:
     if not is_whole(model, ratings):
         raise ValueError(
@@ -110,9 +110,10 @@ def _write_tables(
     is_log = options.claims is not None or model.link == "log"  # type: ignore[attr-defined]
     facts = {
         "base rate" if is_log else "base, on the link scale": base_of(model, is_log),
-        "formula": formula,
-        "model": described(options),
-        "note": sections.BETWEEN_VALUES,
+        "formula": chosen.formula,
+        "model": described(options, chosen.learner),
     }
+    if any(own.is_curve for own in ratings.values()):
+        facts["note"] = sections.BETWEEN_VALUES
     write_workbook(options.tables, facts, ratings)
-    print(printable(f"bvjax: wrote {options.tables}, for {formula}"), file=sys.stderr)
+    print(printable(f"bvjax: wrote {options.tables}, for {chosen.formula}"), file=sys.stderr)

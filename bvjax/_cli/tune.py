@@ -73,7 +73,7 @@ def run(options: argparse.Namespace) -> Page | None:
     else:
         levels = (table for prefix, own in found.items() for table in titled(prefix, own[1]))
         show(
-            *[printable(model.described(options))] * bool(options.claims),
+            *[printable(model.described(options, learner))] * bool(options.claims),
             printable(heading),
             *(table.text() for table in (*overview, *levels)),
         )

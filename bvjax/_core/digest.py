@@ -1,6 +1,7 @@
 """A digest of a tree's contents, which is the same in every process."""
 
 import dataclasses
+import functools
 import hashlib
 import inspect
 import re
@@ -10,9 +11,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.tree_util import Partial
 
 from bvjax._base.arrays import numbers_of
+
+_ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
 
 
 def digest(value: object) -> str:
@@ -22,19 +24,22 @@ def digest(value: object) -> str:
     return found.hexdigest()
 
 
-def _parts(value: object) -> Iterator[str | bytes]:
+def _parts(value: object, within: tuple[int, ...] = ()) -> Iterator[str | bytes]:
+    """`within` identifies the values that hold this one, which may be among them."""
     if isinstance(value, jax.Array | np.ndarray):
         array = np.asarray(numbers_of(value))
         yield f"{array.dtype}{array.shape}"
         yield repr(array.tolist()) if array.dtype == object else array.tobytes()
-    elif isinstance(value, bytes):
-        yield value
+    elif isinstance(value, str | bytes):
+        yield repr(value) if isinstance(value, str) else value
+    elif id(value) in within:
+        yield f"holder {within.index(id(value))}"
     elif (members := _members(value)) is None:
-        yield re.sub(r"0x[0-9a-f]+", "", repr(value))
+        yield _ADDRESS.sub("", repr(value))
     else:
         yield f"{type(value).__name__}{len(members)}"
         for member in members:
-            yield from _parts(member)
+            yield from _parts(member, (*within, id(value)))
 
 
 def _members(value: Any) -> list[Any] | None:
@@ -45,10 +50,12 @@ def _members(value: Any) -> list[Any] | None:
         return [value.contents()]
     if hasattr(value, "get_params"):  # a scikit-learn estimator
         return [value.get_params(deep=False)]
-    if isinstance(value, Partial):
+    if hasattr(value, "to_numpy"):  # a table or a column, whose repr is cut short
+        return [np.asarray(value), *(np.asarray(own) for own in getattr(value, "axes", ()))]
+    if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     if inspect.isfunction(value):
-        return [value.__code__, value.__defaults__, _closed_over(value)]
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, _read_by(value)]
     if isinstance(value, types.CodeType):
         return [value.co_code, value.co_names, value.co_consts]
     if dataclasses.is_dataclass(value):
@@ -57,10 +64,39 @@ def _members(value: Any) -> list[Any] | None:
         return sorted(value.items(), key=lambda item: repr(item[0]))
     if isinstance(value, Set):
         return sorted(map(digest, value))
-    return list(value) if isinstance(value, tuple | list) else None
+    return list(value) if isinstance(value, tuple | list) else _state(value)
 
 
-def _closed_over(function: types.FunctionType) -> list[object]:
-    """Other functions count by their code alone, since one may hold itself."""
-    held = (cell.cell_contents for cell in function.__closure__ or ())
-    return [getattr(own, "__code__", own) for own in held]
+def _read_by(function: types.FunctionType) -> list[object]:
+    """What it closes over; and the data and the functions of its own module that it names."""
+    scope = function.__globals__
+    named = (scope[name] for name in _names(function.__code__) if name in scope)
+    return [
+        *(cell.cell_contents for cell in function.__closure__ or ()),
+        *(own for own in named if _is_data(own) or getattr(own, "__globals__", None) is scope),
+    ]
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from _names(inner)
+
+
+def _is_data(value: object) -> bool:
+    is_plain = isinstance(value, int | float | str | tuple | list | dict)
+    return is_plain or (hasattr(value, "__array__") and not isinstance(value, type))
+
+
+def _state(value: object) -> list[Any] | None:
+    """What a pickle would hold of an object whose repr gives only its address, unless JAX's."""
+    if type(value).__module__.startswith("jax") or not _ADDRESS.search(repr(value)):
+        return None
+    try:
+        arguments, *rest = value.__reduce_ex__(4)[1:]
+    except TypeError:  # such as a lock, which holds no setting
+        return None
+    state = rest[0] if rest else None
+    if isinstance(state, dict):  # SciPy's distributions each keep a copy of NumPy's global one
+        state = {name: own for name, own in state.items() if name != "_random_state"}
+    return [arguments, state]

@@ -134,6 +134,10 @@ def current[T](tree: T) -> T:
     return _renewed(tree)
 
 
+def are_in(tree: PyTree) -> bool:
+    return bool(_watched_in(tree))
+
+
 def have_changed(tree: PyTree) -> bool:
     return any(own.has_changed() and own.is_repeatable() for own in _watched_in(tree))
 

@@ -60,7 +60,7 @@ def in_declared_order(distinct: list[Hashable], labels: Labels) -> list[Hashable
 
 def in_band_order(labels: list[Hashable]) -> list[Hashable] | None:
     """Labels such as <25, 25-29 and 30+, if all are bands in one unit and none overlap."""
-    if all(str(label).isdigit() for label in labels):  # codes, or dates such as 01022024
+    if all(re.fullmatch(r"[\d. ]+", str(label)) for label in labels):  # maybe dates, as 01.2024
         return None
     ends, units = {}, set()
     for label in labels:

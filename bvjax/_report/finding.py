@@ -6,6 +6,7 @@ from bvjax._results.decomposition import Decomposition
 from bvjax._results.experience import Experience
 from bvjax._results.sweep import Sweep
 
+_NEGLIGIBLE_MISS = 0.02
 _IF_TRUE = (
     "These figures are measured against an assumed truth, as in a simulation, and hold if that is "
     "right. They favour a model of its form, which only real held-out rows can test."
@@ -24,11 +25,15 @@ def finding(result: Decomposition | Sweep) -> list[str]:
 
 def of_the_level(found: Experience) -> str:
     """Nothing, unless the predictions as a whole are plainly too high or too low."""
-    if found.ratio is None or abs(found.ratio[0] - 1) <= 3 * found.ratio[1]:
+    if found.ratio is None:
+        return ""
+    ratio, error = found.ratio
+    # On the log scale: rows that lack the rare large claims have a low mean, and a low error too.
+    if not ratio > 0 or abs(np.log(ratio)) <= max(3 * error / min(ratio, 1), _NEGLIGIBLE_MISS):
         return ""
     return (
-        f"The predictions are too {'low' if found.ratio[0] > 1 else 'high'}: in the rows checked "
-        f"below, actual is {found.ratio[0]:.1%} ± {found.ratio[1]:.1%} of expected."
+        f"The predictions are too {'low' if ratio > 1 else 'high'}: in the rows checked below, "
+        f"actual is {ratio:.1%} ± {error:.1%} of expected."
     )
 
 

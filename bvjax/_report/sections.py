@@ -31,7 +31,7 @@ _MEANINGS = {
     "variance": "Variance is how far the predictions move from one training set to the next. More "
     "data, fewer terms or more shrinkage lower it.",
 }
-BETWEEN_VALUES = "For a number between two that are tabled, interpolate."
+BETWEEN_VALUES = "For a number between two that are tabled, interpolating comes close."
 _CREDIBILITY = (
     "Z is the weight on a level's own experience, after the other terms; the rest goes to the "
     "average level."
@@ -69,6 +69,7 @@ def relativities(page: Page, model: Model, data: Data, ratings: dict[str, Rating
     page.add("h2", "Relativities" if is_log else "Effects")
     words = [
         _how_to_rate(model, ratings, is_log),
+        "That is at an offset of 0." * (data.offset is not None),
         BETWEEN_VALUES * any(own.is_curve for own in ratings.values()),
         f"The tables come from {data.copies.sum():,} rows. Uncertainty is the 95% interval",
         "as a percentage of the relativity, " * is_log + "and allows for overdispersion.",
@@ -88,7 +89,7 @@ def relativities(page: Page, model: Model, data: Data, ratings: dict[str, Rating
 
 def _how_to_rate(model: Model, ratings: dict[str, Rating], is_log: bool) -> str:
     if not is_whole(model, ratings):
-        return "Not every term could be tabled, so these alone do not give a row's prediction."
+        return "These tables alone do not give a row's prediction: a term or the base is missing."
     base = amount(base_of(model, is_log))
     if is_log:
         return f"A row's rate is the base rate, {base}, times its entry in each table."

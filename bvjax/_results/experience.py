@@ -26,6 +26,7 @@ class Experience(Tabular):
     actual: np.ndarray
     expected: np.ndarray
     error: np.ndarray
+    overall_error: float
 
     @classmethod
     def of(cls, model: Model, data: Data, by: str | Labels = None) -> Experience:
@@ -46,16 +47,21 @@ class Experience(Tabular):
             codes = codes[is_live]
         sums = [np.bincount(codes, weight * own, len(labels)) for own in (1, y, mu)]
         scatter = weight * np.abs(model.family.variance_function(mu))  # type: ignore[arg-type]
-        error = np.sqrt(_variances(weight * (y - mu), scatter, codes, to_host(rows.groups)))
-        return cls(name, labels, sums[0], sums[1] / sums[0], sums[2] / sums[0], error / sums[0])
+        each, overall = (
+            np.sqrt(_variances(weight * (y - mu), scatter, own, to_host(rows.groups)))
+            for own in (codes, 0 * codes)  # a group of rows may span the segments
+        )
+        actual, expected, error = (own / sums[0] for own in (*sums[1:], each))
+        return cls(name, labels, sums[0], actual, expected, error, overall[0] / weight.sum())
 
     @property
     def ratio(self) -> tuple[float, float] | None:
         """Actual over expected in all, and its standard error, if each mean is positive."""
         if not (self.expected > 0).all():
             return None
-        actual, error = self.weight @ self.actual, np.linalg.norm(self.weight * self.error)
-        return actual / (expected := self.weight @ self.expected), error / expected
+        expected = self.weight @ self.expected
+        error = self.weight.sum() * self.overall_error
+        return self.weight @ self.actual / expected, error / expected
 
     def table(self) -> Table:
         def row(

@@ -6,11 +6,10 @@ import numpy as np
 
 from bvjax._host.progress import progress_bar
 from bvjax._tuning.grid_search import Grid, escape, least
-from bvjax._tuning.lbfgs import Descent, Point, size
+from bvjax._tuning.lbfgs import ENOUGH, Descent, Point, size
 from bvjax._tuning.objective import Objective
 
-# Gradients, as shares of one a grid step from the optimum: where to stop, and what will do.
-_STOP, _ENOUGH = 1e-4, 2e-3
+_STOP = ENOUGH / 20
 _SHORTEST_STEP = 1e-5
 
 
@@ -36,11 +35,11 @@ def descend(
             found = None if is_level(_STOP) else next(moves, None)
             if not isinstance(found, Point):
                 if (lower := escape(objective, path[-1])) is None:
-                    return path, found is not None or is_level(_ENOUGH)
+                    return path, found is not None or is_level(ENOUGH)
                 found, moves = lower, method(objective, grid, lower)
             path.append(found)
             report(1)
-    return path, is_level(_ENOUGH)
+    return path, is_level(ENOUGH)
 
 
 def quasi_newton(objective: Objective, grid: Grid, start: Point) -> Iterator[Point | _Kink]:

@@ -10,6 +10,7 @@ from bvjax._base.arrays import Numbers, float_type
 from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, evolve, select
 
+ENOUGH = 2e-3  # a gradient that passes for 0, as a share of one a grid step from the optimum
 _MEMORY = 20
 _LONGEST_STEP = 0.6  # radians
 

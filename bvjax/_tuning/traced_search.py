@@ -10,9 +10,9 @@ from jaxtyping import PyTree
 
 from bvjax._base.pytree import evolve, select
 from bvjax._tuning.angles import POWERS, Angles
-from bvjax._tuning.lbfgs import Descent, Point, size
+from bvjax._tuning.lbfgs import ENOUGH, Descent, Point, size
 
-_MOST_EVALUATIONS = 300
+_MOST_EVALUATIONS, _MORE_FOR_EACH_NUMBER = 200, 30
 
 # From the numbers and a warm start to the criterion, which may be NaN, and the next warm start.
 Evaluate = Callable[[Array, PyTree], tuple[Array, PyTree]]
@@ -23,12 +23,26 @@ class Minimum(NamedTuple):
     angles: Array
     value: Array
     has_failed: Array  # whether any evaluation did
+    is_cut_short: Array
+
+
+class _Slopes(NamedTuple):
+    """Sizes of the gradient on the grid, far parts of which may be very much steeper."""
+
+    unit: Array  # the lesser of those beside the best point, unless it is 0
+    last: Array
+    was_best: Array
+
+    def after(self, slope: Array, is_best: Array) -> _Slopes:
+        is_lesser = self.was_best & (slope > 0) & ((slope < self.unit) | (self.unit == 0))
+        unit = jnp.where(is_best, self.last, jnp.where(is_lesser, slope, self.unit))
+        return _Slopes(unit, slope, is_best)
 
 
 class _Search(NamedTuple):
     coordinates: Angles
     descent: Descent
-    unit: Array  # a typical gradient
+    slopes: _Slopes
     turn: Array
     has_failed: Array
     warm_start: PyTree
@@ -69,19 +83,25 @@ def minimize(
         gridded = select(is_best, (own, Descent.at(point, ones)), so_far)
         return _Search(
             *select(is_grid, gridded, (own, search.descent.after(point))),
-            unit=search.unit + jnp.where(is_grid, size(point.gradient) / grid, 0),
+            slopes=select(
+                is_grid, search.slopes.after(size(point.gradient), is_best), search.slopes
+            ),
             turn=search.turn + 1,
             has_failed=search.has_failed | ~ok,
             warm_start=select(ok, warm_start, search.warm_start),
         )
 
-    def goes_on(search: _Search) -> Array:
-        is_steep = size(search.descent.best.gradient) > eps**0.65 * search.unit
-        is_open = is_steep & (size(search.descent.step) > eps**0.6)
-        return (search.turn < grid) | is_open & (search.turn < _MOST_EVALUATIONS)
+    def is_open(search: _Search, share: Array | float) -> Array:
+        is_steep = size(search.descent.best.gradient) > share * search.slopes.unit
+        return is_steep & (size(search.descent.step) > eps**0.6)
 
-    blank = Descent.at(Point(ones, jnp.full((), jnp.inf, start.dtype), 0 * ones), ones)
-    first = _Search(coordinates, blank, jnp.zeros(()), jnp.int32(0), jnp.array(False), warm_start)
+    def goes_on(search: _Search) -> Array:
+        most = _MOST_EVALUATIONS + _MORE_FOR_EACH_NUMBER * len(start)
+        return (search.turn < grid) | is_open(search, eps**0.65) & (search.turn < most)
+
+    zero, no = jnp.zeros((), start.dtype), jnp.array(False)
+    blank = Descent.at(Point(ones, zero + jnp.inf, 0 * ones), ones)
+    first = _Search(coordinates, blank, _Slopes(zero, zero, no), jnp.int32(0), no, warm_start)
     end = lax.while_loop(goes_on, advance, first)
     best = end.descent.best
-    return Minimum(end.coordinates, best.angles, best.value, end.has_failed)
+    return Minimum(end.coordinates, best.angles, best.value, end.has_failed, is_open(end, ENOUGH))

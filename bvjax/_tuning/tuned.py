@@ -73,7 +73,7 @@ class TunedModel(Model):
 
     def explanation(self) -> str:
         if self.model.status == Status.OK:
-            return " The criterion fails at every setting, as when a row has a level to itself."
+            return " The search found no minimum, as when a row has a level to itself."
         return self.model.explanation()
 
     def __getattr__(self, name: str) -> Any:
@@ -155,6 +155,8 @@ class Tuned(Composite):
 
     def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> TunedModel:
         self.check_settings(data.x)
+        if self.by == "loo":
+            LeaveOneOut(data)  # refuses groups
         fixed = lax.stop_gradient((self.learner, data))
         spaces = [fixed[0].search_space(name, fixed[1]) for name in self.over]
         starts = [jax.tree.map(jnp.asarray, space.value) for space in spaces]
@@ -165,7 +167,7 @@ class Tuned(Composite):
         learner = with_settings(self.learner, self.over, values)
         model = learner.solve(data, key)
         # A lean fit may fail where a careful one would not, and so turn the search aside.
-        is_void = ~jnp.isfinite(best.value) | best.has_failed & self._is_lean
+        is_void = ~jnp.isfinite(best.value) | best.is_cut_short | best.has_failed & self._is_lean
         status = jnp.where(
             (model.status == Status.OK) & is_void, Status.NOT_CONVERGED, model.status
         )

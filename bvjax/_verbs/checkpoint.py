@@ -30,20 +30,22 @@ def run_with_checkpoints[R: Result](
 ) -> R:
     """`run(first, count)` over the `wanted` replicates that the file lacks, by whole `unit`s."""
     found, done = _resumed(path := Path(path), work, wanted)
+    size, saved, due = unit, done, 0.0
 
     def result() -> R:
         assert found is not None
         return present(found).made_by(Origin(work, ((wanted.start, done),)))
 
     def write() -> float:
+        nonlocal saved
         began = time.perf_counter()
         try:
             storage.save(path, result())
+            saved = done
         except OSError as error:
             warn(f"Cannot write the checkpoint {path} ({error.strerror}). The run goes on.")
         return time.perf_counter() - began
 
-    size, saved, due = unit, done, 0.0
     try:
         with progress_bar(wanted.stop - done, "replicates") as report:
             while (count := min(size, wanted.stop - done)) > 0:
@@ -54,7 +56,7 @@ def run_with_checkpoints[R: Result](
                 size *= 2 ** min(max(int(goal / (ran - began)).bit_length() - 1, 0), 4)
                 report(count)
                 if ran >= due:
-                    due, saved = ran + _WORK_PER_OVERHEAD * write(), done
+                    due = ran + _WORK_PER_OVERHEAD * write()
     finally:
         if done > saved:
             write()
@@ -65,10 +67,11 @@ def _resumed(
     path: Path, work: Deferred[list[str] | None], wanted: range
 ) -> tuple[Statistics | None, int]:
     drafts.require_writable(path, "`checkpoint`")
+    digests = work.value  # found now, or the first write would seem slow and put off the next
     if not path.exists():
         return None, wanted.start
     origin = (stored := storage.load(path)).origin
-    if origin is None or origin.work.value != work.value:
+    if origin is None or origin.work.value != digests:
         raise ValueError(
             f"{path} is from other work: its key, precision, loss, settings, data or functions "
             "differ. Pass another `checkpoint`, or remove that file."

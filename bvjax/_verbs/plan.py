@@ -8,7 +8,7 @@ import jax
 
 from bvjax._base.arrays import as_count
 from bvjax._core.moments import GROUPS
-from bvjax._engine import devices
+from bvjax._engine import devices, shards
 from bvjax._engine.chunks import Workload, plan_run
 from bvjax._engine.reducer import Plan
 from bvjax._families.family import Family
@@ -19,6 +19,7 @@ from bvjax._sources.source import Sampler
 from bvjax._verbs.streams import Streams
 
 MOST_REPLICATES = 10**8  # beyond it, float32 sums would stop growing
+_LEAST_CHUNKS_TO_CHECKPOINT = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,7 @@ class RunOptions:
     chunk: int | None
     devices: Sequence[jax.Device] | None
     first: int = 0
+    is_checkpointed: bool = False
 
     def count(self, sampler: Sampler, least: int = 1) -> int:
         as_count(self.first, "first", least=0, most=10 * MOST_REPLICATES)
@@ -67,6 +69,10 @@ class RunOptions:
         )
         chunk = None if self.chunk is None else as_count(self.chunk, "chunk", least=1)
         plan = plan_run(work, count, chunk, chosen)
+        if self.is_checkpointed and chunk is None and not learner.takes_padding:
+            # Its fits may be slow, and nothing is saved within a chunk.
+            most = math.ceil(count / (_LEAST_CHUNKS_TO_CHECKPOINT * shards.count(chosen)))
+            plan = dataclasses.replace(plan, chunk=min(plan.chunk, most))
         if devices.spans_hosts(chosen) and not is_transformed(inputs):
             devices.require_same_on_all_hosts(inputs, f"{learner} {loss} {count} {plan.chunk}")
         return plan

@@ -1,5 +1,6 @@
 """One run of several learners, each on its source."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Hashable, Sequence
@@ -59,7 +60,8 @@ class Run:
         first, has_folds = self.options.first, any(own.partitions for own in self.samplers)
         wanted = range(first, first + self.options.count(self.samplers[0], least=2))
         parts = self.learners, self.samplers, self.streams.data_key, self.loss, self.repeats
-        work = Deferred(functools.partial(_work, *parts))
+        early = [_early_digest(own) if self.is_bare else None for own in self.learners]
+        work = Deferred(functools.partial(_work, early, *parts))
         if checkpoint is None:
             origin = Origin(work, ((wanted.start, wanted.stop),))
             result = present(self.statistics()).made_by(
@@ -67,6 +69,7 @@ class Run:
             )
         else:
             self._require_resumable(has_folds)
+            self.options = dataclasses.replace(self.options, is_checkpointed=True)
             unit = 2 * shards.count(self._studies[0][0].plan.devices)
             unit *= max(study.plan.chunk for study, _ in self._studies)
             result = run_with_checkpoints(checkpoint, self.statistics, present, work, wanted, unit)
@@ -113,8 +116,17 @@ class Run:
             )
 
 
+def _early_digest(learner: Learner) -> str | None:
+    """For one that may run Python on the host: no later trace would show what that has read."""
+    return None if learner.takes_padding or functions.are_in(learner) else digest(learner)
+
+
 def _work(
-    learners: list[Learner], samplers: list[Sampler], key: Array, *rest: object
+    early: list[str | None],
+    learners: list[Learner],
+    samplers: list[Sampler],
+    key: Array,
+    *rest: object,
 ) -> list[str] | None:
     """For each learner, a digest of all that decides its replicates."""
     if functions.have_changed(learners):
@@ -122,11 +134,11 @@ def _work(
     distinct = {id(own): own for own in samplers}
     shared = {tag: digest((own, key, rest, float_type())) for tag, own in distinct.items()}
 
-    def of_pair(learner: Learner, sampler: Sampler) -> str:
+    def of_pair(known: str | None, learner: Learner, sampler: Sampler) -> str:
         use = functools.partial(first_predictions, sampler=sampler, key=key)
-        return digest((functions.traced_afresh(learner, use), shared[id(sampler)]))
+        return digest((known or functions.traced_afresh(learner, use), shared[id(sampler)]))
 
-    return list(map(of_pair, learners, samplers, strict=True))
+    return list(map(of_pair, early, learners, samplers, strict=True))
 
 
 def _interleave(parts: list[Statistics], places: Sequence[list[int]]) -> Statistics:
