@@ -88,7 +88,7 @@ def _is_data(value: object) -> bool:
     return is_plain or (hasattr(value, "__array__") and not isinstance(value, type))
 
 
-def _state(value: object) -> list[Any] | None:
+def _state(value: Any) -> list[Any] | None:
     """What a pickle would hold of an object whose repr gives only its address, unless JAX's."""
     if type(value).__module__.startswith("jax") or not _ADDRESS.search(repr(value)):
         return None
