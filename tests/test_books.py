@@ -348,6 +348,17 @@ def test_the_command_compares_books_and_writes_tables(frame, tmp_path, capsys):
 
 
 @pytest.mark.thorough
+def test_the_command_tunes_each_part_of_a_pure_premium(frame, tmp_path, capsys, key):
+    frame.to_csv(path := tmp_path / "a.csv", index=False)
+    command = ["tune", str(path), "ClaimAmount ~ cred(Area)", "--claims", "ClaimNb", "--json"]
+    assert main([*command, "--exposure", "Exposure", "--by", "loo", "--test", "Year == 2022"]) == 0
+    severity = json.loads(capsys.readouterr().out)["severity"]
+    sizes = losses(frame, "cred(Area)").take((frame.Year < 2022) & (frame.ClaimNb > 0)).severities()
+    learner = bv.GLM(bv.Gamma(), k=severity["k"])
+    close(severity["risk"], bv.risk(learner, bv.LeaveOneOut(sizes), key=key), 1e-6)
+
+
+@pytest.mark.thorough
 def test_the_command_tunes_curves_by_reml(frame, tmp_path, capsys):
     frame.to_csv(tmp_path / "a.csv", index=False)
     formula = "ClaimNb ~ smooth(DrivAge) + cred(Region)"
