@@ -14,7 +14,6 @@ from bvjax._cli import arguments, levels, loading, model, results
 from bvjax._cli.output import show, show_json
 from bvjax._core.data import Data
 from bvjax._host.messages import listing
-from bvjax._host.tables import printable
 from bvjax._kernels import bits
 from bvjax._learners.learner import Learner
 from bvjax._report.page import Page
@@ -90,11 +89,7 @@ def run(options: argparse.Namespace) -> Page | None:
     if options.json:
         show_json(_figures(result) | ({} if (k := _k_of(learners[0])) is None else {"k": k}))
     else:
-        show(
-            *[printable(model.described(options, learner))] * bool(options.claims),
-            printable(heading),
-            result,
-        )
+        show(model.introduction(options, learner, heading), result)
     if is_void:
         raise ValueError("Every replicate failed, so there are no figures.")
     place = results.best(result) if options.against and isinstance(result, Sweep) else 0

@@ -13,6 +13,7 @@ from bvjax._cli.arguments import family_of
 from bvjax._core.data import Data
 from bvjax._core.design import Design
 from bvjax._families.families import Poisson
+from bvjax._host.tables import printable
 from bvjax._learners.frequency_severity import FrequencySeverity
 from bvjax._learners.glm import GLM
 from bvjax._learners.learner import Learner
@@ -83,6 +84,12 @@ def described(options: argparse.Namespace, learner: Learner) -> str:
         f"a GLM of the mean claim ({name}). {response} is read as the total cost of a "
         "row's claims."
     )
+
+
+def introduction(options: argparse.Namespace, learner: Learner, method: str) -> str:
+    """For the terminal. With --claims the response is easily misread, so the model is described."""
+    paragraphs = [described(options, learner), method] if options.claims else [method]
+    return "\n\n".join(map(printable, paragraphs))
 
 
 def has_strengths(data: Data) -> bool:

@@ -21,7 +21,7 @@ from bvjax._core.ties import merge_ties
 from bvjax._engine.threads import beside
 from bvjax._families.family import Family
 from bvjax._families.links import Likelihood
-from bvjax._host.tables import Table, number, plus_minus, printable
+from bvjax._host.tables import Table, number, plus_minus
 from bvjax._kernels import bits
 from bvjax._kernels.compiling import numpy_if_small, one_off_jit
 from bvjax._learners.glm import GLM
@@ -73,8 +73,7 @@ def run(options: argparse.Namespace) -> Page | None:
     else:
         levels = (table for prefix, own in found.items() for table in titled(prefix, own[1]))
         show(
-            *[printable(model.described(options, learner))] * bool(options.claims),
-            printable(heading),
+            model.introduction(options, learner, heading),
             *(table.text() for table in (*overview, *levels)),
         )
     result = None
