@@ -105,7 +105,7 @@ def test_a_separated_level_is_named(frame, path, run):
 def test_a_thin_level_is_named(frame, path, run):
     few = frame.claims * ((frame.zone != "EU") | (frame.index < 12))
     frame.assign(claims=few).to_csv(path, index=False)
-    assert re.search(r"can fail: zone\[EU\] \(\d+ of \d+ rows are 0\)\.", run(path)[1])
+    assert re.search(r"thin levels: zone\[EU\] \(\d+ of \d+ rows are 0\)\.", run(path)[1])
 
 
 @pytest.mark.parametrize(
