@@ -43,7 +43,7 @@ def sum_by_codes(
 ) -> Float[Array, "values size"]:
     """Each of the `values`, added at each row of `codes` + `shift`, which must lie below `size`.
 
-    All but the first `used` of them must be 0. Only without that is there a gradient.
+    Given `used`, all but so many leading rows must be 0, and the sum has no reverse derivative.
     """
     length, dtype = len(values[0]), values[0].dtype
     # A CPU adds 4 or 8 numbers as one vector, which is quicker than 2 or 3 in turn.

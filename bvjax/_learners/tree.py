@@ -132,9 +132,8 @@ class Tree(Learner):
         x, (y, weight) = finite_or_zero(_matrix(layout, data.x)), self._without_offset(data, valid)
         tried = columns_drawn(self._features, x.shape[1])
         # Around one outcome, so that float32 sums keep their digits. An outlier would carry a mean.
-        level = lax.stop_gradient(y[first_place(weight == weight.max())]) * (
-            self.family == Gaussian()
-        )
+        heaviest = first_place(weight == weight.max())
+        level = lax.stop_gradient(y[heaviest]) * (self.family == Gaussian())
         y -= level
         rows = lax.stop_gradient((x, y, weight, jnp.where(weight > 0, data.copies, 0)))
         rule = Rule(*rows, self.family, self.depth, self.min_leaf, tried)

@@ -70,16 +70,15 @@ def minimize(
         return evolve(coordinates, scale=coordinates.scale * jnp.where(is_scaled, ratio, 1)), angles
 
     def advance(search: _Search) -> _Search:
-        so_far, is_grid = (search.coordinates, search.descent), search.turn < grid
-        own, angles = select(
-            is_grid, on_grid(search.turn), (search.coordinates, search.descent.trial)
-        )
+        is_grid, trial = search.turn < grid, (search.coordinates, search.descent.trial)
+        own, angles = select(is_grid, on_grid(search.turn), trial)
         (value, warm_start), gradient = jax.value_and_grad(
             lambda angles: evaluate(own.values(angles), search.warm_start), has_aux=True
         )(angles)
         ok = jnp.isfinite(value) & jnp.isfinite(gradient).all()
         point = Point(angles, jnp.where(ok, value, jnp.inf), jnp.where(ok, gradient, 0))
         is_best = point.value < search.descent.best.value
+        so_far = search.coordinates, search.descent
         gridded = select(is_best, (own, Descent.at(point, ones)), so_far)
         return _Search(
             *select(is_grid, gridded, (own, search.descent.after(point))),

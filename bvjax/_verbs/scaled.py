@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
-from bvjax._base.pytree import evolve, static
+from bvjax._base.pytree import static
 from bvjax._core.data import Data, count_classes
 from bvjax._core.design import Points
 from bvjax._core.model import Model
@@ -107,10 +107,10 @@ class _OnScale(Composite):
         raise ValueError("One fit cannot score classes or vectors. Use bv.KFold.")
 
     def specialized(self) -> Self:
-        return evolve(self, learner=self.learner.specialized())
+        return self.with_each(lambda part: part.specialized())
 
     def lean(self) -> Self:
-        return evolve(self, learner=self.learner.lean())
+        return self.with_each(lambda part: part.lean())
 
     def check(self, data: Data) -> None:
         self.learner.check(data)
