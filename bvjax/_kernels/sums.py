@@ -74,7 +74,7 @@ def first_place(flags: Array) -> Array:
 
 def sum_of_few(values: Array) -> Array:
     """The sum along a short first axis, which fuses with what makes the values."""
-    if len(values) > _FEW:
+    if len(values) > 2 * _FEW:
         return values.sum(axis=0, dtype=values.dtype)
     return functools.reduce(xp.add, values)
 

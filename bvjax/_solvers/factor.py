@@ -13,7 +13,7 @@ from bvjax._base.pytree import Pytree
 from bvjax._kernels.backend import unrolling
 from bvjax._kernels.blocks import even_size
 from bvjax._kernels.linalg import diagonal
-from bvjax._kernels.sums import dot
+from bvjax._kernels.sums import dot, stored
 
 # A pivot is rounding noise when it is within this many ulps of the terms that cancelled in it.
 _NOISE_ULPS = 256
@@ -61,7 +61,7 @@ def factorize(
 
     def eliminate_within(panel: Array, first: Array | int) -> Array:
         def eliminate(i: Array, panel: Array) -> Array:
-            row, j = panel[i], first + i
+            row, j = stored(panel[i]), first + i  # or the panel is copied at each turn
             below = multiples(row, j, row[j])
             return panel - lax.dynamic_slice_in_dim(below, first, height)[:, None] * row[None]
 

@@ -1,8 +1,8 @@
 """Softmax regression, by Newton's method with conjugate gradients.
 
 The coefficients are those of orthonormal contrasts among the classes, so that they sum to 0. A fit
-alone is preconditioned by its own Hessian. Replicates borrow the pooled fit's, and a step of the
-whole batch is then two products with the design.
+alone is preconditioned by one matrix for all the classes, and by its own Hessian once that fails.
+Replicates borrow the pooled fit's, and a step of the whole batch is two products with the design.
 """
 
 import functools
@@ -19,8 +19,9 @@ from bvjax._base.arrays import finite_or_zero
 from bvjax._base.pytree import Pytree, evolve
 from bvjax._base.status import Status
 from bvjax._families.classes import as_rows
+from bvjax._kernels.batching import in_any_replicate
 from bvjax._kernels.linalg import diagonal
-from bvjax._kernels.sums import dot, inner, total
+from bvjax._kernels.sums import dot, inner, stored, sum_of_few
 from bvjax._solvers import estimable
 from bvjax._solvers.columns import Columns, gram
 from bvjax._solvers.factor import factorize
@@ -31,7 +32,8 @@ from bvjax._solvers.problem import Problem, Solution
 from bvjax._solvers.scaling import Scaling
 
 _MOST_FOR_A_HESSIAN = 2500  # coefficients, beyond which one class's stands for all
-_MAX_ITERATIONS, _MAX_HALVINGS, _MAX_CONJUGATE_STEPS = 80, 30, 400
+_MAX_ITERATIONS, _MAX_CONJUGATE_STEPS = 80, 400
+_MANY_CONJUGATE_STEPS = 60  # which cost about as much as a Hessian
 _LONGEST_STEP = 16.0  # in a logit
 
 
@@ -71,7 +73,8 @@ class _Objective(Pytree):
         return dot(dot(self.contrasts, coef), self.z)
 
     def value(self, coef: Array, logits: Array) -> Array:
-        loss = -dot(total(self.y * jax.nn.log_softmax(logits, axis=0)), self.weight)
+        shifted = _shifted(logits)
+        loss = dot(jnp.log(_by_row(jnp.exp(shifted))) - _by_row(self.y * shifted), self.weight)
         return loss + jnp.sum(self.l2[None] * coef**2) / 2
 
     def gradient(self, coef: Array, chances: Array) -> Array:
@@ -80,7 +83,7 @@ class _Objective(Pytree):
     def times(self, chances: Array, vector: Array) -> Array:
         """The Hessian's product with a flat vector."""
         moves = chances * self.logits(vector := vector.reshape(-1, len(self.z)))
-        return self._collect(moves - chances * total(moves)[None], vector).ravel()
+        return self._collect(moves - chances * _by_row(moves)[None], vector).ravel()
 
     def _collect(self, scores: Array, coef: Array) -> Array:
         sums = dot(self.contrasts.T, inner(scores * self.weight[None], self.z))
@@ -90,42 +93,51 @@ class _Objective(Pytree):
     def is_small(self) -> bool:
         return (len(self.y) - 1) * len(self.z) <= _MOST_FOR_A_HESSIAN
 
+    @property
+    def is_penalized(self) -> Array:
+        return ((self.l2 > 0) | ~self.kept)[1:].all()
+
+    def common_hessian(self, chances: Array) -> Array:
+        """The mean of the Hessian's diagonal blocks."""
+        curvature = (1 - _by_row(chances**2)) / (len(self.y) - 1)
+        return gram(self.z, self.weight * curvature) + jnp.diag(self.l2)
+
     def hessian(self, chances: Array) -> Array:
-        ranks, ridge = len(self.y) - 1, jnp.diag(self.l2)
-        if not self.is_small:
-            return gram(self.z, self.weight * (1 - total(chances**2)) / ranks) + ridge
-        means = dot(self.contrasts.T, chances)
+        ranks, means = len(self.y) - 1, dot(self.contrasts.T, chances)
 
         def row_of_blocks(each: tuple[Array, Array]) -> Array:
             weights = dot(self.contrasts.T * each[0][None], chances) - means * each[1][None]
             return jax.vmap(gram, (None, 0), 1)(self.z, weights * self.weight[None])
 
         blocks = lax.map(row_of_blocks, (self.contrasts.T, means))
-        return blocks.reshape(ranks * len(self.z), -1) + jnp.kron(jnp.eye(ranks), ridge)
+        return blocks.reshape(ranks * len(self.z), -1) + jnp.kron(jnp.eye(ranks), jnp.diag(self.l2))
 
-    def inverse(self, chances: Array) -> Array:
-        matrix = self.hessian(chances)
+    def invert(self, matrix: Array) -> Array:
         whitening = factorize(matrix, jnp.resize(self.kept, matrix.shape[:1])).whitening
         return inner(whitening, whitening)
+
+    def inverse(self, chances: Array) -> Array:
+        return self.invert((self.hessian if self.is_small else self.common_hessian)(chances))
 
     def status(self, chances: Array) -> Array:
         """Whether the curvature has collapsed in some direction, as where classes separate."""
         has_every_class = (dot(self.y, self.weight) > 0).all() | ~self.kept[0]
-        matrix = gram(self.z, self.weight) + jnp.diag(self.l2)
-        noise = jnp.finfo(matrix.dtype).eps ** 0.7 * diagonal(matrix)
 
-        def is_clear(matrix: Array) -> Array:
+        def is_clear(matrix: Array, noise: Array) -> Array:
             kept, own = (jnp.resize(each, matrix.shape[:1]) for each in (self.kept, noise))
             return (factorize(matrix, kept, own).clear == kept).all()
 
         def by_curvature() -> Array:
             if not self.is_small:
                 return jnp.int32(Status.NOT_CONVERGED)
-            status = jnp.where(is_clear(self.hessian(chances)), Status.OK, Status.SEPARATED)
-            return jnp.where(is_clear(matrix), status, Status.ILL_CONDITIONED).astype(jnp.int32)
+            matrix = gram(self.z, self.weight) + jnp.diag(self.l2)
+            noise = jnp.finfo(matrix.dtype).eps ** 0.7 * diagonal(matrix)
+            status = jnp.where(is_clear(self.hessian(chances), noise), Status.OK, Status.SEPARATED)
+            return jnp.where(is_clear(matrix, noise), status, Status.ILL_CONDITIONED).astype(
+                jnp.int32
+            )
 
-        is_penalized = ((self.l2 > 0) | ~self.kept)[1:].all()
-        status = lax.cond(is_penalized, lambda: jnp.int32(Status.OK), by_curvature)
+        status = lax.cond(self.is_penalized, lambda: jnp.int32(Status.OK), by_curvature)
         return jnp.where(has_every_class, status, Status.SEPARATED)
 
 
@@ -135,22 +147,51 @@ class _State(NamedTuple):
     value: Array
     move: Array  # the longest change in a logit that the last step asked for; NaN if it stalled
     iterations: Array
+    is_hard: Array  # whether a fit alone needs its whole Hessian, as where classes may separate
+
+
+def _by_row(values: Array) -> Array:
+    """The sum over the classes."""
+    return stored(sum_of_few(values))
+
+
+def _shifted(logits: Array) -> Array:
+    return logits - lax.stop_gradient(logits).max(axis=0, keepdims=True)
+
+
+def _softmax(logits: Array) -> Array:
+    """Along the first axis, where `jax.nn.softmax` is slow."""
+    odds = jnp.exp(_shifted(logits))
+    return odds / _by_row(odds)[None]
 
 
 def _precondition(inverse: Array, vector: Array) -> Array:
     return dot(vector.reshape(-1, len(inverse)), inverse).ravel()
 
 
-def _advance(objective: _Objective, pooled: Array | None, state: _State) -> _State:
-    chances = jax.nn.softmax(state.logits, axis=0)
+def _newton_step(objective: _Objective, pooled: Array | None, state: _State) -> tuple[Array, Array]:
+    """The step, and whether the next needs the whole Hessian."""
+    chances = _softmax(state.logits)
     accuracy = jnp.clip(state.move / 16, 0.01, 0.2)  # far from the optimum, a rough step will do
-    step, _ = approach_solution(
-        functools.partial(objective.times, chances),
-        functools.partial(_precondition, objective.inverse(chances) if pooled is None else pooled),
-        -objective.gradient(state.coef, chances).ravel(),
-        _MAX_CONJUGATE_STEPS,
-        accuracy**2,
+    gradient = objective.gradient(state.coef, chances).ravel()
+
+    def solve(inverse: Array, most_steps: int = _MAX_CONJUGATE_STEPS) -> tuple[Array, Array]:
+        times = functools.partial(objective.times, chances)
+        precondition = functools.partial(_precondition, inverse)
+        return approach_solution(times, precondition, -gradient, most_steps, accuracy**2)
+
+    if pooled is not None or not objective.is_small:
+        return solve(objective.inverse(chances) if pooled is None else pooled)[0], state.is_hard
+    common = objective.invert(objective.common_hessian(chances))
+    step, is_solved = solve(common, jnp.where(state.is_hard, 0, _MANY_CONJUGATE_STEPS))
+    step = lax.cond(
+        in_any_replicate(~is_solved), lambda: solve(objective.inverse(chances))[0], lambda: step
     )
+    return step, ~is_solved
+
+
+def _advance(objective: _Objective, pooled: Array | None, state: _State) -> _State:
+    step, is_hard = _newton_step(objective, pooled, state)
     step = step.reshape(state.coef.shape)
     move = jnp.where(objective.weight[None] > 0, objective.logits(step), 0)
     longest = jnp.abs(move).max()
@@ -161,7 +202,7 @@ def _advance(objective: _Objective, pooled: Array | None, state: _State) -> _Sta
     most = jnp.minimum(_LONGEST_STEP / longest, 1)
     length, value = backtrack(lambda length: objective.value(*moved(length)), state.value, most)
     left = jnp.where(length > 0, longest, jnp.nan)
-    return _State(*moved(length), value, left, state.iterations + 1)
+    return _State(*moved(length), value, left, state.iterations + 1, is_hard)
 
 
 def _blank(problem: Problem) -> Solution:
@@ -193,9 +234,9 @@ def _solve(problem: Problem, warm_start: WarmStart | None) -> Solution:
     end = lax.while_loop(
         lambda state: (state.move > tolerance) & (state.iterations < _MAX_ITERATIONS),
         functools.partial(_advance, objective, pooled),
-        _State(start.coef, logits, *first, jnp.int32(0)),
+        _State(start.coef, logits, *first, jnp.int32(0), ~objective.is_penalized),
     )
-    status = objective.status(jax.nn.softmax(finite_or_zero(end.logits), axis=0))
+    status = objective.status(_softmax(finite_or_zero(end.logits)))
     status = jnp.where(
         (status == Status.OK) & ~(end.move <= tolerance), Status.NOT_CONVERGED, status
     )
@@ -206,7 +247,7 @@ def _solve(problem: Problem, warm_start: WarmStart | None) -> Solution:
 
 def _at(problem: Problem, solution: Solution) -> tuple[_Objective, Array]:
     objective = _Objective.of(problem, solution.scaling, solution.aliased)
-    return objective, jax.nn.softmax(objective.logits(solution.coef), axis=0)
+    return objective, _softmax(objective.logits(solution.coef))
 
 
 def _response(
