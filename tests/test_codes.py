@@ -7,8 +7,8 @@ import pytest
 from support import close
 
 import bvjax as bv
+from bvjax._engine import shards
 from bvjax._learners import features
-from bvjax._verbs import study
 
 pytestmark = [pytest.mark.thorough, pytest.mark.usefixtures("by_cell")]
 
@@ -85,7 +85,7 @@ def test_a_wide_batch_finds_missing_and_separated_levels(frame, key):
 
 @pytest.mark.parametrize("name", ["l1", "penalty"])
 def test_penalties_that_share_a_pass_equal_their_own_runs(frame, name, key, monkeypatch):
-    monkeypatch.setattr(study, "_LEAST_CELLS_TO_SHARE", 1)  # among cores too
+    monkeypatch.setattr(shards, "_LEAST_FLOATS_TO_SPLIT", 1)  # among cores too
     folds, values = bv.KFold(data_of(frame, "C(a) + C(c)"), 3), np.geomspace(300, 0.3, 11)
     learner = bv.GLM(bv.Poisson())
 

@@ -157,3 +157,13 @@ def test_when_everything_fails(key):
 def test_bad_input_is_named(call, message, key):
     with pytest.raises(ValueError, match=message):
         call(key)
+
+
+def test_segments_print_as_one_table():
+    predictions, labels = np.arange(12.0).reshape(3, 4), ["<b>", "b", "b", "none"]
+    result = bv.decompose_predictions(predictions, truth=np.zeros(4), weight=[1, 1, 1, 0])
+    header, _, *rows = str(segments := result.by(labels)).splitlines()[1:6]
+    assert header.split()[:3] == ["segment", "bias²", "variance"]
+    assert [row.split()[0] for row in rows] == list(segments) == ["<b>", "b", "none"]
+    assert "<b>" not in segments._repr_html_()
+    assert jax.tree.map(lambda leaf: leaf[None], segments)["b"].variance.tolist() == [16]

@@ -41,7 +41,7 @@ def test_a_tree_equals_scikit_learns(depth, min_leaf, precision):
 def test_histograms_give_the_splits_of_sorted_rows(learner, key, precision):
     x = np.c_[X.round(1), X[:, 3]]  # the last two columns tie
     data = bv.Data(x, COUNTS, WEIGHT * (np.arange(600) % 7 > 0))
-    assert jax.tree.structure(learner.for_design(x)) != jax.tree.structure(learner)
+    assert jax.tree.structure(learner.specialized(x)) != jax.tree.structure(learner)
     by_sorting = jax.jit(learner.fit)(data, key)  # a traced design cannot be counted
     points = np.c_[NEW, -NEW[:, 3]]
     close(learner.fit(data, key).predict(points), by_sorting.predict(points), precision)

@@ -4,7 +4,7 @@ import enum
 
 
 class Status(enum.IntEnum):
-    """The outcome of a fit. `model.status` is an integer array that compares with these."""
+    """How a fit ended. `model.status` is an integer array that compares with these."""
 
     OK = 0
     NOT_CONVERGED = 1
@@ -53,7 +53,10 @@ CAUSES: dict[int, tuple[str, str]] = {
     OUT_OF_RANGE: (
         "a prediction is NaN or lies outside the range of the loss",
         f"{UNDETERMINED} Otherwise use a link that keeps predictions in range, or score with "
-        "loss=bv.Gaussian(). Probabilities of classes must be above 0 and sum to 1, except under "
-        "loss=bv.ZeroOne().",
+        "loss=bv.Gaussian().",
     ),
 }
+CLASSES_OUT_OF_RANGE = (
+    f"{UNDETERMINED} Probabilities of classes must be above 0 and sum to 1, except under "
+    "loss=bv.ZeroOne()."
+)

@@ -11,10 +11,10 @@ from bvjax._cli.loading import Split
 from bvjax._cli.model import described, parts
 from bvjax._core.data import Data
 from bvjax._core.model import Model
+from bvjax._core.rating import Rating
 from bvjax._engine.threads import beside
 from bvjax._host.tables import Table, printable
 from bvjax._learners.learner import Learner
-from bvjax._learners.rating import Rating
 from bvjax._learners.tariff import base_of, is_whole
 from bvjax._report import sections
 from bvjax._report.finding import name_of, of_the_level

@@ -17,6 +17,7 @@ from bvjax._cli import arguments, loading, model, results
 from bvjax._cli.output import show, show_json
 from bvjax._core.data import Data
 from bvjax._core.model import Model
+from bvjax._core.rating import Rating
 from bvjax._core.ties import merge_ties
 from bvjax._engine.threads import beside
 from bvjax._families.family import Family
@@ -25,7 +26,6 @@ from bvjax._host.tables import Table, number, plus_minus
 from bvjax._kernels import bits
 from bvjax._kernels.compiling import numpy_if_small, one_off_jit
 from bvjax._learners.glm import GLM
-from bvjax._learners.rating import Rating
 from bvjax._report.page import Page
 from bvjax._results.terms import Scoring, Term
 from bvjax._sources.bootstrap import Bootstrap

@@ -26,13 +26,14 @@ from bvjax._base.arrays import (
     to_device,
     to_host,
 )
-from bvjax._base.namespace import is_numpy, xp
+from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._core.design import Design, Points, as_design_or_points, stored_values
+from bvjax._core.groups import group_codes, numbered_units
 from bvjax._core.sizes import marked_if_out_of_range, require_in_range
 from bvjax._families.family import Family
 from bvjax._host import extras
-from bvjax._host.labels import Frame, Labels, column_names, encode_labels
+from bvjax._host.labels import Frame, Labels, column_names
 from bvjax._host.messages import refuse_rows
 from bvjax._kernels.bits import draw_lots
 from bvjax._kernels.blocks import sum_short_blocks
@@ -99,7 +100,7 @@ class Data[X = Points](Pytree):
         weight = as_column(1 if weight is None else weight, "weight", len(y))
         offset = None if offset is None else as_column(offset, "offset", len(y))
         y, weight = marked_if_out_of_range(y, weight)
-        groups = None if groups is None else _group_codes(groups, len(y))
+        groups = None if groups is None else group_codes(groups, len(y))
         self._set(
             x=x, y=y, prior_weight=weight, offset=offset, groups=groups, count=None, most_rows=None
         )
@@ -270,10 +271,10 @@ class Data[X = Points](Pytree):
         """Each row's number among the rows, or groups, that have any weight; or else −1."""
         with jax.ensure_compile_time_eval():
             if is_traced(parts := (self.weight, self.groups)):
-                return _units(*parts)
+                return numbered_units(*parts)
             if self.groups is None and np.asarray(self.weight).all():
                 return np.arange(len(self))
-            return np.asarray(_units(*parts))
+            return np.asarray(numbered_units(*parts))
 
     def unit_sizes(self) -> np.ndarray | None:
         """How many rows each of `units` stands for, if that is concrete."""
@@ -366,36 +367,3 @@ def refuse_offset(offset: Array | None, learner: str) -> None:
         raise ValueError(
             f"{learner} has no link for an offset. Pass a rate, and exposure as weight."
         )
-
-
-def renumbered(labels: Array) -> Array:
-    """Labels as integers below their count, which those of a part of some data are not."""
-    if is_traced(labels):
-        return jnp.unique(labels, return_inverse=True, size=len(labels))[1]
-    return np.unique(labels, return_inverse=True)[1]  # type: ignore[return-value]
-
-
-def by_unit(groups: Array | None, values: Array) -> Array:
-    """The sum over each group of rows, padded with zeros; without groups, the rows' own values."""
-    if groups is None:
-        return values
-    module, room = (np, "minlength") if is_numpy((groups, values)) else (jnp, "length")
-
-    def sums(groups: Array, values: Array) -> Array:
-        return module.bincount(renumbered(groups), values, **{room: len(values)})
-
-    return module.vectorize(sums, signature="(n),(n)->(n)")(*aligned(groups, values))
-
-
-@jax.jit
-def _units(weight: Array, groups: Array | None) -> Array:
-    group = jnp.arange(len(weight)) if groups is None else renumbered(groups)
-    live = jnp.zeros(len(weight), bool).at[group].max(weight != 0)
-    return jnp.where(live, jnp.cumsum(live) - 1, -1)[group]
-
-
-def _group_codes(groups: Labels, rows: int) -> Array:
-    """Labels as integers below `rows`."""
-    if is_traced(groups):
-        return renumbered(as_column(groups, "groups", rows))
-    return to_device(encode_labels(groups, "groups", rows)[1].astype(np.int32))

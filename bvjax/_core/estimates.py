@@ -32,7 +32,7 @@ class Estimates(Pytree):
     variance: Estimate | None  # the plug-in one
     train_error: Estimate | None
     heavy_tailed: Bool[Array, ""]
-    outcomes: Int[Array, " causes"]  # replicates by cause of failure, the first being none
+    status_counts: Int[Array, " causes"]  # replicates that succeeded, then by cause of failure
     # The plug-in variances among the "seeds" of one training set, and the "draws" of one design.
     within: dict[str, Estimate] = dataclasses.field(default_factory=dict)
     # What more it takes to merge them with those of other replicates:

@@ -20,6 +20,8 @@ from bvjax._core.design import (
 )
 from bvjax._core.functions import as_fitted
 from bvjax._core.layout import Layout
+from bvjax._core.rating import Rating
+from bvjax._core.summary import Summary
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family
 from bvjax._host.labels import column_names
@@ -95,18 +97,18 @@ class Model(Pytree):
         """`predict` for one model, unchecked. Its gradient is finite even if the fit failed."""
         raise NotImplementedError
 
-    def log_chances(self, x: Points, offset: Array | None) -> Array | None:
+    def log_probabilities(self, x: Points, offset: Array | None) -> Array | None:
         """Each class's log-probability, if the model has that more exactly than its `mean`."""
         return None
 
     @entry_point
-    def summary(self, data: Data) -> Any:
+    def summary(self, data: Data) -> Summary:
         """Coefficients with standard errors, and the deviance and dispersion on `data`."""
         self.accept_data(data, "data")
         self.family.require_outcomes(data.y, "y", data.prior_weight)
         return _summarize(as_fitted(self), data)
 
-    def summarize(self, data: Data) -> Any:
+    def summarize(self, data: Data) -> Summary:
         """`summary` for one model, unchecked."""
         raise ValueError(
             f"A {type(self).__name__} has no summary. To simulate from it, pass `dispersion`."
@@ -124,7 +126,7 @@ class Model(Pytree):
         """The negative log marginal likelihood of the training `data`."""
         raise NotImplementedError
 
-    def ratings(self, data: Data) -> dict[str, Any]:
+    def ratings(self, data: Data) -> dict[str, Rating]:
         """A rating table for each term, from the training `data`."""
         return {}
 
@@ -166,7 +168,7 @@ def _predict(model: Model, x: Points, offset: Array | None) -> Array:
 
 
 @one_off_jit
-def _summarize(model: Model, data: Data) -> Any:
+def _summarize(model: Model, data: Data) -> Summary:
     if model.status.ndim == 0:
         return model.summarize(data)
     return jax.lax.map(lambda one: _summarize(one, data), model)

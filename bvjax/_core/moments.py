@@ -30,7 +30,7 @@ from bvjax._kernels.sums import stored, sum_by_remainder, sum_of_few
 # Replicate i belongs to group i mod GROUPS, whatever the chunks. Their scatter gives the errors.
 GROUPS = 32
 _MOST_POINTS_FOR_ALL_GROUPS = 2**16  # beyond it, half as many groups save memory
-_CELLS_PER_BLOCK = 2**17
+_FLOATS_PER_BLOCK = 2**17
 _POWERS = {"first": 1, "second": 2}
 
 
@@ -61,7 +61,7 @@ class Moments(Pytree):
     """
 
     anchor: Float[Array, "learners points"]
-    outcomes: Int[Array, "learners causes"]
+    status_counts: Int[Array, "learners causes"]
     count: Float[Array, "groups learners"]
     natural: Float[Array, "groups learners points"]
     deviance: Float[Array, "groups learners points"]
@@ -78,11 +78,19 @@ class Moments(Pytree):
     def empty(cls, loss: Family, learners: int, points: int, within: Iterable[str] = ()) -> Moments:
         groups = cls.groups(points)
         anchor = jnp.full((learners, points), SAFE, float)
-        outcomes = jnp.zeros((learners, OUT_OF_RANGE + 1), int)
+        status_counts = jnp.zeros((learners, OUT_OF_RANGE + 1), int)
         count, sums = jnp.zeros((groups, learners)), jnp.zeros((groups, learners, points))
         powers = dict.fromkeys(_POWERS if loss.means == POSITIVE else (), sums[0])
         return cls(
-            anchor, outcomes, count, sums, sums, count, anchor, dict.fromkeys(within, sums), powers
+            anchor,
+            status_counts,
+            count,
+            sums,
+            sums,
+            count,
+            anchor,
+            dict.fromkeys(within, sums),
+            powers,
         )
 
     @classmethod
@@ -106,7 +114,7 @@ class Moments(Pytree):
         )
         return cls(
             centroid,
-            found.outcomes,
+            found.status_counts,
             count,
             natural,
             deviance,
@@ -158,7 +166,7 @@ class Moments(Pytree):
         )
         return evolve(
             self._with_farthest(loss, share, suspects),
-            outcomes=self.outcomes + count_causes(cause),
+            status_counts=self.status_counts + count_causes(cause),
             count=self.count + self._by_group(first, ok.astype(share.dtype), is_cheap=True),
             natural=natural,
             deviance=deviance,
@@ -170,7 +178,7 @@ class Moments(Pytree):
 
     def merged(self, loss: Family, share: Array) -> Moments:
         """Those of all the replicates, given moments that are stacked."""
-        has_any = self.outcomes[..., Status.OK] > 0
+        has_any = self.status_counts[..., Status.OK] > 0
         anchor = _pick(self.anchor, has_any.argmax(axis=0))
         sums = jax.tree.map(sum_of_few, self._moved_to(loss, anchor[None]))
         suspects = (xp.where(has_any[..., None], own, anchor[None]) for own in self._extremes)
@@ -193,7 +201,7 @@ class Moments(Pytree):
             variance,
             jax.tree.map(lambda sums: mean_of_groups(sums, self.count), self.train_error),
             is_heavy_tailed(largest, self.count.T, variance.value, share),
-            self.outcomes,
+            self.status_counts,
             jax.tree.map(mean, self.within),
             count=self.count.T,
             drift=without_gradient(natural.value - loss.natural_gap(centroid, self.anchor)),
@@ -207,7 +215,10 @@ class Moments(Pytree):
 
     def _anchored(self, loss: Family, share: Array, ok: Array, predictions: Array) -> Moments:
         """Anchor each learner at its first replicate not to fail, once there is one."""
-        found, is_first = _pick(predictions, ok.argmax(axis=0)), self.outcomes[:, Status.OK] == 0
+        found, is_first = (
+            _pick(predictions, ok.argmax(axis=0)),
+            self.status_counts[:, Status.OK] == 0,
+        )
         is_new = (is_first & ok.any(axis=0))[:, None] & _is_scored(loss, share, found)
         anchor, farthest = select(is_new, (found, found), (self.anchor, self.farthest))
         return evolve(self, anchor=anchor, farthest=farthest)
@@ -300,7 +311,7 @@ def _is_scored(loss: Family, share: Array, predictions: Array) -> Array:
 
 
 def _points_per_block(predictions: Array) -> int:
-    return max(block_size(_CELLS_PER_BLOCK) // math.prod(predictions.shape[:-1]), 1024)
+    return max(block_size(_FLOATS_PER_BLOCK) // math.prod(predictions.shape[:-1]), 1024)
 
 
 def _weighted_sum(values: Array, share: Array) -> Array:

@@ -9,7 +9,7 @@ from jaxtyping import PyTree
 
 from bvjax._host.messages import size_in_bytes
 from bvjax._kernels import backend
-from bvjax._kernels.entry import notes_on
+from bvjax._kernels.entry import program_memo
 
 _USABLE = 0.8  # of a device's memory
 _COPIES = 3  # of a state: in the shards, merged, and summarized
@@ -38,7 +38,7 @@ def require_memory(size: int, what: str, remedy: str) -> None:
 
 def needs(program: Any, statics: Hashable, *arguments: PyTree) -> Needs:
     """Compile `program`, once rather than in every shard, and ask the compiler."""
-    if "needs" not in (notes := notes_on(arguments, program, statics)):
+    if "needs" not in (notes := program_memo(arguments, program, statics)):
         traced = program.trace(*arguments)
         stats = traced.lower().compile().memory_analysis()
         shared = stats.argument_size_in_bytes - stats.alias_size_in_bytes if stats else 0

@@ -20,6 +20,10 @@ from bvjax._host.messages import size_in_bytes
 from bvjax._kernels import backend
 from bvjax._kernels.compiling import bare_jit, numpy_if_small, one_off_jit
 
+FEW_REPLICATES = 12  # which one core takes at once, where memory allows
+_LEAST_LEARNERS_IN_PART = 4
+_LEAST_FLOATS_TO_SPLIT = 2**20
+
 
 def count(chosen: Devices | None) -> int:
     """How many runs of chunks go side by side.
@@ -28,6 +32,15 @@ def count(chosen: Devices | None) -> int:
     """
     is_one_cpu = devices.count(chosen) == 1 and backend.is_cpu()
     return machine.workers() if is_one_cpu else devices.count(chosen)
+
+
+def split_path(learners: list[int], points: int, replicates: int) -> list[list[int]]:
+    """A path in equal parts, if its replicates cannot fill the cores. The last two may overlap."""
+    parts = min(count(None), len(learners) // _LEAST_LEARNERS_IN_PART)
+    if parts < 2 or len(learners) * points < _LEAST_FLOATS_TO_SPLIT or replicates > FEW_REPLICATES:
+        return [learners]
+    size = -(-len(learners) // parts)
+    return [learners[: first + size][-size:] for first in range(0, len(learners), size)]
 
 
 def run(reducer: Reducer, plan: Plan) -> PyTree:

@@ -9,7 +9,7 @@ import jax
 
 from bvjax._engine.reducer import Reducer
 from bvjax._host import machine
-from bvjax._kernels.entry import notes_on
+from bvjax._kernels.entry import program_memo
 
 # Contexts that the caller may have set, which change results and do not reach new threads.
 _SETTINGS = (
@@ -58,7 +58,7 @@ def on_threads[T](work: Sequence[Callable[[], T]], threads: int) -> list[T]:
 
 def is_new(reducer: Reducer, chunk: int) -> bool:
     """True the first time that it is asked of such work, whose programs are yet to compile."""
-    return notes_on(reducer, chunk).setdefault("asked by", own := object()) is own
+    return program_memo(reducer, chunk).setdefault("asked by", own := object()) is own
 
 
 def compile_side_by_side(programs: Iterable[jax.stages.Traced]) -> None:

@@ -21,7 +21,7 @@ class Link:
     inverse: Callable[[Array], Array]
     means: Interval
     # log μ and log(1 − μ), which stay exact where a probability would round to 0 or 1.
-    log_chances: Callable[[Array], tuple[Array, Array]] | None = None
+    log_probabilities: Callable[[Array], tuple[Array, Array]] | None = None
 
 
 def _exp(eta: Array) -> Array:
@@ -117,7 +117,7 @@ class Likelihood:
 
     def loss(self, y: Array, eta: Array) -> Array:
         """Half the unit deviance, up to a term in y alone."""
-        if chances := self._log_chances:
+        if chances := self._log_probabilities:
             log_mean, log_rest = chances(eta)
             return -y * log_mean - (1 - y) * log_rest
         # Where y / μ would overflow, the loss goes on as a straight line.
@@ -127,10 +127,10 @@ class Likelihood:
 
     def score(self, y: Array, eta: Array) -> Array:
         """The derivative of the loss."""
-        if self._log_chances and self.is_canonical:
+        if self._log_probabilities and self.is_canonical:
             rarer = jax.nn.sigmoid(jnp.where(eta > 0, -eta, eta))
             return jnp.where(eta > 0, 1 - y - rarer, rarer - y)
-        if self._log_chances:
+        if self._log_probabilities:
             return _slope(lambda eta: self.loss(y, eta), eta)
         if self._power is not None and not self.is_canonical:
             return jnp.exp((2 - self._power) * eta) - y * self._natural_slope(eta)
@@ -141,9 +141,9 @@ class Likelihood:
 
     def expected_curvature(self, eta: Array) -> Array:
         """Fisher's weight, which unlike the observed curvature is never negative."""
-        if self._log_chances and self.is_canonical:
+        if self._log_probabilities and self.is_canonical:
             return self.observed_curvature(jnp.zeros_like(eta), eta)
-        if chances := self._log_chances:
+        if chances := self._log_probabilities:
             return -jnp.multiply(*_slope(chances, eta))
         if self._power is not None:
             return _exp((2 - self._power) * eta)
@@ -155,8 +155,8 @@ class Likelihood:
         return (y >= means.high).astype(y.dtype) - (y <= means.low)
 
     @property
-    def _log_chances(self) -> Callable[[Array], tuple[Array, Array]] | None:
-        return self.link.log_chances if self.family == Binomial() else None
+    def _log_probabilities(self) -> Callable[[Array], tuple[Array, Array]] | None:
+        return self.link.log_probabilities if self.family == Binomial() else None
 
     @property
     def _power(self) -> float | None:

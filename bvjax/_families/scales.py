@@ -1,7 +1,7 @@
 """Losses on predictions that are vectors, in the form in which their moments are summed.
 
-Each of a point's `width` entries is a cell with a deviance of its own, so that the moments need
-not know of vectors. Only a centroid, and a deviance from an outcome, take a point's cells together.
+Each of a point's `width` outputs has a deviance of its own, so that the moments need not know of
+vectors. Only a centroid, and a deviance from an outcome, take a point's outputs together.
 """
 
 import numpy as np
@@ -36,8 +36,8 @@ class Scale(Gaussian):
         """That of rows of outcomes from predictions on this scale, for each point."""
         return ((y - value) ** 2).sum(axis=-1)
 
-    def by_point(self, cells: Array) -> Array:
-        return cells.reshape(*cells.shape[:-1], cells.shape[-1] // self.width, self.width)
+    def by_point(self, outputs: Array) -> Array:
+        return outputs.reshape(*outputs.shape[:-1], outputs.shape[-1] // self.width, self.width)
 
     def centroid(self, predictions: Array, axis: int = 0) -> Array:
         return self.from_natural_gap(mean := predictions.mean(axis=axis), 0 * mean)
@@ -54,7 +54,7 @@ class Votes(Scale):
         return 1 - (y * value).sum(axis=-1)
 
 
-class LogChances(Scale):
+class LogProbabilities(Scale):
     """Log-probabilities, which keep their digits where a probability would round to 0 or 1."""
 
     def from_means(self, rows: Array) -> Array:
@@ -89,9 +89,9 @@ def scale_of(loss: Family, width: int) -> Scale:
     if isinstance(loss, Categorical):
         if width != (loss.classes or width):
             raise ValueError(f"There are {width} probabilities for each point, unlike in {loss}.")
-        return LogChances(loss.with_classes(width), width)
+        return LogProbabilities(loss.with_classes(width), width)
     if loss == Binomial() and width == 2:
-        return LogChances(loss, width)
+        return LogProbabilities(loss, width)
     if loss != Gaussian():
         raise ValueError(
             f"{loss} scores one number for each point, not {width}. "

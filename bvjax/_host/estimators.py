@@ -50,7 +50,7 @@ class Changed(ValueError):
 
 
 @dataclasses.dataclass(eq=False)
-class Workshop:
+class FitCache:
     """One estimator's fits. Each is a fitted clone, or the error that it raised."""
 
     estimator: BaseEstimator
@@ -71,7 +71,7 @@ class Workshop:
         self._fingerprint, self._may_change = _fingerprint(settings)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Workshop) and self._fingerprint == other._fingerprint
+        return isinstance(other, FitCache) and self._fingerprint == other._fingerprint
 
     def __hash__(self) -> int:
         return hash(self._fingerprint)
@@ -80,7 +80,7 @@ class Workshop:
         return self.estimator
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Workshop, (self.estimator, self.n_jobs)
+        return FitCache, (self.estimator, self.n_jobs)
 
     def train(self, batch: list[Rows]) -> list[tuple[bytes, Fit]]:
         """New fits, with their digests."""

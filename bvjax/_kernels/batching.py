@@ -41,13 +41,13 @@ def map_each[T](function: Callable[[PyTree], T], batch: PyTree) -> T:
     return lax.map(function, batch) if is_cpu() else jax.vmap(function)(batch)
 
 
-def replace_where[T](pending: Array, solve: Callable[[Array], T], batch: T, cells: int) -> T:
+def replace_where[T](pending: Array, solve: Callable[[Array], T], batch: T, floats: int) -> T:
     """`batch`, with `solve(i)` in each place i that is `pending`.
 
     A CPU takes them one at a time, so that each pays only for itself. An accelerator takes up to a
-    quarter of the batch, as memory allows: each needs so many `cells`.
+    quarter of the batch, as memory allows: each needs so many `floats`.
     """
-    at_once = 1 if is_cpu() else max(min(len(pending) // 4, block_size(2**19) // cells), 1)
+    at_once = 1 if is_cpu() else max(min(len(pending) // 4, block_size(2**19) // floats), 1)
 
     def replace_next(state: tuple[Array, T]) -> tuple[Array, T]:
         pending, batch = state

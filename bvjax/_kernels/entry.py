@@ -48,7 +48,7 @@ class _Programs:
 PROGRAMS = _Programs()
 
 
-def notes_on(arguments: PyTree, *statics: Hashable) -> dict[str, Any]:
+def program_memo(arguments: PyTree, *statics: Hashable) -> dict[str, Any]:
     """What has been learned of the program for arguments like these, while it is kept."""
     return _notes(signature(arguments), statics, float_type(), PROGRAMS.clearings)
 

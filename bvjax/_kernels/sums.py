@@ -79,6 +79,13 @@ def sum_of_few(values: Array) -> Array:
     return functools.reduce(xp.add, values)
 
 
+def greatest(values: Array) -> Array:
+    """The maximum along the first axis, at which XLA's CPU is slow if that axis is short."""
+    if not is_cpu() or len(values) > 4 * _FEW:
+        return values.max(axis=0)
+    return functools.reduce(jnp.maximum, once(values))
+
+
 @jax.jit
 def once(values: Array) -> Array:
     """`values`, computed once.

@@ -26,7 +26,7 @@ from bvjax._learners.ensemble import (
 from bvjax._learners.learner import Learner, as_learner
 from bvjax._learners.resampler import Resampler
 
-_CELLS_AT_ONCE = 2**22
+_FLOATS_AT_ONCE = 2**22
 
 
 class BaggingModel(EnsembleModel):
@@ -89,6 +89,6 @@ class Bagging(Ensemble):
                 resampler.with_replacement(row_key, self.rows), fit_key, warm_start
             )
 
-        at_once = self.learner.batch_size or max(_CELLS_AT_ONCE // len(data), 1)
+        at_once = self.learner.batch_size or max(_FLOATS_AT_ONCE // len(data), 1)
         members = map_items(fit, keys, at_once)
         return BaggingModel(first_failure(members), members, _layout=Layout.of(data.x))

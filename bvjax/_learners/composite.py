@@ -52,8 +52,8 @@ class Composite(Learner):
         for part in self.parts:
             getattr(self, part).check_settings(x)
 
-    def for_design(self, x: Points) -> Self:
-        return self.with_each(lambda part: part.for_design(x))
+    def specialized(self, x: Points | None = None) -> Self:
+        return self.with_each(lambda part: part.specialized(x))
 
     def for_classes(self, classes: int | None) -> Self:
         return self.with_each(lambda part: part.for_classes(classes))

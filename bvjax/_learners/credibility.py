@@ -23,13 +23,14 @@ from bvjax._core.data import Data
 from bvjax._core.design import Design, Points
 from bvjax._core.layout import Layout
 from bvjax._core.model import Model
+from bvjax._core.rating import Rating
+from bvjax._core.summary import Summary, goodness_of_fit
 from bvjax._families.families import Gaussian
 from bvjax._host.messages import refuse_rows, suggestion
 from bvjax._kernels.entry import entry_point
+from bvjax._learners.between import between_variance, overshrinking
 from bvjax._learners.learner import Learner
-from bvjax._learners.rating import Rating, between_variance, overshrinking
 from bvjax._learners.search_space import SearchSpace, breadth, typical
-from bvjax._learners.summary import Summary, goodness_of_fit
 from bvjax._solvers.credibility import Experience
 
 _METHODS = ("unbiased", "iterative")

@@ -53,7 +53,7 @@ class CustomModel(Model):
             return jax.nn.softmax(found)
         return found if self._link is None else LINKS[self._link].inverse(found)
 
-    def log_chances(self, x: Points, offset: Array | None) -> Array | None:
+    def log_probabilities(self, x: Points, offset: Array | None) -> Array | None:
         if self._link not in ("logit", "softmax"):
             return None
         logits = self._predictor(x, offset)

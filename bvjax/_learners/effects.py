@@ -13,13 +13,14 @@ from bvjax._base.arrays import aligned, to_device, to_host
 from bvjax._base.pytree import evolve
 from bvjax._core.data import Data
 from bvjax._core.design import Design
+from bvjax._core.rating import Rating
+from bvjax._core.summary import Summary
 from bvjax._families.links import Likelihood
 from bvjax._host.schema import CredTerm
 from bvjax._kernels.blocks import sum_by_level
 from bvjax._kernels.sums import dot
+from bvjax._learners.between import between_variance, overshrinking
 from bvjax._learners.features import Features
-from bvjax._learners.rating import Rating, between_variance, overshrinking
-from bvjax._learners.summary import Summary
 from bvjax._solvers import inference
 from bvjax._solvers.hessian import Hessian, Inverse
 from bvjax._solvers.problem import Solution

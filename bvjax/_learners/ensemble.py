@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -19,7 +19,9 @@ from bvjax._core.design import Points, matrix_of, refuse_factors
 from bvjax._core.model import Model
 from bvjax._kernels import backend
 from bvjax._learners.composite import Composite
-from bvjax._learners.learner import Fits, Learner, Path, columns_drawn
+from bvjax._learners.learner import Learner
+from bvjax._learners.path import Fits, Path, solve_from
+from bvjax._learners.tree import columns_drawn, drawing_columns
 
 MOST_MEMBERS = 100_000
 
@@ -56,7 +58,7 @@ class EnsembleModel(Model):
         first = jax.tree.map(lambda leaf: leaf[failed[0]], self._members.model)
         return f" Member {failed[0]} is the first to fail.{first.explanation()}"
 
-    def _averages(self, term: Any, sizes: Sequence[int]) -> Array:
+    def _averages(self, term: Callable[[Member], Array], sizes: Sequence[int]) -> Array:
         """The mean of term(member) over the first members, for each of `sizes`."""
         shape = jax.eval_shape(
             lambda each: term(jax.tree.map(lambda leaf: leaf[0], each)), self._members
@@ -92,18 +94,20 @@ class Ensemble(Composite):
 
     def as_path(self, learners: Sequence[Self]) -> Path:
         sizes = tuple(getattr(learner, self.counted_by) for learner in learners)
-        return _Sizes(learners[int(np.argmax(sizes))], len(sizes), sizes)
+        return _Sizes(evolve(self, **{self.counted_by: max(sizes)}), len(sizes), sizes)
 
     def inner_warm_start(self, data: Data, key: Array | None) -> PyTree:
         """What members on all the columns can share."""
-        if self.features < 1 and self.learner.drawing_columns(self.features) is None:
+        if self.features < 1 and drawing_columns(self.learner, self.features) is None:
             return None
         return self.learner.init_warm_start(*lax.stop_gradient((data, key)))[1]
 
     def fit_member(self, data: Data, key: Array | None, warm_start: PyTree) -> Member:
-        learner = self.learner.drawing_columns(self.features) if self.features < 1 else self.learner
+        learner = (
+            drawing_columns(self.learner, self.features) if self.features < 1 else self.learner
+        )
         if learner is not None:
-            return Member(learner.solve_from(warm_start, data, key), None)
+            return Member(solve_from(learner, warm_start, data, key), None)
         assert key is not None
         column_key, key = jax.random.split(key)
         width = math.prod(data.x.shape[1:])

@@ -1,6 +1,6 @@
 """A pure premium as the product of two models."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +14,15 @@ from bvjax._base.status import Status
 from bvjax._core.data import Data
 from bvjax._core.design import Points
 from bvjax._core.model import Model
+from bvjax._core.rating import Rating
 from bvjax._families.families import Tweedie
 from bvjax._families.family import Family
 from bvjax._host.messages import refuse_rows
 from bvjax._learners import tariff
 from bvjax._learners.composite import Composite
-from bvjax._learners.learner import Learner, as_learner
+from bvjax._learners.learner import Learner, as_learner, has_warm_start
 from bvjax._learners.linear import LinearModel
-from bvjax._learners.rating import Rating
+from bvjax._learners.path import solve_from
 
 _LOSS = Tweedie(1.5)
 
@@ -67,7 +68,7 @@ class FrequencySeverityModel(Model):
         tables = tariff.combined(*parts.values())
         return {name: own.with_parts(**parts) for name, own in tables.items()}
 
-    def summarize(self, data: Data) -> Any:
+    def summarize(self, data: Data) -> NoReturn:
         raise ValueError(
             "Each part has its own summary: model.frequency.summary(data.frequencies()) and "
             "model.severity.summary(data.severities())."
@@ -134,16 +135,13 @@ class FrequencySeverity(Composite):
                 refuse_rows(has_claims & (np.asarray(data.y) == 0), problem, remedy)
         self.severity.check(sizes)
 
-    def specialized(self) -> FrequencySeverity:
-        return self.with_each(lambda part: part.specialized())
-
     def lean(self) -> FrequencySeverity:
         return self.with_each(lambda part: part.lean())
 
     def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> Model:
         starts, parts = warm_start or (None, None), self._parts(data, key)
         pairs = zip(starts, parts, strict=True)
-        return _joined(data, *(part.solve_from(start, *rest) for start, (part, *rest) in pairs))
+        return _joined(data, *(solve_from(part, start, *rest) for start, (part, *rest) in pairs))
 
     def init_warm_start(
         self, data: Data, key: Array | None, earlier: PyTree = None
@@ -155,7 +153,8 @@ class FrequencySeverity(Composite):
         return _joined(data, *models), starts
 
     def blank_start(self, data: Data) -> PyTree:
-        return tuple(part.blank_start(own) for part, own, _ in self._parts(data, None))
+        starts = tuple(part.blank_start(own) for part, own, _ in self._parts(data, None))
+        return starts if has_warm_start(self) else None
 
     def _parts(self, data: Data, key: Array | None) -> list[tuple[Any, ...]]:
         keys = (None, None) if key is None else jax.random.split(key)

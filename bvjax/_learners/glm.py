@@ -34,8 +34,9 @@ from bvjax._families.family import Family, as_family
 from bvjax._families.links import LINKS, Likelihood
 from bvjax._host.messages import suggestion
 from bvjax._learners.features import Features, Setting, spelled
-from bvjax._learners.learner import Fits, Learner, Path
+from bvjax._learners.learner import Learner
 from bvjax._learners.linear import LinearLearner, LinearModel, penalty_of, pose
+from bvjax._learners.path import Fits, Path
 from bvjax._learners.penalties import null_sizes, penalty_space
 from bvjax._learners.penalty_matrix import as_penalty_matrix, diagonalize
 from bvjax._learners.search_space import SearchSpace
@@ -178,7 +179,7 @@ class GLM(LinearLearner):
         problem = self.pose(data)[1]
         return (design := problem.standardize()), glm.blank_pooled_fit(problem, design)
 
-    def specialized(self) -> GLM:
+    def specialized(self, x: Points | None = None) -> GLM:
         return self._for_lasso([self.l1])
 
     def rough(self) -> GLM:
@@ -196,7 +197,7 @@ class GLM(LinearLearner):
                 "Leaving one out and REML need quadratic penalties, so `l1` must be 0. "
                 "Use bv.KFold, or in bv.Tuned a number of folds."
             )
-        alone = evolve(self, _method=self._method._replace(has_l1=False, is_alone=True))
+        alone = evolve(self, _method=self._method._replace(has_l1=False, is_one_fit=True))
         alone.features(x)  # which checks their size
         return alone
 
@@ -224,7 +225,7 @@ class GLM(LinearLearner):
         return penalty_space(name, self.setting(name), features, sizes)
 
     def features(self, x: Points) -> Features:
-        return Features.of(x, self.basis, self.terms, self.intercept, self._method.is_alone)
+        return Features.of(x, self.basis, self.terms, self.intercept, self._method.is_one_fit)
 
     def pose(self, data: Data) -> tuple[Features, Problem]:
         features = self.features(data.x)
@@ -245,7 +246,7 @@ class GLM(LinearLearner):
         else:
             l1 = self.l1 if method.has_l1 else jax.tree.map(jnp.zeros_like, self.l1)
             penalty = penalty_of(features, self.penalty, l1, self.k)
-        if is_matrix or method.is_alone or self.takes_vectors:  # a traced `l1` could not be refused
+        if is_matrix or method.is_one_fit or self.takes_vectors:  # a traced `l1` cannot be refused
             has_l1 = sum(map(jnp.sum, jax.tree.leaves(self.l1))) != 0
             penalty = evolve(penalty, l2=jnp.where(has_l1, jnp.nan, penalty.l2))
         problem = pose(data, features, penalty, self.likelihood, self.intercept, method)

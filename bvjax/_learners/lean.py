@@ -12,7 +12,7 @@ import numpy as np
 
 from bvjax._base.pytree import signature
 from bvjax._kernels.compiling import is_transformed
-from bvjax._kernels.entry import notes_on
+from bvjax._kernels.entry import program_memo
 
 
 def lean_first[Work, T](run: Callable[[Work], T], work: Work, failures: Callable[[T], Any]) -> T:
@@ -26,7 +26,7 @@ def lean_first[Work, T](run: Callable[[Work], T], work: Work, failures: Callable
     result = run(lean)
     if not np.asarray(failures(result)).any():
         return result
-    notes_on(work)["needs care"] = True  # once compiled, that is just as fast
+    program_memo(work)["needs care"] = True  # once compiled, that is just as fast
     return run(work)
 
 
@@ -34,4 +34,6 @@ def first_tried[Work](work: Work) -> Work:
     """`work` made lean, unless it has no such form or work of its shapes has needed care."""
     (learner, *rest), structure = jax.tree.flatten(work, lambda node: hasattr(node, "lean"))
     lean = jax.tree.unflatten(structure, [learner.lean(), *rest])
-    return work if signature(work) == signature(lean) or "needs care" in notes_on(work) else lean
+    return (
+        work if signature(work) == signature(lean) or "needs care" in program_memo(work) else lean
+    )

@@ -16,6 +16,8 @@ from bvjax._core.data import Data
 from bvjax._core.design import Design, Points
 from bvjax._core.layout import Layout
 from bvjax._core.model import Model
+from bvjax._core.rating import Rating
+from bvjax._core.summary import Summary, goodness_of_fit
 from bvjax._families.family import Family
 from bvjax._families.links import Likelihood
 from bvjax._host.messages import listing
@@ -33,8 +35,6 @@ from bvjax._learners.effects import (
 )
 from bvjax._learners.features import Features, Setting
 from bvjax._learners.learner import Learner
-from bvjax._learners.rating import Rating
-from bvjax._learners.summary import Summary, goodness_of_fit
 from bvjax._solvers import criteria, inference
 from bvjax._solvers.hessian import Hessian, Inverse
 from bvjax._solvers.inputs import Inputs

@@ -15,10 +15,11 @@ from bvjax._core.data import Data
 from bvjax._core.design import Points
 from bvjax._core.layout import Layout
 from bvjax._core.model import Model
+from bvjax._core.summary import Summary, goodness_of_fit
 from bvjax._families.families import Gaussian
 from bvjax._kernels.sums import dot, norm
-from bvjax._learners.learner import Fits, Learner, Path
-from bvjax._learners.summary import Summary, goodness_of_fit
+from bvjax._learners.learner import Learner
+from bvjax._learners.path import Fits, Path
 from bvjax._solvers import polynomial
 from bvjax._solvers.criteria import has_digits
 
@@ -111,7 +112,7 @@ class Polynomial(Learner):
     def lean(self) -> Polynomial:
         return evolve(self, _is_careful=self.degree > _MOST_LEAN_DEGREE)
 
-    def for_one_fit(self, x: Points, is_reml: bool) -> Learner:
+    def for_one_fit(self, x: Points, is_reml: bool) -> Polynomial:
         if is_reml:
             raise ValueError("REML weighs penalties, and Polynomial has none. Use bv.LeaveOneOut.")
         return self

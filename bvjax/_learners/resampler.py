@@ -6,7 +6,8 @@ from jax import Array
 from jaxtyping import Int
 
 from bvjax._base.pytree import Pytree, evolve
-from bvjax._core.data import Data, renumbered
+from bvjax._core.data import Data
+from bvjax._core.groups import renumbered
 
 
 class Resampler(Pytree):

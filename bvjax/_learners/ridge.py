@@ -16,8 +16,8 @@ from bvjax._core.model import Model
 from bvjax._families.families import Gaussian
 from bvjax._families.links import Likelihood
 from bvjax._learners.features import Features
-from bvjax._learners.learner import Fits, Path
 from bvjax._learners.linear import LinearLearner, LinearModel, penalty_of, pose
+from bvjax._learners.path import Fits, Path
 from bvjax._learners.penalties import null_sizes, penalty_space
 from bvjax._learners.search_space import SearchSpace
 from bvjax._solvers import ridge_criteria, ridge_path

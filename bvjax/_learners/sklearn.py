@@ -29,7 +29,7 @@ from bvjax._learners.search_space import SearchSpace, no_gradient
 if TYPE_CHECKING:
     from sklearn.base import BaseEstimator
 
-    from bvjax._host.estimators import Workshop
+    from bvjax._host.estimators import FitCache
 
 _DIGEST_WORDS = 12
 
@@ -39,13 +39,13 @@ class SklearnModel(Model):
 
     _rows: tuple[Array, ...]
     _digest: Array
-    _workshop: Workshop = static()
+    _cache: FitCache = static()
 
     @property
     def estimator(self) -> BaseEstimator:
         """The fitted clone."""
         rows = _host().Rows(*map(np.asarray, self._rows))
-        (fit,) = self._workshop.fits([np.asarray(self._digest).tobytes()], [rows])
+        (fit,) = self._cache.fits([np.asarray(self._digest).tobytes()], [rows])
         if isinstance(fit, _host().Changed):
             raise fit
         return fit
@@ -56,7 +56,7 @@ class SklearnModel(Model):
 
         def predict(batch: list[list[np.ndarray]]) -> list[np.ndarray]:
             rows = [_host().Rows(*each[2:]) for each in batch]
-            fits = self._workshop.fits([each[1].tobytes() for each in batch], rows)
+            fits = self._cache.fits([each[1].tobytes() for each in batch], rows)
             return [
                 _host().predict(fit, own[0], outputs) for fit, own in zip(fits, batch, strict=True)
             ]
@@ -82,23 +82,23 @@ class Sklearn(Learner):
     `n_jobs` is joblib's number of processes. There are no gradients.
     """
 
-    _workshop: Workshop = static()
+    _cache: FitCache = static()
     _classes: int | None = static()
 
     def __init__(self, estimator: "BaseEstimator", *, n_jobs: int | None = None) -> None:
-        self._set(_workshop=_host().Workshop(estimator, n_jobs), _classes=None)
+        self._set(_cache=_host().FitCache(estimator, n_jobs), _classes=None)
 
     @property
     def estimator(self) -> BaseEstimator:
-        return self._workshop.estimator
+        return self._cache.estimator
 
     @property
     def n_jobs(self) -> int | None:
-        return self._workshop.n_jobs
+        return self._cache.n_jobs
 
     @property
     def batch_size(self) -> int:
-        return self._workshop.batch_size
+        return self._cache.batch_size
 
     @property
     def is_random(self) -> bool:
@@ -110,7 +110,7 @@ class Sklearn(Learner):
 
     @property
     def loss(self) -> Family | None:
-        if self._workshop.is_classifier:
+        if self._cache.is_classifier:
             return ANY_CLASSES.with_classes(self._classes)
         power = _host().declared_power(self.estimator)
         named = {1: Poisson(), 2: Gamma(), 3: InverseGaussian()}
@@ -120,7 +120,7 @@ class Sklearn(Learner):
         return evolve(self, _classes=classes)
 
     def check(self, data: Data) -> None:
-        if self._workshop.is_classifier and self._classes != 2:
+        if self._cache.is_classifier and self._classes != 2:
             ANY_CLASSES.with_classes(self._classes).require_outcomes(data.y, "y", data.prior_weight)
 
     def setting_names(self) -> list[str]:
@@ -141,7 +141,7 @@ class Sklearn(Learner):
         valid = data.is_valid(Gaussian())
         seed = jnp.uint32(0) if key is None else jax.random.bits(key, (), jnp.uint32)
         y = data.y
-        if self._workshop.is_classifier:
+        if self._cache.is_classifier:
             if self._classes is None:
                 raise ValueError(
                     "Under jit, labels do not show how many classes there are. Pass "
@@ -153,7 +153,7 @@ class Sklearn(Learner):
 
         def fit(batch: list[list[np.ndarray]]) -> list[np.ndarray]:
             sets = [_host().Rows(*each) for each in batch]
-            digests, fits = zip(*self._workshop.train(sets), strict=True)
+            digests, fits = zip(*self._cache.train(sets), strict=True)
             errors = [isinstance(each, Exception) for each in fits]
             if any(errors) and sets[errors.index(True)].copies.any():
                 warn(_host().complaint(fits[errors.index(True)]))
@@ -167,7 +167,7 @@ class Sklearn(Learner):
             valid, jnp.where(found[-1], Status.NOT_CONVERGED, Status.OK), Status.INVALID
         )
         return SklearnModel(
-            status.astype(jnp.int32), rows, found[:-1], self._workshop, _layout=Layout.of(data.x)
+            status.astype(jnp.int32), rows, found[:-1], self._cache, _layout=Layout.of(data.x)
         )
 
     def __repr__(self) -> str:

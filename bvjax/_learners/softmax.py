@@ -66,7 +66,7 @@ class SoftmaxModel(Model):
     def _slopes(self) -> Array:
         return self._by_class[..., 1:] / self._solution.scaling.spread[..., None, :]
 
-    def log_chances(self, x: Points, offset: Array | None) -> Array:
+    def log_probabilities(self, x: Points, offset: Array | None) -> Array:
         refuse_offset(offset, "Softmax regression")
         scaling, inputs = self._solution.scaling, spelled_out(self._features.inputs(x))
         logs = jax.nn.log_softmax(scaling.predictor(inputs, self._by_class), axis=0)
@@ -74,7 +74,7 @@ class SoftmaxModel(Model):
         return jnp.where(is_undetermined[None], jnp.nan, logs).T
 
     def mean(self, x: Points, offset: Array | None) -> Array:
-        return jnp.exp(self.log_chances(x, offset))
+        return jnp.exp(self.log_probabilities(x, offset))
 
     def explanation(self) -> str:
         is_separated = self.status == Status.SEPARATED

@@ -13,12 +13,12 @@ from bvjax._base.pytree import evolve
 from bvjax._core.data import Data
 from bvjax._core.design import Design
 from bvjax._core.model import Model
+from bvjax._core.rating import Rating
+from bvjax._core.summary import Summary
 from bvjax._host import extras
 from bvjax._host.messages import warn
 from bvjax._host.schema import Schema
 from bvjax._learners.features import Features
-from bvjax._learners.rating import Rating
-from bvjax._learners.summary import Summary
 
 
 def with_base[M: Model](model: M, data: Data) -> M:

@@ -1,5 +1,6 @@
 """Regression trees."""
 
+import math
 from collections.abc import Hashable, Sequence
 
 import jax
@@ -23,7 +24,8 @@ from bvjax._kernels.blocks import standard_size
 from bvjax._kernels.codes import sum_by_codes
 from bvjax._kernels.sums import first_place
 from bvjax._kernels.tangents import with_absent_rows
-from bvjax._learners.learner import Fits, Learner, Path, columns_drawn
+from bvjax._learners.learner import Learner
+from bvjax._learners.path import Fits, Path
 from bvjax._solvers.trees.bins import RUN, BinCounts
 from bvjax._solvers.trees.histogram import Histogram
 from bvjax._solvers.trees.sorted_rows import SortedRows
@@ -82,9 +84,6 @@ class Tree(Learner):
     def batch_size(self) -> int | None:
         return backend.batch_size(on_cpu=1)
 
-    def drawing_columns(self, share: float) -> Tree:
-        return evolve(self, _features=share)
-
     def check(self, data: Data) -> None:
         self.family.require_outcomes(data.y, "y", data.prior_weight)
 
@@ -94,8 +93,8 @@ class Tree(Learner):
         index = self._index(data)
         return self.solve(data, key, index), index
 
-    def for_design(self, x: Points) -> Tree:
-        if is_traced(x):
+    def specialized(self, x: Points | None = None) -> Tree:
+        if x is None or is_traced(x):
             return self
         runs = []
         for column in np.asarray(stored_values(x)).reshape(len(x), -1).T:
@@ -181,6 +180,16 @@ class _Depths(Path[Tree]):
 
     def init_warm_start(self, data: Data, key: Array) -> tuple[Fits, Index]:
         return self.fit(data, key, index := self.learner._index(data)), index
+
+
+def drawing_columns(learner: Learner, share: float) -> Learner | None:
+    """A tree that draws a `share` of the columns for each split. No other learner can."""
+    return evolve(learner, _features=share) if type(learner).solve is Tree.solve else None
+
+
+def columns_drawn(share: float, width: int) -> int:
+    """Rounded up, but not by the rounding of `share` itself."""
+    return math.ceil(share * width - 1e-9)
 
 
 def _sums(y: Array, weight: Array, leaf: Array, nodes: int) -> Array:

@@ -6,8 +6,8 @@ import numpy as np
 
 from bvjax._core.data import Data
 from bvjax._core.model import Model
+from bvjax._core.rating import Rating
 from bvjax._host.messages import suggestion
-from bvjax._learners.rating import Rating
 from bvjax._plots import canvas
 from bvjax._results.tuning import Tuning
 

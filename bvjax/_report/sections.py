@@ -9,8 +9,8 @@ import numpy as np
 from bvjax._base.arrays import float_type
 from bvjax._core.data import Data
 from bvjax._core.model import Model
+from bvjax._core.rating import Rating
 from bvjax._host.tables import Table, amount
-from bvjax._learners.rating import Rating
 from bvjax._learners.tariff import base_of, is_whole
 from bvjax._plots.tariff import draw_experience, draw_relativities
 from bvjax._plots.terms import tradeoff

@@ -5,9 +5,9 @@ import numbers
 import re
 from pathlib import Path
 
+from bvjax._core.rating import Rating
 from bvjax._host import drafts, extras
 from bvjax._host.tables import printable
-from bvjax._learners.rating import Rating
 
 _LONGEST_TITLE = 31
 

@@ -1,6 +1,5 @@
 """The result of a decomposition."""
 
-from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
@@ -21,13 +20,14 @@ from bvjax._kernels.compiling import numpy_if_small
 from bvjax._kernels.entry import entry_point
 from bvjax._results import describe
 from bvjax._results.errors import VARIANCES, overstates_variance, standard_errors
+from bvjax._results.segments import Segments
 from bvjax._results.terms import Scoring, Statistics
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _OF_RESAMPLES = (*VARIANCES, "bias2_plus_noise", "spread")
-_MOST_SEGMENT_CELLS = 500_000_000
+_MOST_SEGMENT_FLOATS = 500_000_000
 
 
 class Terms(Pytree):
@@ -120,7 +120,7 @@ class Result(Tabular, Terms):
         return evolve(self, **vars(summarize(self._statistics, conditional=True)))
 
     @entry_point
-    def by(self, labels: Labels) -> dict[Hashable, Self]:
+    def by(self, labels: Labels) -> Segments[Self]:
         """The terms of each segment of the scored points, given a label for each point.
 
         A segment's `pointwise` is NaN outside it.
@@ -128,9 +128,9 @@ class Result(Tabular, Terms):
         weight = np.asarray(self.scoring.weight)
         distinct, codes = encode_labels(labels, "labels", weight.shape[-1])
 
-        if len(distinct) * weight.size > _MOST_SEGMENT_CELLS:
+        if len(distinct) * weight.size > _MOST_SEGMENT_FLOATS:
             raise ValueError(
-                f"`by` takes at most {_MOST_SEGMENT_CELLS:,} segments × points × settings, and "
+                f"`by` takes at most {_MOST_SEGMENT_FLOATS:,} segments × points × settings, and "
                 f"there are {len(distinct):,} segments. Group the labels, or read `pointwise`."
             )
 
@@ -141,7 +141,13 @@ class Result(Tabular, Terms):
             )
 
         codes_of = {label: code for code, label in enumerate(distinct)}
-        return {label: segment(codes_of[label]) for label in in_declared_order(distinct, labels)}
+        return Segments(
+            (own, segment(codes_of[own])) for own in in_declared_order(distinct, labels)
+        )
+
+    def _as_rows(self) -> Table | None:
+        """Its table, with a column for each term."""
+        return self.table()
 
     def _name_settings(self, chosen: np.ndarray) -> str:
         return ""
@@ -169,6 +175,12 @@ class Decomposition(Result):
             return None
         return describe.decomposition(self.drop_failed() if self.failed else self)
 
+    def _as_rows(self) -> Table | None:
+        if (table := self.table()) is None:
+            return None
+        figures = [f"{value} ± {error}" for _, value, error in table.rows]
+        return Table(table.title, [row[0] for row in table.rows], [figures], table.notes)
+
 
 @numpy_if_small
 def _summarize(statistics: Statistics, conditional: Array | bool) -> dict[str, Any]:
@@ -194,7 +206,7 @@ def _summarize(statistics: Statistics, conditional: Array | bool) -> dict[str, A
         name: xp.where(_leading(scoring.weight > 0, v), v, np.nan) for name, v in pointwise.items()
     }
 
-    replicates = estimates.outcomes.sum(axis=-1)
+    replicates = estimates.status_counts.sum(axis=-1)
     failed = replicates - statistics.survivors
     # A factor, since `where` would give a gradient of 0, which looks like an optimum.
     void = (failed > 0) & ((statistics.survivors == 0) | xp.logical_not(conditional))

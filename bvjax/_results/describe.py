@@ -6,10 +6,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from bvjax._base.arrays import is_traced
-from bvjax._base.status import CAUSES
+from bvjax._base.status import CAUSES, CLASSES_OUT_OF_RANGE, OUT_OF_RANGE
 from bvjax._families.classes import ZeroOne
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family
+from bvjax._families.scales import LogProbabilities, Votes
 from bvjax._host.messages import warn
 from bvjax._host.tables import Table, plus_minus, with_error
 from bvjax._results.terms import Validation
@@ -35,7 +36,8 @@ TERMS = {
 }
 _OVERSTATED = (
     "Resamples overstate the variance of a fit with so many parameters for its rows, so `variance` "
-    "and `bias2_plus_noise` are NaN; `total` stands. Use Simulation.from_model, or --truth."
+    "and `bias2_plus_noise` are NaN; `total` stands. Simulate from a fitted model: "
+    "Simulation.from_model, or the command's --truth."
 )
 _HEAVY_TAILS = "a few replicates carry the variance, so neither it nor its error can be trusted."
 
@@ -114,10 +116,10 @@ def warn_of_failures(result: Result) -> None:
         warn(message)
 
 
-def warn_of_void_risk(outcomes: ArrayLike) -> None:
-    if not is_traced(outcomes) and (failed := np.asarray(outcomes)[1:].sum()):
-        message = f"{failed:,} of the replicates failed, so the risk is NaN. {causes(outcomes)}"
-        warn(message)
+def warn_of_void_risk(status_counts: ArrayLike, loss: Family) -> None:
+    if not is_traced(status_counts) and (failed := np.asarray(status_counts)[1:].sum()):
+        reasons = causes(status_counts, loss)
+        warn(f"{failed:,} of the replicates failed, so the risk is NaN. {reasons}")
 
 
 def _shown_terms(result: Result) -> list[str]:
@@ -143,10 +145,12 @@ def _failure_note(result: Result) -> str:
 
 
 def _causes(result: Result) -> str:
-    return causes(result._statistics.estimates.outcomes)
+    return causes(result._statistics.estimates.status_counts, result._statistics.scoring.loss)
 
 
-def causes(outcomes: ArrayLike) -> str:
-    counts = np.atleast_2d(outcomes).sum(axis=0)
-    found = [(counts[code], *CAUSES[code]) for code in CAUSES if counts[code]]
+def causes(status_counts: ArrayLike, loss: Family) -> str:
+    counts, known = np.atleast_2d(status_counts).sum(axis=0), CAUSES
+    if isinstance(loss, LogProbabilities | Votes):
+        known = CAUSES | {OUT_OF_RANGE: (CAUSES[OUT_OF_RANGE][0], CLASSES_OUT_OF_RANGE)}
+    found = [(counts[code], *known[code]) for code in known if counts[code]]
     return " ".join(f"In {count:,}, {cause}. {remedy}" for count, cause, remedy in found)

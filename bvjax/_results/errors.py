@@ -93,20 +93,20 @@ def unless_rounded_away(statistics: Statistics, data: Data) -> Statistics:
     """With every replicate ILL_CONDITIONED, if the real `data` is too far from 0 for its noise."""
     assert statistics.estimates.train_error is not None
     is_lost = is_rounded_away(statistics.scoring.loss, data, statistics.estimates.train_error.value)
-    outcomes = _as_ill_conditioned(statistics.estimates.outcomes, is_lost)
-    return evolve(statistics, estimates=evolve(statistics.estimates, outcomes=outcomes))
+    status_counts = _as_ill_conditioned(statistics.estimates.status_counts, is_lost)
+    return evolve(statistics, estimates=evolve(statistics.estimates, status_counts=status_counts))
 
 
 @numpy_if_small
-def _as_ill_conditioned(outcomes: Array, is_lost: Array) -> Array:
-    each = np.eye(outcomes.shape[-1], dtype=np.int32)
-    lost = is_lost[:, None] * outcomes[:, Status.OK, None]
-    return outcomes + lost * (each[Status.ILL_CONDITIONED] - each[Status.OK])[None]
+def _as_ill_conditioned(status_counts: Array, is_lost: Array) -> Array:
+    each = np.eye(status_counts.shape[-1], dtype=np.int32)
+    lost = is_lost[:, None] * status_counts[:, Status.OK, None]
+    return status_counts + lost * (each[Status.ILL_CONDITIONED] - each[Status.OK])[None]
 
 
 def _rounding(statistics: Statistics) -> Array:
     """The mean deviance that rounding the predictions adds."""
     scoring, centroid = statistics.scoring, statistics.estimates.centroid
     assert centroid is not None
-    means = xp.where(scoring.cell_share > 0, scoring.loss.as_mean(centroid.value), SAFE)
-    return (scoring.cell_share * scoring.loss.rounding(means)).sum(axis=-1)
+    means = xp.where(scoring.output_share > 0, scoring.loss.as_mean(centroid.value), SAFE)
+    return (scoring.output_share * scoring.loss.rounding(means)).sum(axis=-1)

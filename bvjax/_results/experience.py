@@ -6,7 +6,8 @@ import numpy as np
 from jax import Array
 
 from bvjax._base.arrays import to_host
-from bvjax._core.data import Data, as_data, by_unit
+from bvjax._core.data import Data, as_data
+from bvjax._core.groups import by_unit
 from bvjax._core.model import Model
 from bvjax._host.labels import Labels, segments
 from bvjax._host.messages import suggestion

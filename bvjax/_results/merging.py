@@ -63,7 +63,7 @@ def joined(parts: Sequence[Statistics]) -> Statistics:
     parts = to_host(parts)
     if parts[0].scoring.weight.ndim == 1:
         return pick(joined(jax.tree.map(lambda leaf: leaf[None], parts)), 0)
-    loss, share = parts[0].scoring.loss, parts[0].scoring.cell_share
+    loss, share = parts[0].scoring.loss, parts[0].scoring.output_share
     each = [own.estimates for own in parts]
     with np.errstate(all="ignore"):
         moments = jax.tree.map(lambda *leaves: np.stack(leaves), *map(Moments.from_estimates, each))

@@ -23,12 +23,15 @@ from bvjax._results.votes import VoteStatistics
 
 _FORMAT, _VERSION = "bvjax result", 1
 _HEADER = "header.json"
-# Their names and fields are the format: a change to one needs a new version, and a migration.
+# The names of these types and of their fields are the format, but for those that a file spells
+# otherwise. A change to a field needs a new version, and a migration.
+_IN_FILE = {"status_counts": "outcomes", "LogProbabilities": "LogChances"}
+_IN_CODE = {stored: name for name, stored in _IN_FILE.items()}
 _TYPES = {
     kind.__name__: kind
     for kind in (
         *(terms.Statistics, terms.Validation, VoteStatistics, terms.Scoring, terms.Sample),
-        *(Estimates, Estimate, scales.Scale, scales.Votes, scales.LogChances),
+        *(Estimates, Estimate, scales.Scale, scales.Votes, scales.LogProbabilities),
         *(families.Gaussian, families.Poisson, families.Gamma, families.InverseGaussian),
         *(families.Tweedie, families.Binomial, families.NegativeBinomial),
         *(classes.Categorical, classes.ZeroOne),
@@ -94,9 +97,9 @@ def encoded(value: object, arrays: list[np.ndarray]) -> Any:
     if isinstance(value, Pytree):
         if _TYPES.get(name := type(value).__name__) is not type(value):
             raise ValueError(f"A file holds no code, and so cannot hold your own loss {value}.")
-        return {"type": name, "fields": encoded(vars(value), arrays)}
+        return {"type": _IN_FILE.get(name, name), "fields": encoded(vars(value), arrays)}
     if isinstance(value, dict):
-        return {name: encoded(own, arrays) for name, own in value.items()}
+        return {_IN_FILE.get(name, name): encoded(own, arrays) for name, own in value.items()}
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         arrays.append(np.asarray(value))
         return {"array": len(arrays) - 1}
@@ -112,8 +115,9 @@ def _decoded(value: Any, archive: zipfile.ZipFile) -> Any:
             member.read()  # the checksum is tested at the end
         return array
     if "type" not in value:
-        return {name: _decoded(own, archive) for name, own in value.items()}
-    found = object.__new__(_TYPES[value["type"]])
+        return {_IN_CODE.get(name, name): _decoded(own, archive) for name, own in value.items()}
+    name: str = value["type"]
+    found = object.__new__(_TYPES[_IN_CODE.get(name, name)])
     vars(found).update(_decoded(value["fields"], archive))
     return found
 

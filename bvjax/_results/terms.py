@@ -14,8 +14,8 @@ from bvjax._base.arrays import SAFE, as_count, to_host
 from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, evolve, static
 from bvjax._base.status import Status
-from bvjax._core.data import by_unit
 from bvjax._core.estimates import Estimate, Estimates
+from bvjax._core.groups import by_unit
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family
 from bvjax._families.scales import Scale
@@ -59,7 +59,7 @@ class Repeats(NamedTuple):
 class Scoring(Pytree):
     """The points that predictions are scored on, and what is known at each.
 
-    Where a prediction is a vector, so are `truth` and `y`, and `Estimates` are by the cell.
+    Where a prediction is a vector, so are `truth` and `y`, and `Estimates` are by the output.
     """
 
     loss: Family = static()
@@ -78,12 +78,12 @@ class Scoring(Pytree):
         return self.weight / self.weight.sum(axis=-1, keepdims=True)
 
     @property
-    def cell_share(self) -> Array:
+    def output_share(self) -> Array:
         return xp.repeat(self.share, self.loss.width, axis=-1) if self.loss.width else self.share
 
-    def summed(self, cells: Array) -> Array:
-        """Over each point's cells."""
-        return self.loss.by_point(cells).sum(axis=-1) if isinstance(self.loss, Scale) else cells
+    def summed(self, outputs: Array) -> Array:
+        """Over each point's outputs."""
+        return self.loss.by_point(outputs).sum(axis=-1) if isinstance(self.loss, Scale) else outputs
 
     def repeated(self, learners: int) -> Scoring:
         return jax.tree.map(lambda leaf: xp.broadcast_to(leaf, (learners, *leaf.shape)), self)
@@ -132,17 +132,17 @@ class Statistics(Pytree):
 
     @property
     def survivors(self) -> Array:
-        return self.estimates.outcomes[..., Status.OK]
+        return self.estimates.status_counts[..., Status.OK]
 
     def terms(self) -> dict[str, Term]:
         """The terms that can be known, by name."""
         scoring, estimates = self.scoring, self.estimates
-        plug_in = self._term(estimates.variance, by_cell=True)
+        plug_in = self._term(estimates.variance, by_output=True)
         # Over R replicates the centroid is itself off by variance / R, which would count as bias².
         freedom = xp.maximum(self.survivors - scoring.ddof, 0)[..., None]
         correction = plug_in * (scoring.ddof / freedom if scoring.ddof else 0)
         terms = {"variance": plug_in + correction}
-        within = {name: self._term(own, by_cell=True) for name, own in estimates.within.items()}
+        within = {name: self._term(own, by_output=True) for name, own in estimates.within.items()}
         whole = terms["variance"] = sum(within.values(), terms["variance"])
         # Likewise, the centroid over S seeds holds 1 / S of their variance.
         if "seeds" in within:
@@ -215,21 +215,21 @@ class Statistics(Pytree):
 
     def replicates_total(self) -> Term:
         """The replicates' own mean deviance from the outcomes."""
-        scatter = self._term(self.estimates.variance, by_cell=True)
+        scatter = self._term(self.estimates.variance, by_output=True)
         return scatter + self._distance_to_centroid(self.scoring.y)
 
-    def _term(self, estimate: Estimate | None, *, by_cell: bool = False) -> Term:
+    def _term(self, estimate: Estimate | None, *, by_output: bool = False) -> Term:
         assert estimate is not None
-        if by_cell:
+        if by_output:
             estimate = Estimate(*map(self.scoring.summed, (estimate.value, estimate.errors)))
         return Term(estimate.value, matvec(estimate.errors, self.scoring.share))
 
     def _distance_to_centroid(self, target: Array | None) -> Term:
         assert target is not None and self.estimates.centroid is not None
         target, centroid = self.scoring.safe(target), self.estimates.centroid
-        loss, cells = self.scoring.loss, target.reshape(centroid.value.shape)
-        slope = 2 * (loss.as_mean(centroid.value) - cells)  # in the natural parameter
-        errors = matvec(centroid.errors, self.scoring.cell_share * slope)
+        loss, outputs = self.scoring.loss, target.reshape(centroid.value.shape)
+        slope = 2 * (loss.as_mean(centroid.value) - outputs)  # in the natural parameter
+        errors = matvec(centroid.errors, self.scoring.output_share * slope)
         if isinstance(loss, Scale):
             return Term(loss.deviance_from(target, loss.by_point(centroid.value)), errors)
         return Term(loss.unit_deviance(target, centroid.value), errors)

@@ -18,8 +18,8 @@ from bvjax._kernels.codes import look_up, with_zero
 from bvjax._kernels.sums import dot, elementwise, inner, stored, thin_product
 from bvjax._solvers.columns import Columns, parts_of
 
-_CELLS_PER_BLOCK = 2**17
-_CELLS_PER_CODED_BLOCK = 2**15
+_FLOATS_PER_BLOCK = 2**17
+_FLOATS_PER_CODED_BLOCK = 2**15
 
 
 class Batch(Pytree):
@@ -94,8 +94,8 @@ def _batch_gradient(batch: Batch, coef: Float[Array, "k+levels r"]) -> tuple[Arr
 
     zeros = list(map(jnp.zeros_like, effects))
     blank = jnp.zeros_like(slopes, coef.dtype), zeros, zeros[columns.tabled :]
-    cells = block_size(_CELLS_PER_CODED_BLOCK if columns.codes else _CELLS_PER_BLOCK)
-    most = max(cells // (len(slopes) + count), 256 if columns.codes else 1024)
+    floats = block_size(_FLOATS_PER_CODED_BLOCK if columns.codes else _FLOATS_PER_BLOCK)
+    most = max(floats // (len(slopes) + count), 256 if columns.codes else 1024)
     dense, by_code, curvature = fold_blocks(add_block, blank, columns.z.shape[1], most)
     gradient = columns.collect(jnp.vstack([dense, *by_code])[:, :count].T).T
     return gradient, jnp.maximum(jnp.vstack([dense[:0], *curvature])[:, :count], 0)

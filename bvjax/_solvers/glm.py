@@ -24,7 +24,7 @@ from bvjax._solvers.problem import Problem, Solution
 from bvjax._solvers.scaling import Scaling, Standardized
 
 _REPLICATES_PER_BLOCK = 128
-_CELLS_PER_BLOCK = 2**18
+_FLOATS_PER_BLOCK = 2**18
 _MOST_COLUMNS_TO_TABULATE = 96  # in each replicate's own Hessian, for a gradient
 
 
@@ -47,7 +47,7 @@ def _solve_batch(
 ) -> tuple[Solution, Solution]:
     varies = batched[0]
     if any(jax.tree.leaves((varies.x, varies.penalty, batched[1]))):
-        most = block_size(_CELLS_PER_BLOCK) // (problem.data.y.shape[-1] * (problem.x.width + 1))
+        most = block_size(_FLOATS_PER_BLOCK) // (problem.data.y.shape[-1] * (problem.x.width + 1))
         solve_each = functools.partial(_solve_each, vmap_axes(batched))
         solution = map_batched(solve_each, [problem, warm_start], batched, most)
         return solution, flags(solution, True)

@@ -184,7 +184,7 @@ def approach_solution(
     times: Callable[[Array], Array],
     precondition: Callable[[Array], Array],
     vector: Array,
-    most_steps: int,
+    most_steps: Array | int,
     share: Array | float,
 ) -> tuple[Array, Array]:
     """Conjugate gradients, and whether they left only a `share` of the squared residual."""

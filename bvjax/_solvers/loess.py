@@ -82,7 +82,7 @@ def smooth(degree: int, rows: _Rows, queries: _Queries) -> Array:
             return jax.vmap(on_one_design, vmap_axes(batched))(*arguments), True
 
         if batch_size(on_cpu=1) is None:
-            # On an accelerator, the accurate method is cheaper than branching.
+            # Fits that run at once cannot branch, so all take the accurate method.
             each = jax.vmap(functools.partial(_carefully, degree, size), vmap_axes(batched))
             return each(*arguments), True
 

@@ -124,13 +124,14 @@ def _normals(*shape: int) -> np.ndarray:
 
 class PooledFit(Pytree):
     solution: Solution
-    preconditioner: Preconditioner | None  # unless the fit is alone
+    preconditioner: Preconditioner | None  # unless no replicates follow
 
     @classmethod
     def of(cls, problem: Problem, design: Standardized, guess: Solution | None = None) -> PooledFit:
         fit, matrix = newton(problem, design, guess)
-        is_alone = problem.method.is_alone
-        return cls(fit, None if is_alone else Preconditioner.of(problem, design, fit, matrix))
+        if problem.method.is_one_fit:
+            return cls(fit, None)
+        return cls(fit, Preconditioner.of(problem, design, fit, matrix))
 
 
 def pool(problem: Problem, varies: Data[Inputs], size: int) -> Problem:

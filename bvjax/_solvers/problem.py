@@ -77,7 +77,7 @@ class Method(NamedTuple):
     has_l1: bool = True
     is_careful: bool = True  # if not, a fit that needs a safeguard ends as NOT_CONVERGED
     is_rough: bool = False  # if so, Newton stops as soon as other fits could start from there
-    is_alone: bool = False  # if so, no replicates follow, but criteria that invert its Hessian
+    is_one_fit: bool = False  # if so, no replicates follow, but criteria that invert its Hessian
 
 
 class Problem[X = Inputs](Pytree):

@@ -20,7 +20,7 @@ from bvjax._solvers.pooled import LEAST_CURVATURE, Preconditioner
 _MEMORY = 16
 
 
-class Point(NamedTuple):
+class Iterate(NamedTuple):
     coef: Float[Array, "k+levels r"]
     gradient: Float[Array, "k+levels r"]  # of all but `l1`
     level_curvature: Float[Array, "levels r"]
@@ -40,7 +40,7 @@ class BFGS(Pytree):
         zeros = jnp.zeros_like(coef)
         return cls(zeros, zeros, jnp.eye(len(coef))[:, :, None] + zeros[None])
 
-    def step(self, point: Point, pooled: Preconditioner) -> tuple[BFGS, Array, Array]:
+    def step(self, point: Iterate, pooled: Preconditioner) -> tuple[BFGS, Array, Array]:
         gradient, last = dot(pooled.directions.T, point.gradient), self.last
         change, image = gradient - self.gradient, total(self.inverse * gradient[:, None])
         mapped = image + last  # the inverse applied to the change, as last = −inverse·old gradient
@@ -57,7 +57,7 @@ class BFGS(Pytree):
         return (
             BFGS(finite_or_zero(step), gradient, inverse),
             point.coef + dot(pooled.directions, step),
-            norm(step) * doubt,
+            lengths(step) * doubt,
         )
 
 
@@ -80,12 +80,12 @@ class LimitedBFGS(Pytree):
         blank = coef, pairs[0], pairs, pairs, pairs[:, 0], jnp.ones_like(coef[0]), jnp.int32(0)
         return cls(*blank, l1, longest)
 
-    def step(self, point: Point, pooled: Preconditioner) -> tuple[LimitedBFGS, Array, Array]:
+    def step(self, point: Iterate, pooled: Preconditioner) -> tuple[LimitedBFGS, Array, Array]:
         size, last = len(pooled.root), point.coef - self.coef
         rho = _reciprocal(
             total(last * (change := point.gradient - self.gradient)), point.has_secant
         )
-        flatness = rho * norm(dot(pooled.root.T, last[:size])) ** 2  # against the pooled curvature
+        flatness = rho * lengths(dot(pooled.root.T, last[:size])) ** 2  # against the pooled one
         is_first = (self.count == 1) & (rho > 0) & (len(last) == size)
 
         def remember(old: Array, new: Array) -> Array:
@@ -105,7 +105,7 @@ class LimitedBFGS(Pytree):
         coef, distance = self._two_loops(point, pooled)
         return self, coef, jnp.where(flatness < 1 / LEAST_CURVATURE, distance, jnp.nan)
 
-    def _two_loops(self, point: Point, pooled: Preconditioner) -> tuple[Array, Array]:
+    def _two_loops(self, point: Iterate, pooled: Preconditioner) -> tuple[Array, Array]:
         """Nocedal's recursion: along earlier steps, then a pooled step made conjugate to them."""
         size, known = len(pooled.root), jnp.minimum(self.count - 1, _MEMORY)
 
@@ -118,7 +118,7 @@ class LimitedBFGS(Pytree):
             slope = lasso.least_slope(self.l1[:, None], point.coef, slope)
         # The slope, unlike a step, is not small merely because descent is slow.
         parts = dot(pooled.directions.T, slope), slope[size:] * lax.rsqrt(point.level_curvature)
-        distance, of_l1 = norm(jnp.vstack(parts)), slope - point.gradient
+        distance, of_l1 = lengths(jnp.vstack(parts)), slope - point.gradient
 
         def descend(age: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             (coef, gradient), (step, change, rho) = state, pair(age)
@@ -137,7 +137,7 @@ class LimitedBFGS(Pytree):
         limits = (point.coef[size:] + own for own in (-self.longest, self.longest))
         return coef.at[size:].set(jnp.clip(coef[size:], *limits)), distance
 
-    def _pooled_step(self, point: Point, distance: Array, pooled: Preconditioner) -> Array:
+    def _pooled_step(self, point: Iterate, distance: Array, pooled: Preconditioner) -> Array:
         size, gradient = len(pooled.root), point.gradient * self.scale[None]
 
         def smoothly() -> Array:
@@ -145,7 +145,7 @@ class LimitedBFGS(Pytree):
             return point.coef - move.at[size:].add(gradient[size:] / point.level_curvature)
 
         def is_far(slope: Array) -> Array:
-            return point.is_open & (norm(dot(pooled.directions.T, slope)) > 0.03 * distance)
+            return point.is_open & (lengths(dot(pooled.directions.T, slope)) > 0.03 * distance)
 
         if (l1 := self.l1) is None:
             return smoothly()
@@ -156,7 +156,7 @@ class LimitedBFGS(Pytree):
         return lax.cond(l1.any(), by_lasso, smoothly)
 
 
-def norm(vectors: Array) -> Array:
+def lengths(vectors: Array) -> Array:
     return jnp.sqrt(total(vectors**2))
 
 

@@ -16,6 +16,7 @@ from bvjax._base.status import Status
 from bvjax._kernels import linalg
 from bvjax._kernels.sums import dot, weighted_mean
 from bvjax._solvers import estimable
+from bvjax._solvers.centred import CentredRows
 from bvjax._solvers.hessian import Hessian
 from bvjax._solvers.implicit import with_implicit_gradient
 from bvjax._solvers.problem import Penalty, Problem, Solution
@@ -23,7 +24,7 @@ from bvjax._solvers.scaling import Scaling
 from bvjax._solvers.trust import flatness, is_cancelling, is_lost_in_rounding
 
 # Larger designs go through XᵀWX, which replicates with their own weights can compute together.
-_MOST_CELLS_TO_DECOMPOSE = 2**14
+_MOST_FLOATS_TO_DECOMPOSE = 2**14
 _REFINEMENTS = 3
 
 
@@ -83,7 +84,7 @@ def _decompose(problem: Problem) -> _Spectrum:
     scaling = scaling_of(problem)
     weight, columns = jnp.maximum(finite_or_zero(data.weight), 0), scaling.columns(problem.x)
     total = jnp.where(weight.any(), weight.sum(), 1)
-    if rows * width <= _MOST_CELLS_TO_DECOMPOSE or rows <= 4 * width:
+    if rows * width <= _MOST_FLOATS_TO_DECOMPOSE or rows <= 4 * width:
         z, root = columns.z.T, jnp.sqrt(weight)[:, None]
         mean = dot(weight, z[:, 1:]) / total * problem.intercept
         diagonal = jnp.sum((root * z) ** 2, axis=0)
@@ -205,20 +206,16 @@ def _by_rows(spectrum: _Spectrum, problem: Problem) -> Array:
     """The solution as a combination of the rows, which has right derivatives of every order."""
     u, penalty, scaling = spectrum.u, _penalty(problem), spectrum.scaling
     assert u is not None
-    target, weight = target_of(problem)
-    table = jnp.vstack([target, scaling.columns(problem.x).z[1:]])
-    mean = dot(table, weight) / jnp.where(weight.any(), weight.sum(), 1) * scaling.intercept
-    root = jnp.where(weight > 0, jnp.sqrt(jnp.where(weight > 0, weight, 1)), 0)
-    table = (table - mean[:, None]) * root[None]
+    own = CentredRows.of(scaling.columns(problem.x).z, *target_of(problem))
     gains = spectrum.gains(lax.stop_gradient(penalty))
     shares = lax.custom_linear_solve(
-        lambda vector: dot(dot(table[1:], vector), table[1:]) + penalty * vector,
-        table[0],
+        lambda vector: dot(own.rows, dot(vector, own.rows)) + penalty * vector,
+        own.target,
         lambda _, vector: dot(u, gains * dot(vector, u)),
         symmetric=True,
     )
-    slopes = dot(table[1:], shares)
-    return jnp.append(mean[0] - dot(mean[1:], slopes), slopes)
+    slopes = dot(shares, own.rows)
+    return jnp.append(own.level - dot(own.mean, slopes), slopes)
 
 
 def _effect_of_absent(spectrum: _Spectrum, coef: Array, problem: Problem) -> Array:

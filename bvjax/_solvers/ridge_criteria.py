@@ -6,32 +6,13 @@ from jaxtyping import Float
 
 from bvjax._base.pytree import Pytree
 from bvjax._kernels.linalg import diagonal
-from bvjax._kernels.sums import dot, inner, weighted_mean
+from bvjax._kernels.sums import dot, inner
 from bvjax._kernels.tangents import only_change
 from bvjax._solvers import ridge
+from bvjax._solvers.centred import CentredRows
 from bvjax._solvers.criteria import has_digits
 from bvjax._solvers.factor import factorize
 from bvjax._solvers.problem import Problem
-
-
-class _Centred(Pytree):
-    """The rows and their outcomes, less any means, times the roots of their weights."""
-
-    rows: Float[Array, "n p"]
-    target: Float[Array, " n"]
-    root: Float[Array, " n"]
-    constant: Float[Array, " n"]  # the intercept's column at length 1, or 0
-
-    @classmethod
-    def of(cls, problem: Problem) -> _Centred:
-        (target, weight) = ridge.target_of(problem)
-        z = ridge.scaling_of(problem).columns(problem.x).z
-        share = weight / weight.sum()
-        root = jnp.where(weight > 0, jnp.sqrt(jnp.where(weight > 0, weight, 1)), 0)
-        rows = z[1:].T - dot(z[1:], share)[None] * problem.intercept
-        target -= weighted_mean(target, share) * problem.intercept
-        constant = root * lax.rsqrt(weight.sum()) * problem.intercept
-        return cls(rows * root[:, None], target * root, root, constant)
 
 
 class Spectrum(Pytree):
@@ -47,7 +28,7 @@ class Spectrum(Pytree):
 
     @classmethod
     def of(cls, problem: Problem) -> Spectrum:
-        own = _Centred.of(lax.stop_gradient(problem))
+        own = _centred(lax.stop_gradient(problem))
         u, values, _, _ = ridge.svd(own.rows, jnp.sum(own.rows**2, axis=0))
         u, is_live = u * (values > 0)[None], own.root > 0
         along, rest = dot(own.target, u), 1 - own.constant**2 - jnp.sum(u**2, axis=1)
@@ -75,12 +56,9 @@ class Spectrum(Pytree):
 
 def residuals_left_out(problem: Problem, penalty: Array) -> Array:
     """(K⁻¹y)ᵢ / K⁻¹ᵢᵢ, for the rows' penalized Gram matrix K. It holds at a penalty of 0 too."""
-    own = _Centred.of(problem)
-    matrix = inner(own.rows, own.rows)
-    # Centring leaves one direction flat, as does each row of weight 0. None holds any target.
-    typical = lax.stop_gradient(diagonal(matrix).mean())
-    flat = jnp.outer(own.constant, own.constant) + jnp.diag(own.root == 0)
-    matrix += typical * flat + penalty * jnp.eye(len(matrix))
+    own = _centred(problem)
+    typical = lax.stop_gradient(jnp.sum(own.rows**2) / len(own.rows))
+    matrix = own.gram(typical) + penalty * jnp.eye(len(own.rows))
     factor = factorize(lax.stop_gradient(matrix))
     inverse = inner(factor.whitening, factor.whitening)
     change = dot(only_change(matrix), inverse)
@@ -88,3 +66,7 @@ def residuals_left_out(problem: Problem, penalty: Array) -> Array:
     gain = diagonal(inverse) - own.constant**2 / (typical + penalty)
     residuals = dot(inverse, own.target) / (gain * jnp.where(own.root > 0, own.root, 1))
     return jnp.where(factor.clear.all(), residuals, jnp.nan)
+
+
+def _centred(problem: Problem) -> CentredRows:
+    return CentredRows.of(ridge.scaling_of(problem).columns(problem.x).z, *ridge.target_of(problem))

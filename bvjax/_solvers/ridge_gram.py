@@ -15,6 +15,7 @@ from bvjax._base.status import Status
 from bvjax._kernels import linalg
 from bvjax._kernels.sums import dot, inner, weighted_mean
 from bvjax._solvers import ridge, trust
+from bvjax._solvers.centred import CentredRows
 from bvjax._solvers.columns import Columns
 from bvjax._solvers.problem import Problem, Solution
 
@@ -80,17 +81,13 @@ def _by_columns(columns: Columns, weight: Array, target: Array, penalties: Array
 
 
 def _by_rows(columns: Columns, weight: Array, target: Array, penalties: Array) -> _Centred:
-    constant, z, root = columns.z[0], columns.z[1:], jnp.sqrt(weight)
-    mean = dot(z, weight * constant) / weight.sum()
-    rows, sizes = (z.T - mean[None]) * root[:, None], weight * jnp.sum(z**2, axis=0)
-    # Centring leaves one direction flat, as does each row of weight 0. None holds any target.
-    centring = root * constant / jnp.sqrt(weight.sum())
-    flat, typical = jnp.outer(centring, centring) + jnp.diag(weight == 0), sizes.mean()
-    matrix, sizes = inner(rows, rows) + typical * flat, jnp.maximum(sizes, typical)
-    shares, whitening, growth = _solve_shifted(matrix, sizes, root * target, penalties)
+    own = CentredRows.of(columns.z, target, weight)
+    sizes = weight * jnp.sum(columns.z[1:] ** 2, axis=0)
+    matrix, sizes = own.gram(sizes.mean()), jnp.maximum(sizes, sizes.mean())
+    shares, whitening, growth = _solve_shifted(matrix, sizes, own.target, penalties)
     squares = penalties**2 * jnp.sum(shares**2, axis=1)
-    spreads = jnp.full((len(z), 1), jnp.sqrt(jnp.sum(whitening**2)))
-    return _Centred(dot(shares, rows), mean, squares, spreads, growth)
+    spreads = jnp.full((len(own.mean), 1), jnp.sqrt(jnp.sum(whitening**2)))
+    return _Centred(dot(shares, own.rows), own.mean, squares, spreads, growth)
 
 
 def _solve_shifted(matrix: Array, sizes: Array, vector: Array, penalties: Array) -> _Shifted:

@@ -24,7 +24,7 @@ from bvjax._solvers.inputs import Inputs
 from bvjax._solvers.newton import newton
 from bvjax._solvers.pooled import PooledFit, Preconditioner
 from bvjax._solvers.problem import Penalty, Problem, Solution
-from bvjax._solvers.quasi_newton import BFGS, LimitedBFGS, Point, norm
+from bvjax._solvers.quasi_newton import BFGS, Iterate, LimitedBFGS, lengths
 from bvjax._solvers.scaling import Standardized
 
 _MOST_COLUMNS_FOR_BFGS = 64
@@ -100,8 +100,8 @@ def finish(
         return evolve(newton(evolve(problem, data=rows), design, guess)[0], scaling=None)
 
     rows = max(design.columns.z.shape[1], len(pooled_fit.solution.coef))
-    cells = rows * (design.columns.width + _VECTORS_IN_NEWTON)
-    return replace_where(pending, solve_one, fits, cells)
+    floats = rows * (design.columns.width + _VECTORS_IN_NEWTON)
+    return replace_where(pending, solve_one, fits, floats)
 
 
 def _converge(batch: Batch, penalty: Penalty, pooled: Preconditioner, search: _Search) -> _Search:
@@ -114,7 +114,7 @@ def _converge(batch: Batch, penalty: Penalty, pooled: Preconditioner, search: _S
     def tolerance(slopes: Array, is_single: Array | bool) -> Array:
         accuracy = jnp.where(is_single, 2e-6, 1e-8) * jnp.sqrt(pooled.shrinkage)
         eps = jnp.where(is_single, float(np.finfo("f4").eps), float(np.finfo("f8").eps))
-        unit = norm(dot(root.T, slopes)[1:]) + batch.likelihood.is_unitless * root[0, 0]
+        unit = lengths(dot(root.T, slopes)[1:]) + batch.likelihood.is_unitless * root[0, 0]
         rounding = gain * unit + 8 * jnp.sqrt(dot(curvature, slopes**2))
         return accuracy * unit + eps * rounding + 1e-30
 
@@ -125,7 +125,7 @@ def _converge(batch: Batch, penalty: Penalty, pooled: Preconditioner, search: _S
         gradient, by_level = single() if is_single is True else lax.cond(is_single, single, double)
         is_open = search.error > 1
         flags = is_open, is_open & (search.error < jnp.inf)
-        point = Point(search.coef, gradient + l2 * search.coef, by_level + l2[size:], *flags)
+        point = Iterate(search.coef, gradient + l2 * search.coef, by_level + l2[size:], *flags)
         method, coef, distance = search.method.step(point, pooled)
         error = distance / tolerance(search.coef[:size], is_single)
         # While others are open, a settled fit gains digits at no cost. Infinity becomes NaN.

@@ -21,7 +21,7 @@ from bvjax._base.status import Status
 from bvjax._families.classes import as_rows
 from bvjax._kernels.batching import in_any_replicate
 from bvjax._kernels.linalg import diagonal
-from bvjax._kernels.sums import dot, inner, stored, sum_of_few
+from bvjax._kernels.sums import dot, greatest, inner, stored, sum_of_few
 from bvjax._solvers import estimable
 from bvjax._solvers.columns import Columns, gram
 from bvjax._solvers.factor import factorize
@@ -156,7 +156,7 @@ def _by_row(values: Array) -> Array:
 
 
 def _shifted(logits: Array) -> Array:
-    return logits - lax.stop_gradient(logits).max(axis=0, keepdims=True)
+    return logits - stored(greatest(lax.stop_gradient(logits)))[None]
 
 
 def _softmax(logits: Array) -> Array:
@@ -175,7 +175,9 @@ def _newton_step(objective: _Objective, pooled: Array | None, state: _State) -> 
     accuracy = jnp.clip(state.move / 16, 0.01, 0.2)  # far from the optimum, a rough step will do
     gradient = objective.gradient(state.coef, chances).ravel()
 
-    def solve(inverse: Array, most_steps: int = _MAX_CONJUGATE_STEPS) -> tuple[Array, Array]:
+    def solve(
+        inverse: Array, most_steps: Array | int = _MAX_CONJUGATE_STEPS
+    ) -> tuple[Array, Array]:
         times = functools.partial(objective.times, chances)
         precondition = functools.partial(_precondition, inverse)
         return approach_solution(times, precondition, -gradient, most_steps, accuracy**2)

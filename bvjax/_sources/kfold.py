@@ -1,6 +1,6 @@
 """Cross-validation."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Self
 
 import jax
@@ -63,17 +63,11 @@ class KFold(Source):
             self._most_rows(),
         )
 
-    def _most_rows(self) -> int:
-        """All but the smallest fold that there could be."""
-        if (sizes := self.data.unit_sizes()) is None:
-            return self.data.most_rows or len(self.data)
-        return int(np.sort(sizes)[len(sizes) // self.folds :].sum())
-
-
-def refuse_unseen_factors(data: Data, tuned: Iterable[str]) -> None:
-    """Folds say nothing of a factor each of whose levels lies in one group, and so in one fold."""
-    tunes_k = any(name.rpartition(".")[2] == "k" for name in tuned)
-    if tunes_k and isinstance(data.x, Design) and data.groups is not None and not is_traced(data):
+    def check_tunable(self, names: Sequence[str]) -> None:
+        """Folds say nothing of a factor each of whose levels lies in one group."""
+        data, tunes_k = self.data, any(name.rpartition(".")[2] == "k" for name in names)
+        if not tunes_k or not isinstance(data.x, Design) or data.groups is None or is_traced(data):
+            return
         live = np.asarray(data.weight) > 0
         for factor in data.x.schema.factors:
             if nests(np.asarray(data.groups)[live], np.asarray(data.x.codes_of(factor))[live]):
@@ -81,6 +75,12 @@ def refuse_unseen_factors(data: Data, tuned: Iterable[str]) -> None:
                     f"With these groups, no held-out level of {factor.term} is seen in training, "
                     "so its k cannot be tuned. Drop the groups, or that term."
                 )
+
+    def _most_rows(self) -> int:
+        """All but the smallest fold that there could be."""
+        if (sizes := self.data.unit_sizes()) is None:
+            return self.data.most_rows or len(self.data)
+        return int(np.sort(sizes)[len(sizes) // self.folds :].sum())
 
 
 class Folds(Resampling):

@@ -1,5 +1,6 @@
 """Criteria that come from one fit to all the rows."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import jax.numpy as jnp
@@ -29,6 +30,9 @@ class LeaveOneOut(Source):
     def sampler(self, key: Array) -> Sampler:
         return _Rows(data := self.data.scrubbed(), data, "loo")
 
+    def check_tunable(self, names: Sequence[str]) -> None:
+        refuse_lasso(names)
+
 
 class REML(Source):
     """For `risk` and `tune`: the negative log marginal likelihood of `data`, over its weight."""
@@ -40,6 +44,14 @@ class REML(Source):
 
     def sampler(self, key: Array) -> Sampler:
         return _Rows(data := self.data.scrubbed(), data, "reml")
+
+    def check_tunable(self, names: Sequence[str]) -> None:
+        refuse_lasso(names)
+
+
+def refuse_lasso(tuned: Sequence[str]) -> None:
+    if "l1" in tuned:
+        raise ValueError("One fit cannot tune `l1`. Use folds: bv.KFold, or Tuned(..., by=5).")
 
 
 class _Rows(Resampling):

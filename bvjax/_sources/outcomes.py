@@ -26,7 +26,7 @@ class Outcomes(Pytree):
     dispersion: Array
 
     def draw(self, key: Array, rows: Data) -> Data:
-        y = self.family.sample(key, rows.y, self.dispersion, self._by_cell(rows.weight, rows))
+        y = self.family.sample(key, rows.y, self.dispersion, self._by_output(rows.weight, rows))
         return evolve(rows, y=y, claims=None)
 
     def variance(self, rows: Data) -> Array:
@@ -35,7 +35,7 @@ class Outcomes(Pytree):
         return self.dispersion * variance / _positive(rows.weight)
 
     def deviance(self, rows: Data) -> Array:
-        weight = self._by_cell(_positive(rows.weight), rows)
+        weight = self._by_output(_positive(rows.weight), rows)
         return self.family.noise(rows.y, self.dispersion, weight).reshape(len(rows), -1).sum(axis=1)
 
     def noise(self, loss: Family, rows: Data) -> Array | None:
@@ -43,7 +43,7 @@ class Outcomes(Pytree):
             return self.deviance(rows)
         return self.variance(rows) if loss == Gaussian() else None
 
-    def _by_cell(self, weight: Array, rows: Data) -> Array:
+    def _by_output(self, weight: Array, rows: Data) -> Array:
         is_by_point = rows.y.ndim == 1 or isinstance(self.family, Categorical)
         return weight if is_by_point else jnp.broadcast_to(weight[:, None], rows.y.shape)
 

@@ -27,7 +27,7 @@ from bvjax._sources.snapshot import Snapshot
 from bvjax._sources.source import Sampler, may_pad
 
 _MOST_SIZES = 32
-_MOST_CELLS_TO_PAD = 2**22
+_MOST_FLOATS_TO_PAD = 2**22
 
 
 class SimulatedSampler(Sampler):
@@ -52,7 +52,7 @@ class SimulatedSampler(Sampler):
         return self.is_design
 
     @property
-    def drawn_cells(self) -> int:
+    def drawn_floats(self) -> int:
         if self.redraw is None:
             return len(self.pooled or ())
         return sum(map(math.prod, self.redraw.shapes))
@@ -79,7 +79,7 @@ class SimulatedSampler(Sampler):
             for place, own in enumerate(samplers)
             if isinstance(own, SimulatedSampler) and own._is_small(replicates)
         }
-        sizes = sorted({own.drawn_cells for own in small.values()})
+        sizes = sorted({own.drawn_floats for own in small.values()})
         designs = {identity((own.redraw, own.blank)): own for own in small.values()}
         kinds = {own._kind_of_rows for own in small.values()}
         differ_only_in_n = len(designs) == len(sizes) and len(kinds) == 1
@@ -87,12 +87,12 @@ class SimulatedSampler(Sampler):
             return samplers
         each = tuple(
             (own.redraw, own.blank)
-            for own in sorted(designs.values(), key=lambda own: own.drawn_cells)
+            for own in sorted(designs.values(), key=lambda own: own.drawn_floats)
         )
 
         def among_sizes(own: SimulatedSampler) -> Sampler:
             fields: dict[str, Any] = vars(own) | {"redraw": each[-1][0], "blank": each[-1][1]}
-            return _AnySize(**fields, designs=each, which=np.int32(sizes.index(own.drawn_cells)))
+            return _AnySize(**fields, designs=each, which=np.int32(sizes.index(own.drawn_floats)))
 
         return [among_sizes(small[i]) if i in small else own for i, own in enumerate(samplers)]
 
@@ -104,7 +104,7 @@ class SimulatedSampler(Sampler):
         """Whether it draws designs that take less time to fit than their program to compile."""
         if self.redraw is None or not may_pad(self.redraw.shapes[0]):
             return False
-        return replicates * self.drawn_cells <= block_size(_MOST_CELLS_TO_PAD)
+        return replicates * self.drawn_floats <= block_size(_MOST_FLOATS_TO_PAD)
 
     def rows_drawn(self) -> PyTree:
         return super().rows_drawn(), self.outcomes, self.blank

@@ -12,6 +12,7 @@ from jaxtyping import PyTree
 from bvjax._base.arrays import is_traced
 from bvjax._base.pytree import Configurable, Pytree, evolve
 from bvjax._core.data import Data
+from bvjax._core.design import Points
 from bvjax._core.resolution import is_rounded_away
 from bvjax._families.family import Family
 from bvjax._kernels.blocks import standard_size
@@ -42,6 +43,10 @@ class Sampler(Pytree):
     def criterion(self) -> Literal["loo", "reml"] | None:
         """What one fit to `pooled` gives in place of the replicates, if anything."""
         return None
+
+    @property
+    def shared_x(self) -> Points | None:
+        return None if self.pooled is None else self.pooled.x
 
     @property
     def has_reference(self) -> bool:
@@ -90,7 +95,7 @@ class Sampler(Pytree):
         return self, 0.0
 
     @property
-    def drawn_cells(self) -> int:
+    def drawn_floats(self) -> int:
         """The floats' worth of memory that drawing one training set takes."""
         drawn = jax.eval_shape(lambda: self.draw(jax.random.key(0), jnp.int32(0)))
         return sum(leaf.size for leaf in jax.tree.leaves(drawn))
@@ -118,7 +123,7 @@ class Resampling(Sampler):
     pooled: Data
 
     @property
-    def drawn_cells(self) -> int:
+    def drawn_floats(self) -> int:
         return len(self.pooled) // 2 + 1  # counts are bytes, but are drawn from wider numbers
 
     def padded(self) -> Self:
@@ -150,6 +155,9 @@ class Source(Configurable):
     def sampler(self, key: Array) -> Sampler:
         """Prepare a run. `key` draws the scored points, where they are drawn."""
         raise NotImplementedError
+
+    def check_tunable(self, names: Sequence[str]) -> None:
+        """Raise if its risk says nothing of one of these settings."""
 
 
 def may_pad(shape: tuple[int, ...]) -> bool:

@@ -12,17 +12,19 @@ from bvjax._learners.learner import Learner
 from bvjax._verbs.one_fit import OneFit
 from bvjax._verbs.plan import RunOptions, has_reference, reference_plan
 from bvjax._verbs.refits import blank_start
-from bvjax._verbs.risk import Risk, compile_slopes, mean_risk, unless_failed, value_and_slopes
+from bvjax._verbs.risk import Risk, compile_gradient, mean_risk, unless_failed, value_and_gradient
 
-Slopes = tuple[float, dict[int, np.ndarray], np.ndarray]  # with the value, and the outcomes
+Evaluation = tuple[float, dict[int, np.ndarray], np.ndarray]  # with the value and status counts
 
 
 class Criterion(Protocol):
     constant: float  # the rest of the risk, which no setting changes
+    is_error: bool  # whether it is a prediction error, unlike REML
+    is_rough: bool  # whether a value is final only once it is asked for again
 
     def compile(self, learner: Learner, leaves: tuple[int, ...]) -> None: ...
 
-    def slopes(self, learner: Learner, leaves: tuple[int, ...]) -> Slopes:
+    def gradient(self, learner: Learner, leaves: tuple[int, ...]) -> Evaluation:
         """In the learner's leaves of these numbers."""
 
     def traced_value(self, learner: Learner) -> Array: ...
@@ -35,6 +37,7 @@ def criterion_of(reducer: Risk, options: RunOptions) -> Criterion:
 
 
 class _OfRefits:
+    is_error, is_rough = True, False
     plan: Plan
 
     def __init__(self, reducer: Risk, options: RunOptions) -> None:
@@ -49,36 +52,39 @@ class _OfRefits:
         self.reducer = evolve(reducer, warm_start=blank)
 
     def compile(self, learner: Learner, leaves: tuple[int, ...]) -> None:
-        compile_slopes(self.reducer.specialized(learner), leaves, self.plan)
+        compile_gradient(self.reducer.specialized(learner), leaves, self.plan)
 
-    def slopes(self, learner: Learner, leaves: tuple[int, ...]) -> Slopes:
+    def gradient(self, learner: Learner, leaves: tuple[int, ...]) -> Evaluation:
         reducer, count = self.reducer.warm_started(learner), self.plan.replicates
-        (total, outcomes), slopes = jax.device_get(value_and_slopes(reducer, leaves, self.plan))
-        if not outcomes[1:].any():
+        (total, status_counts), gradient = jax.device_get(
+            value_and_gradient(reducer, leaves, self.plan)
+        )
+        if not status_counts[1:].any():
             self.reducer = evolve(self.reducer, warm_start=reducer.warm_start)
-        return float(total) / count, {i: own / count for i, own in slopes.items()}, outcomes
+        return float(total) / count, {i: own / count for i, own in gradient.items()}, status_counts
 
     def traced_value(self, learner: Learner) -> Array:
         return mean_risk(evolve(self.reducer, learner=learner), self.plan)
 
 
 class _OfOneFit:
-    constant = 0.0
+    constant, is_rough = 0.0, True
 
     def __init__(self, reducer: Risk) -> None:
         work = OneFit.of(reducer.learner, reducer.sampler, reducer.loss)
         self.work = evolve(work, warm_start=blank_start(work.learner, work.data))
+        self.is_error = not work.is_reml
 
     def compile(self, learner: Learner, leaves: tuple[int, ...]) -> None:
         """It is one program."""
 
-    def slopes(self, learner: Learner, leaves: tuple[int, ...]) -> Slopes:
+    def gradient(self, learner: Learner, leaves: tuple[int, ...]) -> Evaluation:
         # A rough fit is off by the square of its last step, and the steps of a search shrink.
         work = self._for(learner.rough())
-        (value, (outcomes, warm_start)), slopes = work.value_and_slopes(leaves)
-        if not np.asarray(outcomes)[1:].any():
+        (value, (status_counts, warm_start)), gradient = work.value_and_gradient(leaves)
+        if not np.asarray(status_counts)[1:].any():
             self.work = evolve(self.work, warm_start=warm_start)
-        return float(value), jax.device_get(slopes), np.asarray(outcomes)
+        return float(value), jax.device_get(gradient), np.asarray(status_counts)
 
     def traced_value(self, learner: Learner) -> Array:
         return unless_failed(*self._for(learner).value(), 0.0)

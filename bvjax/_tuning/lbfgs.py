@@ -21,7 +21,7 @@ class Point(Pytree):
     angles: Numbers
     value: Numbers
     gradient: Numbers
-    outcomes: Numbers = None
+    status_counts: Numbers = None
 
 
 class Descent(Pytree):

@@ -56,22 +56,20 @@ class Objective:
         return with_settings(self._learner, self._names, values)
 
     def evaluate(self, angles: np.ndarray) -> Point:
-        value, slopes, outcomes = self.criterion.slopes(self.learner(angles), self._leaves)
-        slope = flattened([slopes[leaf] for leaf in self._leaves]) * self.angles.rates(angles)
-        if outcomes[1:].any() or not np.isfinite(slope).all():
-            return Point(angles, np.float64(np.inf), np.zeros_like(angles), outcomes)
-        return Point(angles, np.float64(value), slope, outcomes)
+        value, gradient, status_counts = self.criterion.gradient(self.learner(angles), self._leaves)
+        slope = flattened([gradient[leaf] for leaf in self._leaves]) * self.angles.rates(angles)
+        if status_counts[1:].any() or not np.isfinite(slope).all():
+            return Point(angles, np.float64(np.inf), np.zeros_like(angles), status_counts)
+        return Point(angles, np.float64(value), slope, status_counts)
 
     def traced_value(self, angles: Array) -> Array:
         """For an optimizer that searches along lines by itself."""
         return self.criterion.traced_value(self.learner(angles))
 
 
-def as_names(over: str | Sequence[str], is_one_fit: bool) -> tuple[str, ...]:
+def as_names(over: str | Sequence[str]) -> tuple[str, ...]:
     if not (names := (over,) if isinstance(over, str) else tuple(over)):
         raise ValueError('`over` must name a setting, such as "penalty".')
-    if is_one_fit and "l1" in names:
-        raise ValueError("One fit cannot tune `l1`. Use folds: bv.KFold, or Tuned(..., by=5).")
     return names
 
 

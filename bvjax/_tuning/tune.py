@@ -22,7 +22,6 @@ from bvjax._results import describe
 from bvjax._results.decomposition import pick, summarize
 from bvjax._results.terms import Repeats
 from bvjax._results.tuning import Tuning
-from bvjax._sources.kfold import KFold, refuse_unseen_factors
 from bvjax._sources.source import Source
 from bvjax._tuning.criteria import criterion_of
 from bvjax._tuning.descent import Method, descend, quasi_newton
@@ -65,7 +64,8 @@ def tune[L: Learner](
         raise ValueError("`tune` cannot run under jit, vmap or grad. Call it bare, or use `risk`.")
     method = _method(optimizer)
     reducer, steps = Risk.of(learner, source, key, loss), as_count(steps, "steps", least=0)
-    spaces = _spaces(reducer, source, as_names(over, reducer.sampler.criterion is not None))
+    source.check_tunable(names := as_names(over))
+    spaces = _spaces(reducer, names)
     starts = jax.tree.map(
         functools.partial(as_floats, name="over"), [own.value for own in spaces.values()]
     )
@@ -75,7 +75,7 @@ def tune[L: Learner](
     objective.compile()
 
     grid = grid_search(objective)
-    _require_a_slope(grid.points, spaces)
+    _require_a_slope(grid.points, spaces, reducer.loss)
     path, converged = descend(objective, grid, method, steps)
     end, constant = path[-1] if converged else least(path), objective.criterion.constant
     found = objective.learner(end.angles)
@@ -86,15 +86,16 @@ def tune[L: Learner](
         key = jax.random.fold_in(as_key(key), 4)
         fresh = evolve(Risk.of(tuned, source, key, loss), learner=found)
         objective.criterion = criterion_of(fresh, options)
-        describe.warn_of_void_risk((end := objective.evaluate(end.angles)).outcomes)
-    elif reducer.sampler.criterion is not None:
-        end = objective.evaluate(end.angles)  # which finishes the rough fit
+        end = objective.evaluate(end.angles)
+        describe.warn_of_void_risk(end.status_counts, reducer.loss)
+    elif objective.criterion.is_rough:
+        end = objective.evaluate(end.angles)
     value = np.nan_to_num(end.value, posinf=np.nan) + objective.criterion.constant
     if reducer.sampler.has_reference:  # its replicates, which the search skipped, may fail
         run: dict[str, Any] = {"replicates": replicates, "chunk": chunk, "devices": devices}
         value = float(risk(tuned, source, key=key, loss=loss, **run))
-    is_reml = reducer.sampler.criterion == "reml"
-    error = None if is_reml else functools.partial(_error, tuned, source, key, options, loss)
+    is_error = objective.criterion.is_error
+    error = functools.partial(_error, tuned, source, key, options, loss) if is_error else None
     return Tuning(
         tuned,
         as_floats(value, "risk"),
@@ -102,7 +103,7 @@ def tune[L: Learner](
         as_floats([point.value + constant for point in path], "history"),
         tuple(spaces),
         Deferred(error),
-        _flatters=not is_simulated and not is_reml,
+        _flatters=is_error and not is_simulated,
     )
 
 
@@ -115,15 +116,12 @@ def _method(optimizer: "optax.GradientTransformation | None") -> Method:
     return functools.partial(optimizers.moves, optimizer)
 
 
-def _spaces(reducer: Risk, source: Source, names: tuple[str, ...]) -> dict[str, SearchSpace]:
+def _spaces(reducer: Risk, names: tuple[str, ...]) -> dict[str, SearchSpace]:
     """Where each setting may be sought."""
     sampler = reducer.sampler
     if sampler.knows_truth or (data := sampler.pooled) is None:
         data = reducer.streams.draw(sampler, jnp.int32(0))[0]
-    spaces = {name: reducer.learner.search_space(name, data) for name in names}
-    if isinstance(source, KFold):
-        refuse_unseen_factors(data, names)
-    return spaces
+    return {name: reducer.learner.search_space(name, data) for name in names}
 
 
 @entry_point
@@ -137,9 +135,9 @@ def _error(
     return to_device(pick(errors.explainable if errors.total is None else errors.total, 0))
 
 
-def _require_a_slope(points: list[Point], spaces: dict[str, SearchSpace]) -> None:
+def _require_a_slope(points: list[Point], spaces: dict[str, SearchSpace], loss: Family) -> None:
     if least(points).value == np.inf:
-        causes = describe.causes(points[-1].outcomes) or "The gradient is not finite."
+        causes = describe.causes(points[-1].status_counts, loss) or "The gradient is not finite."
         raise FitError(f"Replicates fail at every value that was tried. {causes}")
     if not any(point.gradient.any() for point in points):
         raise ValueError(

@@ -15,6 +15,8 @@ from bvjax._base.status import Status
 from bvjax._core.data import Data
 from bvjax._core.design import Points
 from bvjax._core.model import Model
+from bvjax._core.rating import Rating
+from bvjax._core.summary import Summary
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family
 from bvjax._kernels import backend, tangents
@@ -23,8 +25,8 @@ from bvjax._learners.learner import Learner, as_learner
 from bvjax._learners.ridge import Ridge
 from bvjax._learners.tariff import inheriting
 from bvjax._solvers.factor import factorize
-from bvjax._sources.kfold import KFold, refuse_unseen_factors
-from bvjax._sources.one_fit import REML, LeaveOneOut
+from bvjax._sources.kfold import KFold
+from bvjax._sources.one_fit import REML, LeaveOneOut, refuse_lasso
 from bvjax._tuning.angles import Angles, flattened, shaped_like
 from bvjax._tuning.objective import as_names, with_settings
 from bvjax._tuning.traced_search import Evaluate, Minimum, minimize
@@ -62,13 +64,13 @@ class TunedModel(Model):
     def mean(self, x: Points, offset: Array | None) -> Array:
         return self.model.mean(x, offset)
 
-    def log_chances(self, x: Points, offset: Array | None) -> Array | None:
-        return self.model.log_chances(x, offset)
+    def log_probabilities(self, x: Points, offset: Array | None) -> Array | None:
+        return self.model.log_probabilities(x, offset)
 
-    def summarize(self, data: Data) -> Any:
+    def summarize(self, data: Data) -> Summary:
         return self.model.summarize(data)
 
-    def ratings(self, data: Data) -> dict[str, Any]:
+    def ratings(self, data: Data) -> dict[str, Rating]:
         return inheriting(self.model, self).ratings(data)
 
     def explanation(self) -> str:
@@ -98,7 +100,9 @@ class Tuned(Composite):
     def __init__(
         self, learner: Learner, over: str | Sequence[str] = "penalty", *, by: str | int = "loo"
     ) -> None:
-        over = as_names(over, isinstance(by, str))
+        over = as_names(over)
+        if isinstance(by, str):
+            refuse_lasso(over)
         as_learner(learner, "learner").require_settings(over)
         if isinstance(by, str) and by not in _SOURCES:
             raise ValueError(f'`by` must be "loo", "reml" or a number of folds, not {by!r}.')
@@ -124,7 +128,7 @@ class Tuned(Composite):
     @property
     def batch_size(self) -> int | None:
         """Searches in a batch all last as long as its longest."""
-        return None if self._has_spectrum else backend.batch_size(on_cpu=1)
+        return None if self._ridge else backend.batch_size(on_cpu=1)
 
     def most_parameters(self, data: Data) -> float | None:
         return self.learner.most_parameters(data)
@@ -136,18 +140,17 @@ class Tuned(Composite):
     def check(self, data: Data) -> None:
         self.learner.check(data)
         if not isinstance(self.by, str):
-            KFold(data, self.by)
-            refuse_unseen_factors(data, self.over)
+            KFold(data, self.by).check_tunable(self.over)
 
     def check_settings(self, x: Points) -> None:
         self.learner.check_settings(x)
         if isinstance(self.by, str):
             self.learner.for_one_fit(x, self.by == "reml")
 
-    def specialized(self) -> Tuned:
+    def specialized(self, x: Points | None = None) -> Tuned:
         if any(name.rpartition(".")[2] == "l1" for name in self.over):
             return self  # a lasso that starts at 0 must still be compiled
-        return evolve(self, learner=self.learner.specialized())
+        return super().specialized(x)
 
     def lean(self) -> Tuned:
         lean = self.learner.lean()
@@ -175,9 +178,10 @@ class Tuned(Composite):
         return TunedModel(status.astype(jnp.int32), model, settings)
 
     @property
-    def _has_spectrum(self) -> bool:
-        is_ridge = isinstance(self.learner, Ridge) and self.over == ("penalty",)
-        return is_ridge and isinstance(self.by, str)
+    def _ridge(self) -> Ridge | None:
+        """The learner, if one decomposition gives its criterion at every penalty."""
+        has_spectrum = self.over == ("penalty",) and isinstance(self.by, str)
+        return self.learner if has_spectrum and isinstance(self.learner, Ridge) else None
 
 
 _Work = tuple[Tuned, Data, Array | None]
@@ -196,8 +200,8 @@ def _criterion(work: _Work, like: list[PyTree]) -> tuple[Evaluate, PyTree]:
 
         def of_one_fit(values: Array, warm_start: PyTree) -> tuple[Array, PyTree]:
             own = evolve(OneFit.of(learner_at(values), sampler, loss), warm_start=warm_start)
-            value, (outcomes, warm_start) = own.evaluate()
-            return jnp.where(outcomes[Status.OK] > 0, value, jnp.nan), warm_start
+            value, (status_counts, warm_start) = own.evaluate()
+            return jnp.where(status_counts[Status.OK] > 0, value, jnp.nan), warm_start
 
         first = OneFit.of(learner_at(flattened(like)), sampler, loss)
         return of_one_fit, first.learner.blank_start(first.data)
@@ -207,8 +211,8 @@ def _criterion(work: _Work, like: list[PyTree]) -> tuple[Evaluate, PyTree]:
     def of_folds(values: Array, _: None) -> tuple[Array, None]:
         (learner,), scale = on_one_scale([learner_at(values)], folds, loss)
         reducer = Risk(learner, None, folds, streams, scale)
-        total, outcomes = reducer.summand(jnp.arange(by), jnp.ones(by, bool))
-        return jnp.where(outcomes[Status.OK] == by, total, jnp.nan), None
+        total, status_counts = reducer.summand(jnp.arange(by), jnp.ones(by, bool))
+        return jnp.where(status_counts[Status.OK] == by, total, jnp.nan), None
 
     return of_folds, None
 
@@ -216,12 +220,11 @@ def _criterion(work: _Work, like: list[PyTree]) -> tuple[Evaluate, PyTree]:
 @jax.custom_jvp
 def _search(work: _Work, starts: list[PyTree], coordinates: Angles, breadth: Array) -> Minimum:
     tuned, data, key = work
-    if not tuned._has_spectrum:
+    if tuned._ridge is None:
         rough = evolve(tuned, learner=tuned.learner.rough()) if isinstance(tuned.by, str) else tuned
         evaluate, warm_start = _criterion((rough, data, key), starts)
         return minimize(evaluate, coordinates, flattened(starts), breadth, 1, warm_start)
-    assert isinstance(tuned.learner, Ridge)
-    spectrum = tuned.learner.spectrum(data)
+    spectrum = tuned._ridge.spectrum(data)
     criterion = spectrum.reml if tuned.by == "reml" else spectrum.leave_one_out
     return minimize(
         lambda values, _: (criterion(values[0]), None),

@@ -6,7 +6,7 @@ from bvjax._families.classes import ANY_CLASSES, classes_of
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family, as_loss
 from bvjax._host.messages import listing
-from bvjax._learners.learner import Learner
+from bvjax._learners.learner import Learner, require_outputs
 from bvjax._sources.source import Sampler, Source
 
 
@@ -33,7 +33,7 @@ def check_run(learners: Sequence[Learner], sampler: Sampler, loss: Family | None
     if not sampler.knows_truth and sampler.pooled is not None:
         learners[0].check(sampler.pooled)
     for learner in learners:
-        learner.check_outputs((sampler.observed(loss or Gaussian()) or sampler.test).y)
+        require_outputs(learner, (sampler.observed(loss or Gaussian()) or sampler.test).y)
         learner.check_settings(sampler.test.x)
 
 

@@ -13,7 +13,7 @@ from bvjax._core.data import Data
 from bvjax._core.design import Points
 from bvjax._families.classes import as_rows, sums_to_one
 from bvjax._families.family import Family
-from bvjax._families.scales import LogChances, Scale, Votes
+from bvjax._families.scales import LogProbabilities, Scale, Votes
 from bvjax._kernels.backend import block_size
 from bvjax._kernels.compiling import one_off_jit
 from bvjax._results.terms import Scoring
@@ -92,7 +92,7 @@ def deviances_of(loss: Family, mu: Array, rows: Data) -> Array:
 def _of_vectors(scale: Scale, values: Array, rows: Data) -> Array:
     y, values = aligned(finite_or_zero(as_rows(rows.y, scale.width)), values)
     is_scored = xp.isfinite(values).all(axis=-1)
-    if isinstance(scale, LogChances | Votes):
+    if isinstance(scale, LogProbabilities | Votes):
         is_scored &= sums_to_one(y)
     deviance = scale.deviance_from(y, finite_or_zero(values))
     return xp.where(is_scored, deviance, xp.where(aligned(rows.weight, deviance)[0] > 0, np.nan, 0))

@@ -22,7 +22,7 @@ from bvjax._results.terms import Statistics
 from bvjax._sources.source import Sampler, Source, as_source
 from bvjax._verbs.deviance import scoring_of
 
-_MOST_CELLS = 200_000_000
+_MOST_FLOATS = 200_000_000
 
 
 @entry_point
@@ -35,15 +35,15 @@ def exact(learner: Learner, source: Source) -> Decomposition:
         )
     key = as_key(jax.random.key(0))  # only a redrawn design uses it
     sampler = as_source(source, "source").sampler(key)
-    knows_noise = type(sampler).outcome_variance is not Sampler.outcome_variance
+    knows_noise = jax.eval_shape(type(sampler).outcome_variance, sampler) is not None
     if sampler.pooled is None or not sampler.knows_truth or not knows_noise:
         raise ValueError("`exact` needs a Simulation on a fixed design. Use decompose.")
     if sampler.test.y.ndim > 1:
         raise ValueError("`exact` takes one outcome for each row. Use decompose.")
     size = learner.fit(sampler.pooled).parameters.size  # raises if the design defeats the learner
-    if size * (rows := max(size, len(sampler.pooled), len(sampler.test))) > _MOST_CELLS:
+    if size * (rows := max(size, len(sampler.pooled), len(sampler.test))) > _MOST_FLOATS:
         raise ValueError(
-            f"`exact` takes at most {_MOST_CELLS:,} coefficients × rows, not {size:,} × {rows:,}. "
+            f"`exact` takes at most {_MOST_FLOATS:,} coefficients × rows, not {size:,} × {rows:,}. "
             "Use decompose."
         )
     return summarize(_statistics(current(learner).specialized(), sampler))

@@ -43,22 +43,22 @@ class OneFit(Pytree):
         return cls(learner.for_one_fit(sampler.test.x, is_reml), None, sampler.test, loss, is_reml)
 
     def evaluate(self) -> tuple[Array, tuple[Array, PyTree]]:
-        """The criterion; with the count of each outcome, and a warm start for other settings."""
+        """The criterion; with the count of each status, and a warm start for other settings."""
         model, warm_start = self.learner.init_warm_start(self.data, None, self.warm_start)
         if self.is_reml:
             value = model.reml(self.data) / self.data.weight.sum()
         else:
             held_out = deviances_of(self.loss, model.leave_one_out(self.data), self.data)
             value = dot(held_out, self.data.share)
-        outcomes = count_causes(cause_of(model.status, jnp.isfinite(value))[None])
-        return value, (outcomes, jax.lax.stop_gradient(warm_start))
+        status_counts = count_causes(cause_of(model.status, jnp.isfinite(value))[None])
+        return value, (status_counts, jax.lax.stop_gradient(warm_start))
 
     def value(self) -> tuple[Array, Array]:
         return lean_first(_value, self, lambda found: found[1][1:])
 
-    def value_and_slopes(self, leaves: tuple[int, ...]) -> PyTree:
+    def value_and_gradient(self, leaves: tuple[int, ...]) -> PyTree:
         """`evaluate`, and the gradient in the leaves of these numbers."""
-        run = functools.partial(_value_and_slopes, leaves)
+        run = functools.partial(_value_and_gradient, leaves)
         return lean_first(run, self, lambda found: found[0][1][0][1:])
 
 
@@ -69,18 +69,18 @@ def statistics(learner: Learner, sampler: Sampler, loss: Family, repeats: Repeat
         raise ValueError("LeaveOneOut takes no `seeds` or `draws`, and goes with no other source.")
     check_run([learner], sampler, loss)
     work = OneFit.of(learner, sampler, loss)
-    sums = lean_first(_held_out, work, lambda found: found.outcomes[:, 1:])
+    sums = lean_first(_held_out, work, lambda found: found.status_counts[:, 1:])
     return validation(scoring_of(sampler, loss), sums)
 
 
 @bare_jit
 def _value(work: OneFit) -> tuple[Array, Array]:
-    value, (outcomes, _) = work.evaluate()
-    return value, outcomes
+    value, (status_counts, _) = work.evaluate()
+    return value, status_counts
 
 
 @functools.partial(bare_jit, static_argnums=0)
-def _value_and_slopes(leaves: tuple[int, ...], work: OneFit) -> PyTree:
+def _value_and_gradient(leaves: tuple[int, ...], work: OneFit) -> PyTree:
     partial, own = tangents.partial_in(OneFit.evaluate, work, leaves)
     return jax.value_and_grad(partial, has_aux=True)(own)
 
@@ -97,6 +97,6 @@ def _held_out(work: OneFit) -> HeldOut:
         scored=is_scored[None],
         train_error=train_error[None],
         count=jnp.ones(1),
-        outcomes=count_causes(jnp.where(data.weight == 0, -1, cause)),
+        status_counts=count_causes(jnp.where(data.weight == 0, -1, cause)),
     )
     return jax.tree.map(lambda leaf: leaf[None], sums)

@@ -59,7 +59,7 @@ class RunOptions:
             predictions > 0 and sampler.partitions is None and not is_transformed(inputs)
         )
         work = Workload(
-            sampler.drawn_cells,
+            sampler.drawn_floats,
             predictions,
             columns=math.prod(sampler.test.x.shape[1:]),
             shares_design=sampler.pooled is not None,

@@ -102,7 +102,7 @@ def _scoring(
 
 
 def _on_scale(predictions: Array, scoring: Scoring) -> tuple[Array, Scoring]:
-    """With a cell for each output of each point."""
+    """With a column for each output of each point."""
     loss, known = scoring.loss, [own for own in (scoring.truth, scoring.y) if own is not None]
     if predictions.ndim == 2 and isinstance(loss, ZeroOne):
         predictions = _votes(predictions, known)
@@ -143,10 +143,10 @@ def _votes(labels: Array, known: list[Array]) -> Array:
 
 @jax.jit
 def _statistics(predictions: Array, scoring: Scoring) -> Statistics:
-    (replicates, cells), loss, share = predictions.shape, scoring.loss, scoring.cell_share
+    (replicates, outputs), loss, share = predictions.shape, scoring.loss, scoring.output_share
     wanted, zeros = jnp.ones(replicates, bool), jnp.zeros((replicates, 1))
     status = jnp.full_like(zeros, Status.OK, int)
-    moments = Moments.empty(loss, 1, cells).add(
+    moments = Moments.empty(loss, 1, outputs).add(
         loss, share, jnp.int32(0), wanted, Replicate(status, predictions[:, None], zeros, {})
     )
     return pick(statistics_from(scoring, evolve(moments, train_error=None)), 0)

@@ -19,7 +19,8 @@ from bvjax._families.family import Family
 from bvjax._kernels.batching import map_items
 from bvjax._kernels.compiling import bare_jit, one_off_jit
 from bvjax._learners.lean import first_tried, lean_first
-from bvjax._learners.learner import Learner, Path
+from bvjax._learners.learner import Learner, has_warm_start
+from bvjax._learners.path import Path, solve_from
 from bvjax._results.terms import Repeats
 from bvjax._sources.source import Sampler
 from bvjax._verbs.streams import Streams
@@ -34,8 +35,7 @@ class Refits(Reducer):
     streams: Streams
 
     def specialized(self, learner: Learner) -> Self:
-        learner, pooled = learner.specialized(), self.sampler.pooled
-        return evolve(self, learner=learner if pooled is None else learner.for_design(pooled.x))
+        return evolve(self, learner=learner.specialized(self.sampler.shared_x))
 
     def warm_started(self, learner: Learner) -> Self:
         """For `learner`, with a warm start that is found from any earlier one."""
@@ -49,7 +49,7 @@ class Refits(Reducer):
 
     @property
     def _pooled_work(self) -> tuple[Learner, Data, Array, PyTree] | None:
-        if self.sampler.pooled is None or not self.learner.has_warm_start:
+        if self.sampler.pooled is None or not has_warm_start(self.learner):
             return None
         return self.learner, self.sampler.pooled, self.streams.init_key, self.warm_start
 
@@ -58,7 +58,7 @@ class Refits(Reducer):
 
         def replicate(index: Array) -> T:
             data, key = self.draw(index)
-            return use(index, self.learner.solve_from(self.warm_start, data, key), data)
+            return use(index, solve_from(self.learner, self.warm_start, data, key), data)
 
         return map_items(replicate, indices, self.learner.batch_size)
 
@@ -82,12 +82,12 @@ def program_of(reducer: Reducer, plan: Plan) -> jax.stages.Traced:
     return shards.program_of(first_tried(reducer) if plan.is_short else reducer, plan)
 
 
-def run_fits(reducer: Reducer, plan: Plan, outcomes: Callable[[PyTree], Array]) -> PyTree:
-    """The final state of a reducer. `outcomes` picks from it the counts of how its fits ended."""
+def run_fits(reducer: Reducer, plan: Plan, status_counts: Callable[[PyTree], Array]) -> PyTree:
+    """The final state of a reducer. `status_counts` picks from it how its fits ended."""
     if not plan.is_short:
         return run_chunks(reducer, plan)
     run = functools.partial(run_chunks, plan=plan)
-    return lean_first(run, reducer, lambda state: np.asarray(outcomes(state))[..., 1:])
+    return lean_first(run, reducer, lambda state: np.asarray(status_counts(state))[..., 1:])
 
 
 @bare_jit

@@ -18,6 +18,7 @@ from bvjax._engine import memory
 from bvjax._engine.run import run_chunks
 from bvjax._kernels.entry import entry_point
 from bvjax._learners.learner import Learner, as_learner
+from bvjax._learners.path import solve_from
 from bvjax._sources.source import Source, as_source
 from bvjax._verbs.checks import check_run, refuse_reml
 from bvjax._verbs.plan import RunOptions
@@ -91,7 +92,7 @@ class _Collector(Refits):
 @jax.jit
 def _one(reducer: _Collector) -> PyTree:
     data, key = reducer.draw(index := jnp.zeros((), int))
-    return reducer._keep(index, reducer.learner.solve_from(None, data, key), data)
+    return reducer._keep(index, solve_from(reducer.learner, None, data, key), data)
 
 
 def _model(model: Model, data: Data) -> Model:

@@ -55,26 +55,25 @@ def risk(
             "no total. Use decompose(...).explainable, or score by the simulation's own family."
         )
     if reducer.sampler.criterion is not None:
-        value, outcomes = OneFit.of(reducer.learner, reducer.sampler, reducer.loss).value()
-        describe.warn_of_void_risk(outcomes)
-        return unless_failed(value, outcomes, noise)
+        value, status_counts = OneFit.of(reducer.learner, reducer.sampler, reducer.loss).value()
+        describe.warn_of_void_risk(status_counts, reducer.loss)
+        return unless_failed(value, status_counts, noise)
     plan = RunOptions(replicates, chunk, devices).plan(
         reducer.learner, reducer.sampler, reducer.streams, reducer.loss
     )
     reducer = reducer.warm_started(reducer.learner)
-    if has_reference(
-        reducer.sampler, reducer.loss
-    ):  # the total comes from the fit to the data; replicates are run only to count failures
-        value, outcomes = _run(reducer.reference(), reference_plan(learner, plan))
-        outcomes += _run(lax.stop_gradient(reducer), plan)[1]
+    if has_reference(reducer.sampler, reducer.loss):
+        # The total comes from the fit to the data. Replicates are run only to count failures.
+        value, status_counts = _run(reducer.reference(), reference_plan(learner, plan))
+        status_counts += _run(lax.stop_gradient(reducer), plan)[1]
     else:
-        value, outcomes = _run(reducer, plan)
-    describe.warn_of_void_risk(outcomes)
-    return unless_failed(value, outcomes, noise)
+        value, status_counts = _run(reducer, plan)
+    describe.warn_of_void_risk(status_counts, reducer.loss)
+    return unless_failed(value, status_counts, noise)
 
 
 class Risk(Refits, Sum):
-    """Sums each replicate's mean deviance, without any noise, and counts its outcome."""
+    """Sums each replicate's mean deviance, without any noise, and counts its status."""
 
     loss: Family = static()
     is_reference: bool = static(default=False)  # fits to the real data, and not to resamples
@@ -115,7 +114,7 @@ class Risk(Refits, Sum):
         return model.status, total_deviance(self.loss, model.mean, rows)
 
 
-class _Slope(Sum):
+class _Gradient(Sum):
     """The same sums with their gradient in some leaves. No chunk is kept, or fitted again."""
 
     risk: Risk
@@ -131,22 +130,22 @@ class _Slope(Sum):
         return jax.value_and_grad(partial, has_aux=True)(own)
 
 
-def value_and_slopes(
+def value_and_gradient(
     reducer: Risk, leaves: tuple[int, ...], plan: Plan
 ) -> tuple[tuple[Array, Array], dict[int, Array]]:
     """The sums of `reducer`, and the gradient of the first in its leaves of these numbers."""
-    return run_fits(_Slope(reducer, leaves), plan, lambda state: state[0][1])
+    return run_fits(_Gradient(reducer, leaves), plan, lambda state: state[0][1])
 
 
-def compile_slopes(reducer: Risk, leaves: tuple[int, ...], plan: Plan) -> None:
-    """Compile `warm_started` beside `value_and_slopes`, given a placeholder warm start."""
+def compile_gradient(reducer: Risk, leaves: tuple[int, ...], plan: Plan) -> None:
+    """Compile `warm_started` beside `value_and_gradient`, given a placeholder warm start."""
 
     def programs() -> Iterator[jax.stages.Traced]:
         yield from reducer.warm_start_programs()
-        yield program_of(_Slope(reducer, leaves), plan)
+        yield program_of(_Gradient(reducer, leaves), plan)
 
     is_blank = reducer.warm_start is not None
-    if is_blank and plan.devices is None and is_new(_Slope(reducer, leaves), plan.chunk):
+    if is_blank and plan.devices is None and is_new(_Gradient(reducer, leaves), plan.chunk):
         compile_side_by_side(programs())
 
 
@@ -155,8 +154,8 @@ def mean_risk(reducer: Risk, plan: Plan) -> Array:
 
 
 def _run(reducer: Risk, plan: Plan) -> tuple[Array, Array]:
-    total, outcomes = _sums(reducer, plan)
-    return total / plan.replicates, outcomes
+    total, status_counts = _sums(reducer, plan)
+    return total / plan.replicates, status_counts
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=[1])
@@ -167,9 +166,9 @@ def _sums(reducer: Risk, plan: Plan) -> tuple[Array, Array]:
 @functools.partial(_sums.defjvp, symbolic_zeros=True)
 def _sums_jvp(plan: Plan, primals: PyTree, changes: PyTree) -> tuple[PyTree, PyTree]:
     moving = tangents.moving(changes)
-    (total, outcomes), slopes = value_and_slopes(primals[0], tuple(moving), plan)
-    change = sum(jnp.sum(slopes[leaf] * moving[leaf]) for leaf in moving)
-    return (total, outcomes), (change, tangents.zero_tangent(outcomes))
+    (total, status_counts), gradient = value_and_gradient(primals[0], tuple(moving), plan)
+    change = sum(jnp.sum(gradient[leaf] * moving[leaf]) for leaf in moving)
+    return (total, status_counts), (change, tangents.zero_tangent(status_counts))
 
 
 @one_off_jit
@@ -179,6 +178,6 @@ def _noise(sampler: Sampler, loss: Family) -> Array | None:
 
 
 @jax.jit
-def unless_failed(value: Array, outcomes: Array, noise: Array) -> Array:
+def unless_failed(value: Array, status_counts: Array, noise: Array) -> Array:
     # A factor, since `where` would give a gradient of 0, which looks like an optimum.
-    return (value + noise) * jnp.where(outcomes[1:].any(), jnp.nan, 1)
+    return (value + noise) * jnp.where(status_counts[1:].any(), jnp.nan, 1)

@@ -7,7 +7,8 @@ from jaxtyping import Float
 
 from bvjax._base.arrays import SAFE, finite_or_zero, is_traced, without_gradient
 from bvjax._base.namespace import xp
-from bvjax._core.data import Data, by_unit
+from bvjax._core.data import Data
+from bvjax._core.groups import by_unit
 from bvjax._families.classes import as_rows
 from bvjax._families.family import Family
 from bvjax._kernels.compiling import numpy_if_small

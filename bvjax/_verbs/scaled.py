@@ -15,10 +15,11 @@ from bvjax._core.model import Model
 from bvjax._families.classes import Categorical, OfClasses, as_rows, classes_of
 from bvjax._families.families import Binomial
 from bvjax._families.family import Family
-from bvjax._families.scales import LogChances, Scale, Votes, scale_of
+from bvjax._families.scales import LogProbabilities, Scale, Votes, scale_of
 from bvjax._kernels.tangents import refusing_derivatives
 from bvjax._learners.composite import Composite
 from bvjax._learners.learner import Learner
+from bvjax._learners.path import solve_from
 from bvjax._sources.source import Sampler
 
 _without_derivative = refusing_derivatives(
@@ -73,7 +74,11 @@ class _ScaledModel(Model):
     scale: Scale = static()
 
     def mean(self, x: Points, offset: Array | None) -> Array:
-        logs = self.model.log_chances(x, offset) if isinstance(self.scale, LogChances) else None
+        logs = (
+            self.model.log_probabilities(x, offset)
+            if isinstance(self.scale, LogProbabilities)
+            else None
+        )
         found = self.model.mean(x, offset) if logs is None else logs
         if found.shape[1:] != (self.scale.width,) and (found.ndim, self.scale.width) != (1, 2):
             raise ValueError(
@@ -92,7 +97,7 @@ class _OnScale(Composite):
     _scale: Scale = static()  # a plain name would hide the learner's own setting
 
     def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> Model:
-        return self._scaled(self.learner.solve_from(warm_start, data, key))
+        return self._scaled(solve_from(self.learner, warm_start, data, key))
 
     def init_warm_start(
         self, data: Data, key: Array | None, earlier: PyTree = None
@@ -106,18 +111,11 @@ class _OnScale(Composite):
     def for_one_fit(self, x: Points, is_reml: bool) -> NoReturn:
         raise ValueError("One fit cannot score classes or vectors. Use bv.KFold.")
 
-    def specialized(self) -> Self:
-        return self.with_each(lambda part: part.specialized())
-
     def lean(self) -> Self:
         return self.with_each(lambda part: part.lean())
 
     def check(self, data: Data) -> None:
         self.learner.check(data)
-
-    @property
-    def has_warm_start(self) -> bool:
-        return self.learner.has_warm_start
 
     @property
     def is_random(self) -> bool:

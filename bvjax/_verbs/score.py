@@ -20,7 +20,7 @@ from bvjax._kernels.batching import map_items
 from bvjax._kernels.blocks import Block, fold_blocks
 from bvjax._kernels.compiling import numpy_if_small
 from bvjax._kernels.sums import total
-from bvjax._learners.learner import Fits
+from bvjax._learners.path import Fits
 from bvjax._results.terms import Scoring, Statistics
 from bvjax._results.votes import VoteStatistics
 from bvjax._verbs.deviance import (
@@ -44,7 +44,7 @@ class Scorer(PathReducer):
 
     @property
     def share(self) -> Array:
-        return Scoring(self.loss, self.sampler.test.weight).cell_share
+        return Scoring(self.loss, self.sampler.test.weight).output_share
 
     def statistics(self, moments: Moments) -> Statistics:
         if not self.sampler.can_score_training(self.loss):
@@ -54,8 +54,8 @@ class Scorer(PathReducer):
         return statistics_from(scoring, moments.rolled(first) if first else moments)
 
     def init(self, size: int) -> Moments:
-        cells = len(self.sampler.test) * (self.loss.width or 1)
-        return Moments.empty(self.loss, self.path.size, cells, self.repeats.names)
+        outputs = len(self.sampler.test) * (self.loss.width or 1)
+        return Moments.empty(self.loss, self.path.size, outputs, self.repeats.names)
 
     def update(self, state: Moments, indices: Array, wanted: Array, place: Array) -> Moments:
         return self.add(state, indices, wanted)
@@ -140,14 +140,14 @@ def reference_sums(
 
 @numpy_if_small
 def statistics_from(scoring: Scoring, moments: Moments) -> Statistics:
-    estimates = moments.estimates(scoring.loss, scoring.cell_share)
+    estimates = moments.estimates(scoring.loss, scoring.output_share)
     if not isinstance(scoring.loss, Votes):
         return Statistics(scoring.repeated(len(moments.anchor)), estimates)
     # Votes are bounded, so their tails cannot be heavy.
     estimates = evolve(
         estimates,
         heavy_tailed=estimates.heavy_tailed & False,
-        largest=0 * estimates.outcomes[:, 0].astype(moments.anchor.dtype),
+        largest=0 * estimates.status_counts[:, 0].astype(moments.anchor.dtype),
     )
     return VoteStatistics(scoring.repeated(len(moments.anchor)), estimates)
 

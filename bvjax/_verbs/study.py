@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 from bvjax._base.arrays import float_type, without_gradient
 from bvjax._base.pytree import evolve, stack
 from bvjax._core.estimates import mean_of_groups
-from bvjax._engine import chunks, memory, shards
+from bvjax._engine import memory, shards
 from bvjax._engine.reducer import Plan
 from bvjax._engine.run import run_chunks
 from bvjax._engine.threads import compile_side_by_side, is_new, on_threads
@@ -21,7 +21,8 @@ from bvjax._families.family import Family
 from bvjax._kernels.compiling import is_transformed, numpy_if_small, one_off_jit
 from bvjax._kernels.entry import entry_point
 from bvjax._learners.lean import first_tried, lean_first
-from bvjax._learners.learner import Learner, Path
+from bvjax._learners.learner import Learner, has_warm_start
+from bvjax._learners.path import Path
 from bvjax._results.errors import unless_rounded_away
 from bvjax._results.terms import Repeats, Statistics
 from bvjax._sources.source import Sampler
@@ -34,9 +35,6 @@ from bvjax._verbs.streams import Streams
 from bvjax._verbs.validate import Validator
 
 _PooledWork = tuple[Path, Sampler, Array, Family]
-
-_LEAST_SHARE = 4  # learners
-_LEAST_CELLS_TO_SHARE = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +58,7 @@ class Study:
         repeats: Repeats,
     ) -> Study:
         check_run(learners, sampler, loss)
-        path, points = learners[0].as_path(learners), len(sampler.test)
+        points = len(sampler.test)
         options.count(sampler, least=2)
         if sampler.partitions is not None and repeats.names:
             raise ValueError(
@@ -69,8 +67,7 @@ class Study:
             )
         if learners[0].takes_padding and not is_transformed((learners, sampler, streams)):
             sampler = sampler.padded()
-        if sampler.pooled is not None:
-            path = evolve(path, learner=path.learner.for_design(sampler.pooled.x))
+        path = learners[0].specialized(sampler.shared_x).as_path(learners)
         kind = Scorer if sampler.partitions is None else Validator
         reducer = kind(path, None, sampler, streams, loss, repeats)
         memory.require_memory(
@@ -105,7 +102,7 @@ class Study:
         reducer = evolve(
             reducer, streams=reducer.streams.starting_at(self.first if first is None else first)
         )
-        statistics = reducer.statistics(run_fits(reducer, plan, lambda sums: sums.outcomes))
+        statistics = reducer.statistics(run_fits(reducer, plan, lambda sums: sums.status_counts))
         statistics = evolve(statistics, **of_real_data)
         if not (sampler := reducer.sampler).knows_truth and sampler.pooled is not None:
             statistics = unless_rounded_away(statistics, sampler.pooled)
@@ -131,7 +128,9 @@ class Study:
     @property
     def _pooled_work(self) -> _PooledWork | None:
         path, sampler = self.reducer.path, self.reducer.sampler
-        is_needed = has_reference(sampler, loss := self.reducer.loss) or path.learner.has_warm_start
+        is_needed = has_reference(sampler, loss := self.reducer.loss) or has_warm_start(
+            path.learner
+        )
         return (
             (path, sampler, self.reducer.streams.init_key, loss)
             if is_needed and sampler.pooled
@@ -174,16 +173,10 @@ def statistics_of(
 def shared_among_cores(
     places: list[int], learner: Learner, sampler: Sampler, options: RunOptions
 ) -> list[list[int]]:
-    """A long path on a few large folds, in equal parts; the last may overlap the one before."""
-    parts = min(shards.count(None), len(places) // _LEAST_SHARE)
-    is_large = len(places) * len(sampler.test) >= _LEAST_CELLS_TO_SHARE
-    is_one_chunk = options.chunk is None and chunks.is_one_chunk(options.count(sampler))
-    if parts < 2 or not (
-        is_large and is_one_chunk and _may_share(learner, sampler, options.devices)
-    ):
+    """A long path on a few large folds, in a part for each core."""
+    if options.chunk is not None or not _may_share(learner, sampler, options.devices):
         return [places]
-    size = -(-len(places) // parts)
-    return [places[: first + size][-size:] for first in range(0, len(places), size)]
+    return shards.split_path(places, len(sampler.test), options.count(sampler))
 
 
 def _may_share(learner: Learner, sampler: Sampler, devices: object) -> bool:

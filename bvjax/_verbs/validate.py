@@ -31,7 +31,7 @@ class HeldOut(Pytree):
     scored: Float[Array, "groups learners rows"]
     train_error: Float[Array, "groups learners"]
     count: Float[Array, "groups learners"]
-    outcomes: Int[Array, "learners causes"]
+    status_counts: Int[Array, "learners causes"]
 
 
 class Validator(PathReducer, Sum):
@@ -99,7 +99,9 @@ def validation(scoring: Scoring, sums: HeldOut) -> Statistics:
     )
     training = mean_of_groups(sums.train_error, sums.count)
     scoring = scoring.repeated(len(is_scored))
-    estimates = Estimates(None, None, training, xp.zeros_like(training.value, bool), sums.outcomes)
+    estimates = Estimates(
+        None, None, training, xp.zeros_like(training.value, bool), sums.status_counts
+    )
     return Validation(
         evolve(scoring, weight=scoring.weight * is_scored), estimates, held_out=held_out
     )

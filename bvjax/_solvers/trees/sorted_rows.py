@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float, Int
 
 from bvjax._base.pytree import Pytree
 from bvjax._kernels.sorting import argsort
-from bvjax._kernels.sums import once, running_count, running_sum
+from bvjax._kernels.sums import greatest, once, running_count, running_sum
 from bvjax._solvers.trees.splits import Rule, Sides, Splits, as_good_as, parents, pick
 
 
@@ -60,7 +60,7 @@ def _best_splits(rule: Rule, order: Array, node: Array, sizes: Array, key: Array
     if key is not None:
         gain = jnp.where(pick(rule.draw_columns(key, most(gain.T) >= 0), own, axis=1), gain, -1)
 
-    best = most(_greatest(gain))
+    best = most(greatest(gain))
     is_best = gain >= pick(as_good_as(best), own)[None]
     column = jnp.where(is_best, jnp.arange(width, dtype=jnp.int32)[:, None], width).min(axis=0)
     chosen = least(column)
@@ -122,8 +122,3 @@ def _partition(level: _Level, first: Array, sizes: Array) -> Array:
     return moved.set(order.ravel(), unique_indices=True, mode="promise_in_bounds").reshape(
         order.shape
     )
-
-
-def _greatest(rows: Array) -> Array:
-    """`rows.max(axis=0)`, which XLA's CPU does ten times slower for a few long rows."""
-    return functools.reduce(jnp.maximum, once(rows)) if len(rows) <= 32 else rows.max(axis=0)

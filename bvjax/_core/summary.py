@@ -9,7 +9,8 @@ from jax import Array
 
 from bvjax._base.arrays import SAFE, is_traced
 from bvjax._base.pytree import Pytree, static
-from bvjax._core.data import Data, by_unit
+from bvjax._core.data import Data
+from bvjax._core.groups import by_unit
 from bvjax._families.family import Family
 from bvjax._host import extras
 from bvjax._host.tables import Table, Tabular, number
