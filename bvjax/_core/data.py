@@ -72,6 +72,7 @@ class Data[X = Points](Pytree):
     _exposure: Array | None  # kept with `claims` when the weight is exposure × another weight
     count: Array | None
     most_rows: int | None = static()  # room for the rows that `count` draws
+    most_distinct: int | None = static()  # and for those without their copies
     column_names: tuple[Hashable, ...] | None = static()  # of an `x` that was a frame
     offset_name: str | None = static()
     is_integer: bool = static()  # whether `x` was given as integers
@@ -86,7 +87,7 @@ class Data[X = Points](Pytree):
         groups: Labels = None,
         claims: Numbers = None,
     ) -> None:
-        self._set(column_names=column_names(given := x), offset_name=None)
+        self._set(column_names=column_names(given := x), offset_name=None, most_distinct=None)
         x, y = as_design_or_points(x, "x"), as_resolved(y, "y")
         is_array = self.column_names is None and not isinstance(x, Design)
         self._set(is_integer=is_array and is_integer(given))
@@ -266,6 +267,19 @@ class Data[X = Points](Pytree):
         """With each row taken `count` times."""
         count = count if self.count is None else count * self.count.astype(int)
         return evolve(self, count=count, most_rows=most_rows)
+
+    def drawn_only(self) -> Self:
+        """Without most of the rows that were not drawn. The others keep their order."""
+        room = min(own or len(self) for own in (self.most_rows, self.most_distinct))
+        if self.count is None or room >= len(self):
+            return self
+        (rows,) = jnp.nonzero(self.count, size=room)
+        taken, drawn = self.take(rows), jnp.count_nonzero(self.count)
+        count = jnp.where(jnp.arange(room) < drawn, taken.count, 0).astype(self.count.dtype)
+        weight = taken.prior_weight * jnp.where(drawn <= room, 1, jnp.nan)
+        return evolve(
+            taken, count=count, prior_weight=weight, most_rows=self.most_rows or len(self)
+        )
 
     def units(self) -> Numbers:
         """Each row's number among the rows, or groups, that have any weight; or else −1."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Float, Int, PyTree
@@ -34,17 +35,21 @@ def with_zero(effects: Array) -> Array:
     return stored(jnp.pad(effects, [(0, 1)] + [(0, 0)] * (effects.ndim - 1)))
 
 
-def sum_by_codes(
-    values: Sequence[Float[Array, " n"]],
-    codes: Int[Array, "p n"],
-    shift: Array,
-    size: int,
-    used: Array | None = None,
-) -> Float[Array, "values size"]:
-    """Each of the `values`, added at each row of `codes` + `shift`, which must lie below `size`.
+def crossable(sizes: Sequence[int], most: int) -> tuple[tuple[int, ...], ...]:
+    """Groups of codes of these sizes, each of which can be read as one code of at `most` cells."""
+    groups: dict[int, list[int]] = {}
+    cells = np.ones(len(sizes), int)
+    for code in sorted(range(len(sizes)), key=lambda code: -sizes[code]):
+        group = int(np.argmax(cells * sizes[code] <= max(most, sizes[code])))
+        groups.setdefault(group, []).append(code)
+        cells[group] *= sizes[code]
+    return tuple(map(tuple, groups.values()))
 
-    Given `used`, all but so many leading rows must be 0, and the sum has no reverse derivative.
-    """
+
+def sum_by_codes(
+    values: Sequence[Float[Array, " n"]], codes: Int[Array, "p n"], shift: Array, size: int
+) -> Float[Array, "size values"]:
+    """Each of the `values`, added at each row of `codes` + `shift`, which must lie below `size`."""
     length, dtype = len(values[0]), values[0].dtype
     # A CPU adds 4 or 8 numbers as one vector, which is quicker than 2 or 3 in turn.
     width = max(2 ** (len(values) - 1).bit_length(), 4) if is_cpu() else len(values)
@@ -66,14 +71,13 @@ def sum_by_codes(
             return added(sums, block.of(codes))
         return lax.scan(lambda sums, own: (added(sums, own), None), sums, block.of(codes))[0]
 
-    def advance(turn: Array, sums: Array) -> Array:
-        return sums + with_block(zeros, turn * rows) if is_narrow else with_block(sums, turn * rows)
+    def advance(sums: Array, first: Array) -> tuple[Array, None]:
+        return sums + with_block(zeros, first) if is_narrow else with_block(sums, first), None
 
+    firsts = jnp.arange(0, length, rows)
     if is_cpu():
-        sums = lax.fori_loop(0, -(-(length if used is None else used) // rows), advance, zeros)
-    else:
-        sums = jax.vmap(with_block, (None, 0))(zeros, jnp.arange(0, length, rows)).sum(axis=0)
-    return sums.T[: len(values)]
+        return lax.scan(advance, zeros, firsts)[0][:, : len(values)]
+    return jax.vmap(with_block, (None, 0))(zeros, firsts).sum(axis=0)
 
 
 def _plainly(effects: list[Array], codes: list[Array]) -> Array:

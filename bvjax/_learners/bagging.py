@@ -81,6 +81,7 @@ class Bagging(Ensemble):
     def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> BaggingModel:
         first, key = jax.random.split(self.require_key(key))
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(self.size))
+        data = self.rows_to_fit(data)
         resampler, warm_start = Resampler.of(data), self.inner_warm_start(data, first)
 
         def fit(key: Array) -> Member:

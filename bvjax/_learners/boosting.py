@@ -116,7 +116,7 @@ class Boosting(Ensemble):
     def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> BoostingModel:
         if min(self.rows, self.features) < 1:
             self.require_key(key)
-        return _boost(self, data, key)
+        return _boost(self, self.rows_to_fit(data), key)
 
 
 def _boost(boosting: Boosting, data: Data, key: Array | None) -> BoostingModel:

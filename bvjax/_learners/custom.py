@@ -244,6 +244,6 @@ def _drawn_rows(data: Data) -> Data:
     # Padding is spread evenly over the rows, so that code which ignores weights is hardly moved.
     spare = (places - size + 0.5) * size / jnp.maximum(most - size, 1)
     rows = drawn[jnp.where(places < size, places, spare.astype(int))]
-    plain = evolve(data, x=values_of(data.x), count=None, most_rows=None)
+    plain = evolve(data, x=values_of(data.x), count=None, most_rows=None, most_distinct=None)
     taken = jax.tree.map(lambda leaf: finite_or_zero(leaf)[rows], plain)
     return evolve(taken, prior_weight=taken.prior_weight * (places < size))

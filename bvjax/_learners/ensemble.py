@@ -96,6 +96,10 @@ class Ensemble(Composite):
         sizes = tuple(getattr(learner, self.counted_by) for learner in learners)
         return _Sizes(evolve(self, **{self.counted_by: max(sizes)}), len(sizes), sizes)
 
+    def rows_to_fit(self, data: Data) -> Data:
+        """Fits that run in turn gain nothing by sharing `x`, and so drop the rows not drawn."""
+        return data if self.batch_size is None else data.drawn_only()
+
     def inner_warm_start(self, data: Data, key: Array | None) -> PyTree:
         """What members on all the columns can share."""
         if self.features < 1 and drawing_columns(self.learner, self.features) is None:

@@ -20,13 +20,12 @@ from bvjax._families.families import Gaussian, PowerFamily
 from bvjax._families.family import Family, as_family
 from bvjax._kernels import backend
 from bvjax._kernels.batching import map_each
-from bvjax._kernels.blocks import standard_size
 from bvjax._kernels.codes import sum_by_codes
 from bvjax._kernels.sums import first_place
 from bvjax._kernels.tangents import with_absent_rows
 from bvjax._learners.learner import Learner
 from bvjax._learners.path import Fits, Path
-from bvjax._solvers.trees.bins import RUN, BinCounts
+from bvjax._solvers.trees.bins import RUN
 from bvjax._solvers.trees.histogram import Histogram
 from bvjax._solvers.trees.sorted_rows import SortedRows
 from bvjax._solvers.trees.splits import Rule, Splits, parents
@@ -69,12 +68,12 @@ class Tree(Learner):
     family: Family = static()
     min_leaf: int = static()
     _features: float = static()
-    _bins: BinCounts | None = static()  # where the design is known to have few distinct values
+    _sizes: tuple[int, ...] | None = static()  # bounds on each column's distinct values, if few
 
     def __init__(self, depth: int = 3, *, family: Family = Gaussian(), min_leaf: int = 1) -> None:
         depth = as_count(depth, "depth", least=0, most=_MOST_DEPTH)
         family, min_leaf = as_family(family, "family"), as_count(min_leaf, "min_leaf", least=1)
-        self._set(depth=depth, family=family, min_leaf=min_leaf, _features=1.0, _bins=None)
+        self._set(depth=depth, family=family, min_leaf=min_leaf, _features=1.0, _sizes=None)
 
     @property
     def loss(self) -> Family:
@@ -96,19 +95,20 @@ class Tree(Learner):
     def specialized(self, x: Points | None = None) -> Tree:
         if x is None or is_traced(x):
             return self
-        runs = []
+        sizes = []
         for column in np.asarray(stored_values(x)).reshape(len(x), -1).T:
-            runs.append(-(-len(np.unique(column)) // RUN))
-            if not _suit_histograms(runs[-1], self.depth, len(x)):
+            sizes.append(_rounded_up(len(np.unique(column))))
+            if not _suit_histograms(sizes[-1], self.depth, len(x)):
                 return self
-        most, extra = max(runs, default=1), sum(runs) - len(runs)
-        return evolve(self, _bins=BinCounts(*(_rounded_up(own) for own in (most, extra))))
+        return evolve(self, _sizes=tuple(sizes))
 
     def _index(self, data: Data) -> Index:
-        x = finite_or_zero(_matrix(Layout.of(data.x), data.x))
-        if self._bins is not None and _suit_histograms(self._bins.most, self.depth, len(x)):
-            return Histogram.of(x, data.weight > 0, self._bins)
-        return SortedRows.of(x)
+        x, sizes = finite_or_zero(_matrix(Layout.of(data.x), data.x)), self._sizes
+        if sizes is None or not _suit_histograms(max(sizes, default=1), self.depth, len(x)):
+            return SortedRows.of(x)
+        if (added := x.shape[1] - len(sizes)) < 0:  # an ensemble has drawn some of the columns
+            return Histogram.of(x, (max(sizes),) * x.shape[1], self.depth)
+        return Histogram.of(x, sizes + (RUN,) * added, self.depth)
 
     def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> TreeModel:
         return self._grow(data, key, warm_start)
@@ -193,7 +193,7 @@ def columns_drawn(share: float, width: int) -> int:
 
 
 def _sums(y: Array, weight: Array, leaf: Array, nodes: int) -> Array:
-    return sum_by_codes([weight, weight * y], leaf[None], 0 * leaf, nodes)
+    return sum_by_codes([weight, weight * y], leaf[None], 0 * leaf, nodes).T
 
 
 def _require_offsets(family: Family) -> None:
@@ -212,10 +212,11 @@ def _matrix(layout: Layout, x: Points) -> Array:
     return matrix if matrix.shape[1] else jnp.zeros((len(x), 1))
 
 
-def _suit_histograms(runs: int, depth: int, rows: int) -> bool:
-    return runs * RUN * parents(depth) <= rows
+def _suit_histograms(size: int, depth: int, rows: int) -> bool:
+    return max(size, RUN) * parents(depth) <= rows
 
 
-def _rounded_up(runs: int) -> int:
-    """So that like designs share a program."""
-    return standard_size(runs * RUN) // RUN
+def _rounded_up(size: int) -> int:
+    """To four binary digits, so that like designs share a program."""
+    step = 2 ** max(size.bit_length() - 4, 0)
+    return -(-size // step) * step

@@ -13,6 +13,7 @@ from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, static
 from bvjax._host.schema import CodeTable
 from bvjax._kernels import backend
+from bvjax._kernels.codes import crossable
 from bvjax._kernels.compiling import worth_compiling
 from bvjax._kernels.sums import inner
 
@@ -125,11 +126,6 @@ def crossing_of(x: Inputs) -> tuple[tuple[int, ...], ...]:
         return ()
     # A Hessian cross-tabulates each pair of codes, and no such table should dwarf the rows.
     most = min(_MOST_CELLS, 2 * math.isqrt(rows), _MOST_CELLS_BY_LEVELS // max((1, *x.levels)))
-    groups: list[list[int]] = []
-    for factor in sorted(range(len(sizes)), key=lambda factor: -sizes[factor]):
-        roomy = (own for own in groups if math.prod(sizes[i] for i in [factor, *own]) <= most)
-        if (group := next(roomy, None)) is None:
-            groups.append(group := [])
-        group.append(factor)
+    groups = crossable(sizes, most)
     pays = x.width - x.loose.shape[1] >= backend.columns_per_code() * len(groups)
-    return tuple(map(tuple, groups)) if pays else ()
+    return groups if pays else ()

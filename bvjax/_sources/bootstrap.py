@@ -32,33 +32,39 @@ class Bootstrap(Source):
 
     def sampler(self, key: Array) -> Sampler:
         data = self.data.for_scoring_on(self.test)
-        test, most = self.test.scrubbed(), _most_rows(data)
+        test, room = self.test.scrubbed(), _room(data)
         if data.groups is None and not is_traced(data.weight) and np.asarray(data.weight).all():
-            return _BootstrapSampler(test, data, None, np.int32(len(data)), most)
+            return _BootstrapSampler(test, data, None, np.int32(len(data)), *room)
         units = data.units()
-        return _BootstrapSampler(test, data, jnp.asarray(units), units.max() + 1, most)
+        return _BootstrapSampler(test, data, jnp.asarray(units), units.max() + 1, *room)
 
 
-def _most_rows(data: Data) -> int:
-    """A resample of unequal groups varies in size, but seldom by more than this."""
+def _room(data: Data) -> tuple[int, int | None]:
+    """For a resample's rows, with their copies and without.
+
+    With unequal groups it varies in size, but seldom by more than this. By Hoeffding's bound, its
+    distinct rows pass their room once in 10²¹ draws.
+    """
     if (sizes := data.unit_sizes()) is None:
-        return len(data)
-    return int(sizes.sum() + 4 * sizes.std() * len(sizes) ** 0.5)
+        return len(data), None
+    distinct = (1 - (1 - 1 / len(sizes)) ** len(sizes)) * sizes.sum() + 5 * np.linalg.norm(sizes)
+    return int(sizes.sum() + 4 * sizes.std() * len(sizes) ** 0.5), int(distinct)
 
 
 class _BootstrapSampler(Resampling):
     units: Array | None  # what each row is drawn with, or −1; by default each row on its own
     draws: Numbers  # how many units there are
     most_rows: int | None = static()
+    most_distinct: int | None = static()
 
     def draw(self, key: Array, index: Array) -> Data:
         count = multinomial(fold_in(key, index), self.draws, len(self.pooled))
         if self.units is not None:
             count = count[self.units] * (self.units >= 0)
-        return self.pooled.counted(count, self.most_rows)
+        return evolve(self.pooled.counted(count, self.most_rows), most_distinct=self.most_distinct)
 
     def padded(self) -> Self:
-        longer = evolve(super().padded(), most_rows=None)
+        longer = evolve(super().padded(), most_rows=None, most_distinct=None)
         if self.units is None:
             return longer
         spare = len(longer.pooled) - len(self.pooled)

@@ -1,12 +1,11 @@
 """A bin for each distinct value of each column, all along one axis."""
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from bvjax._base.pytree import Pytree
+from bvjax._base.pytree import Pytree, static
 from bvjax._kernels.sums import dot, running_count, stored
 from bvjax._solvers.trees.sorted_rows import SortedRows
 from bvjax._solvers.trees.splits import Sides, pick
@@ -14,34 +13,36 @@ from bvjax._solvers.trees.splits import Sides, pick
 RUN = 16  # bins. Each column has a whole number of runs
 
 
-class BinCounts(NamedTuple):
-    """Bounds, in runs: on those of any column, and on all beyond each column's first."""
-
-    most: int
-    extra: int
-
-
 class Bins(Pytree):
     values: Float[Array, " bins"]  # ascending within each column
-    column: Int[Array, " runs"]
-    runs: Int[Array, "p most"]  # each column's, and then one past the last of all
-    place: Int[Array, " runs"]  # of each run in the flattened `runs`
+    sizes: tuple[int, ...] = static()  # bounds on the columns' numbers of distinct values
 
     @classmethod
-    def of(cls, x: Float[Array, "n p"], counts: BinCounts) -> tuple[Bins, Int[Array, "p n"]]:
-        """The bins, and that of each entry of `x`."""
-        order, columns = SortedRows.of(x).order, jnp.arange(x.shape[1], dtype=jnp.int32)
-        ordered = stored(lax.stop_gradient(x).T[columns[:, None], order])
-        rank = running_count(jnp.pad(ordered[:, 1:] > ordered[:, :-1], ((0, 0), (1, 0))))
-        sizes, count = rank[:, -1] // RUN + 1, len(columns) + counts.extra
-        first = jnp.cumsum(sizes, dtype=jnp.int32) - sizes
-        every, within = (jnp.arange(own, dtype=jnp.int32) for own in (count, counts.most))
-        column = jnp.repeat(columns, sizes, total_repeat_length=count)
-        runs = jnp.where(within[None] < sizes[:, None], first[:, None] + within[None], count)
-        bins = stored(rank + RUN * first[:, None])
-        values = jnp.zeros(count * RUN, x.dtype).at[bins].set(ordered)
-        self = cls(values, column, runs, column * counts.most + every - first[column])
-        return self, bins.at[columns[:, None], order].set(bins, unique_indices=True)
+    def of(cls, x: Float[Array, "n p"], sizes: tuple[int, ...]) -> tuple[Bins, Int[Array, "p n"]]:
+        """The bins, and the rank of each entry of `x` among those of its column."""
+        order, columns = SortedRows.of(x).order, np.arange(len(sizes), dtype=np.int32)[:, None]
+        ordered = stored(lax.stop_gradient(x).T[columns, order])
+        rank = stored(running_count(jnp.pad(ordered[:, 1:] > ordered[:, :-1], ((0, 0), (1, 0)))))
+        blank = cls(jnp.zeros(RUN * runs_for(sizes).sum(), x.dtype), sizes)
+        values = blank.values.at[rank + blank.first[:, None]].set(ordered)
+        return cls(values, sizes), rank.at[columns, order].set(rank, unique_indices=True)
+
+    @property
+    def first(self) -> np.ndarray:
+        """Each column's first bin."""
+        counts = runs_for(self.sizes)
+        return RUN * (counts.cumsum() - counts).astype(np.int32)
+
+    @property
+    def column(self) -> np.ndarray:
+        """That of each run."""
+        return np.repeat(np.arange(len(self.sizes), dtype=np.int32), runs_for(self.sizes))
+
+    @property
+    def _is_run(self) -> np.ndarray:
+        """For each column, which of as many runs as the longest has are its own."""
+        counts = runs_for(self.sizes)
+        return np.arange(counts.max()) < counts[:, None]
 
     def sums_on_both_sides(self, values: Float[Array, "... bins"]) -> Sides:
         """Within a column: up to each bin, and after it. A small sum keeps its digits."""
@@ -50,9 +51,10 @@ class Bins(Pytree):
         totals = jnp.pad(self._by_column(left[..., -1]), [(0, 0)] * values.ndim + [(1, 1)])
         before = jnp.cumsum(totals[..., :-2], axis=-1)
         after = lax.cumsum(totals[..., 2:], axis=values.ndim, reverse=True)
+        places = np.flatnonzero(self._is_run)
 
         def plus(part: Array, others: Array) -> Array:
-            others = stored(pick(others.reshape(*values.shape[:-1], -1), self.place, axis=-1))
+            others = stored(pick(others.reshape(*values.shape[:-1], -1), places, axis=-1))
             return (part + others[..., None]).reshape(values.shape)
 
         return plus(left, before), plus(right, after)
@@ -67,4 +69,10 @@ class Bins(Pytree):
         return values.reshape(*values.shape[:-1], -1, RUN)
 
     def _by_column(self, of_runs: Array) -> Array:
-        return jnp.take(stored(of_runs), self.runs, axis=-1, fill_value=0)
+        is_run = self._is_run
+        runs = np.where(is_run, is_run.cumsum().reshape(is_run.shape) - 1, is_run.size)
+        return jnp.take(stored(of_runs), runs, axis=-1, fill_value=0)
+
+
+def runs_for(sizes: tuple[int, ...]) -> np.ndarray:
+    return -(-np.array(sizes) // RUN)

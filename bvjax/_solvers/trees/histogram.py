@@ -3,59 +3,95 @@
 Every value has a bin of its own, so the splits are those that sorted rows would give.
 """
 
-import jax.numpy as jnp
-from jax import Array, lax
-from jaxtyping import Bool, Float, Int
+from typing import NamedTuple
 
-from bvjax._base.pytree import Pytree, evolve
-from bvjax._kernels.codes import sum_by_codes
-from bvjax._kernels.sums import first_place, running_count, stored
-from bvjax._solvers.trees.bins import RUN, BinCounts, Bins
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from bvjax._base.pytree import Pytree, evolve, static
+from bvjax._kernels.codes import crossable, sum_by_codes
+from bvjax._kernels.sums import first_place, stored
+from bvjax._solvers.trees.bins import RUN, Bins
 from bvjax._solvers.trees.splits import Rule, Splits, as_good_as, parents, pick
+
+_MOST_CELLS = 2048
+_LEAST_ROWS_PER_CELL = 8  # in each node
+
+
+class _Crossing(NamedTuple):
+    """Columns of few values are read together, since a sum by code costs by the code."""
+
+    group: np.ndarray  # of each column
+    stride: np.ndarray  # of each column's rank, in its group's cells
+    first: np.ndarray  # each group's first cell, and then the number of cells
+    cells: np.ndarray  # and the `bins` that they add to, once for each column of their group
+    bins: np.ndarray
+
+    @classmethod
+    def of(cls, bins: Bins, most: int) -> _Crossing:
+        group, stride = np.zeros((2, len(bins.sizes)), np.int32)
+        first, pairs, first_bin = [0], [], bins.first
+        for number, columns in enumerate(map(list, crossable(bins.sizes, most))):
+            shape = [bins.sizes[column] for column in columns]
+            ranks = np.indices(shape).reshape(len(shape), -1)
+            group[columns], stride[columns] = number, ranks.shape[1] // np.cumprod(shape)
+            cells = first[-1] + np.arange(ranks.shape[1])
+            pairs += [
+                (cells, first_bin[own] + rank) for own, rank in zip(columns, ranks, strict=True)
+            ]
+            first.append(cells[-1] + 1)
+        return cls(group, stride, np.array(first, np.int32), *np.hstack(pairs, dtype=np.int32))
 
 
 class Histogram(Pytree):
-    """The rows are in an `order` that has those with weight first, so that sums can stop early."""
-
     bins: Bins
-    codes: Int[Array, "p n"]  # each entry's bin
-    order: Int[Array, " n"]
-    place: Int[Array, " n"]  # its inverse
+    ranks: Int[Array, "p n"]
+    cells: Int[Array, "groups n"]
+    most_cells: int = static()  # in a group
 
     @classmethod
-    def of(
-        cls, x: Float[Array, "n p"], has_weight: Bool[Array, " n"], counts: BinCounts
-    ) -> Histogram:
-        bins, codes = Bins.of(x, counts)
-        rows, before = jnp.arange(len(x), dtype=jnp.int32), running_count(has_weight)
-        place = stored(jnp.where(has_weight, before - 1, before[-1] + rows - before))
-        order = rows.at[place].set(rows, unique_indices=True)
-        return cls(bins, stored(pick(codes, order, axis=1)), order, place)
+    def of(cls, x: Float[Array, "n p"], sizes: tuple[int, ...], depth: int) -> Histogram:
+        bins, ranks = Bins.of(x, sizes)
+        most = min(len(x) // parents(depth) // _LEAST_ROWS_PER_CELL, _MOST_CELLS)
+        crossing = _Crossing.of(bins, most)
+        cells = jnp.tile(crossing.first[:-1, None], len(x))
+        cells = cells.at[crossing.group].add(ranks * crossing.stride[:, None])
+        return cls(bins, ranks, stored(cells), most)
 
     def grow(self, rule: Rule, keys: Array | None) -> tuple[Splits, Array]:
         """The splits and each row's leaf."""
-        nodes, size = min(parents(rule.depth), rule.nodes), len(self.bins.values)
-        unordered = rule.weight, rule.y, *(own for own, _ in rule.needs())
-        weight, y, *counts = stored([pick(own, self.order) for own in unordered])
-        used = jnp.max((weight > 0) * jnp.arange(1, len(y) + 1, dtype=jnp.float32))
-
-        def sums_by(codes: Array, shift: Array, size: int, excess: Array) -> Array:
-            values = [weight, weight * excess, *counts]
-            return sum_by_codes(values, codes, shift, size, used.astype(jnp.int32))
+        nodes, counts = min(parents(rule.depth), rule.nodes), [own for own, _ in rule.needs()]
 
         def deepen(node: Array, key: Array | None) -> tuple[Array, Splits]:
-            centre, excess = jnp.zeros(nodes), y
-            if y.dtype == jnp.float32:  # which keeps its digits only around each node's mean
-                mass, total = sums_by(node[None], 0 * node, nodes, y)[:2]
+            centre, excess = jnp.zeros(nodes), rule.weight * rule.y
+            if excess.dtype == jnp.float32:  # which keeps its digits only around each node's mean
+                mass, total = sum_by_codes([rule.weight, excess], node[None], 0 * node, nodes).T
                 centre = total / jnp.where(mass > 0, mass, 1)
-                excess = y - pick(centre, node)
-            sums = sums_by(self.codes, node * size, nodes * size, excess).reshape(-1, nodes, size)
+                excess = rule.weight * (rule.y - pick(centre, node))
+            sums = self._sums_by_bin([rule.weight, excess, *counts], node, nodes)
             splits, low = self._best_splits(rule, stored(sums), centre, key)
-            by_code = evolve(splits, threshold=jnp.where(splits.threshold < jnp.inf, low, size))
-            return by_code.follow(self.codes, node, nodes)[0], splits
+            rank = low - pick(self.bins.first, splits.column)
+            by_rank = evolve(
+                splits, threshold=jnp.where(splits.threshold < jnp.inf, rank, len(node))
+            )
+            return by_rank.follow(self.ranks, node, nodes)[0], splits
 
-        leaf, splits = lax.scan(deepen, jnp.zeros_like(self.order), keys, length=rule.depth)
-        return splits, pick(leaf, self.place)
+        leaf, splits = lax.scan(deepen, jnp.zeros_like(self.ranks[0]), keys, length=rule.depth)
+        return splits, leaf
+
+    def _sums_by_bin(
+        self, values: list[Array], node: Array, nodes: int
+    ) -> Float[Array, "values nodes bins"]:
+        crossing = _Crossing.of(self.bins, self.most_cells)
+        size = int(crossing.first[-1])
+        by_cell = sum_by_codes(values, self.cells, node * size, nodes * size)
+        by_cell = stored(by_cell.reshape(nodes, size, -1).transpose(1, 2, 0).reshape(size, -1))
+        entries = stored(pick(by_cell, crossing.cells))
+        by_bin = jax.ops.segment_sum(entries, crossing.bins, len(self.bins.values))
+        return by_bin.T.reshape(len(values), nodes, -1)
 
     def _best_splits(
         self, rule: Rule, sums: Float[Array, "sums nodes bins"], centre: Array, key: Array | None
@@ -80,5 +116,5 @@ class Histogram(Pytree):
         low, high, is_split = (
             jnp.pad(own, (0, rule.nodes - len(best))) for own in (low, high, best >= 0)
         )
-        column = bins.column[low // RUN]
+        column = pick(bins.column, low // RUN)
         return Splits.between(column, bins.values[low], bins.values[high], is_split), low
