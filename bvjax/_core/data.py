@@ -275,7 +275,7 @@ class Data[X = Points](Pytree):
             return self
         (rows,) = jnp.nonzero(self.count, size=room)
         taken, drawn = self.take(rows), jnp.count_nonzero(self.count)
-        count = jnp.where(jnp.arange(room) < drawn, taken.count, 0).astype(self.count.dtype)
+        count = self.count[rows] * (jnp.arange(room) < drawn)
         weight = taken.prior_weight * jnp.where(drawn <= room, 1, jnp.nan)
         return evolve(
             taken, count=count, prior_weight=weight, most_rows=self.most_rows or len(self)

@@ -174,6 +174,9 @@ class Likelihood:
         return slope / self.family.variance_function(self.mean(eta))
 
 
+LEAST_SQUARES = Likelihood(Gaussian(), "identity")
+
+
 def _slope(function: Callable[[Array], Any], x: Array) -> Any:
     """The derivative of an elementwise function."""
     return jax.jvp(function, (x,), (jnp.ones_like(x),))[1]

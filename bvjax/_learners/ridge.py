@@ -13,8 +13,7 @@ from bvjax._core.data import Data
 from bvjax._core.design import Points, refuse_factors
 from bvjax._core.functions import watched
 from bvjax._core.model import Model
-from bvjax._families.families import Gaussian
-from bvjax._families.links import Likelihood
+from bvjax._families.links import LEAST_SQUARES
 from bvjax._learners.features import Features
 from bvjax._learners.linear import LinearLearner, LinearModel, penalty_of, pose
 from bvjax._learners.path import Fits, Path
@@ -22,8 +21,6 @@ from bvjax._learners.penalties import null_sizes, penalty_space
 from bvjax._learners.search_space import SearchSpace
 from bvjax._solvers import ridge_criteria, ridge_path
 from bvjax._solvers.problem import Method, Problem
-
-_LEAST_SQUARES = Likelihood(Gaussian(), "identity")
 
 
 class RidgeModel(LinearModel):
@@ -115,7 +112,7 @@ class Ridge(LinearLearner):
         refuse_factors(data.x, "Ridge")
         features = self.features(data.x)
         penalty = penalty_of(features, self.penalty, jnp.zeros(()), None)
-        return features, pose(data, features, penalty, _LEAST_SQUARES, self.intercept, self._method)
+        return features, pose(data, features, penalty, LEAST_SQUARES, self.intercept, self._method)
 
     def as_path(self, learners: Sequence[Ridge]) -> Path:
         return _Penalties(self, len(learners), stack([learner.penalty for learner in learners]))

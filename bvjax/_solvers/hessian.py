@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float, PyTree
 
 from bvjax._base.pytree import Pytree, evolve
 from bvjax._kernels.linalg import diagonal
-from bvjax._kernels.sums import dot
+from bvjax._kernels.sums import dot, total
 from bvjax._solvers.columns import Columns, CrossProducts, gram
 from bvjax._solvers.factor import factorize
 from bvjax._solvers.trust import flatness
@@ -177,7 +177,7 @@ def conjugate_gradients(
     """Solve times(x) = vector, or give NaN."""
     share = max(1e-16, 1e3 * float(jnp.finfo(vector.dtype).eps) ** 2)
     solution, is_solved = approach_solution(times, precondition, vector, most_steps, share)
-    return jnp.where(is_solved, solution, jnp.nan)
+    return jnp.where(is_solved[None], solution, jnp.nan)
 
 
 def approach_solution(
@@ -187,28 +187,26 @@ def approach_solution(
     most_steps: Array | int,
     share: Array | float,
 ) -> tuple[Array, Array]:
-    """Conjugate gradients, and whether they left only a `share` of the squared residual."""
+    """Conjugate gradients, and whether they left only a `share` of the squared residual.
+
+    Any further axis of the `vector` holds separate systems.
+    """
 
     def advance(state: PyTree) -> PyTree:
         steps, size, solution, residual, direction = state
-        image = times(direction)
-        length = size / dot(direction, image)
+        image, is_open = times(direction), size > goal
+        length = jnp.where(is_open, size / total(direction * image), 0)[None]
         residual -= length * image
         eased = precondition(residual)
-        left = dot(residual, eased)
-        return (
-            steps + 1,
-            left,
-            solution + length * direction,
-            residual,
-            eased + left / size * direction,
-        )
+        left = total(residual * eased)
+        onward = eased + jnp.where(is_open, left / size, 0)[None] * direction
+        return steps + 1, left, solution + length * direction, residual, onward
 
     direction = precondition(vector)
-    size = dot(vector, direction)
+    size = total(vector * direction)
     goal = share * size
     _, left, solution, *_ = lax.while_loop(
-        lambda state: (state[1] > goal) & (state[0] < most_steps),
+        lambda state: (state[1] > goal).any() & (state[0] < most_steps),
         advance,
         (jnp.int32(0), size, jnp.zeros_like(vector), vector, direction),
     )

@@ -10,13 +10,15 @@ from bvjax._base.arrays import finite_or_zero
 from bvjax._base.pytree import Pytree, evolve
 from bvjax._base.status import Status
 from bvjax._core.data import Data
+from bvjax._families.links import LEAST_SQUARES
 from bvjax._kernels.backend import block_size
 from bvjax._kernels.batching import vmap_axes
 from bvjax._kernels.blocks import Block, fold_blocks
-from bvjax._kernels.sums import dot, total
+from bvjax._kernels.sums import dot, running_sum, total
+from bvjax._solvers.batch_gradient import Batch, batch_gradient
 from bvjax._solvers.columns import ROWS_PER_BLOCK, Columns, gram
 from bvjax._solvers.factor import Factor, factorize
-from bvjax._solvers.hessian import Hessian, conjugate_gradients
+from bvjax._solvers.hessian import conjugate_gradients
 from bvjax._solvers.inputs import Inputs
 from bvjax._solvers.newton import newton
 from bvjax._solvers.problem import Problem, Solution
@@ -82,21 +84,27 @@ class Preconditioner(Pytree):
         count = 2 if whitening.dtype == jnp.float32 else 1
         probes = self.factor.clear[None] * _normals(count, len(whitening)).astype(whitening.dtype)
 
-        def is_definite(rows: Data[Inputs], coef: Array) -> Array:
+        def curvature(rows: Data[Inputs], coef: Array) -> Array:
             _, weight, eta = problem.at(rows, sample.times(coef))
-            weight *= self.sample_copies * problem.likelihood.expected_curvature(eta)
-            hessian = Hessian(sample.without_levels(), weight, l2[: len(whitening)])
+            return weight * self.sample_copies * problem.likelihood.expected_curvature(eta)
 
-            def times(vector: Array) -> Array:
-                return dot(hessian.times(dot(whitening, vector)), whitening)
+        # A Hessian's product is the gradient of least squares, where every outcome is 0.
+        weight = jax.vmap(curvature)(rows, coef)
+        squares = evolve(
+            rows, y=0 * self.sample_copies, prior_weight=weight, count=None, offset=None
+        )
+        batch = Batch.of(sample.without_levels(), squares, LEAST_SQUARES)
 
-            def length(probe: Array) -> Array:
-                found = conjugate_gradients(times, lambda same: same, probe, _MOST_PROBING_STEPS)
-                return jnp.sum(found**2)
+        def times(vectors: Array) -> Array:
+            moves = dot(whitening, vectors)
+            return dot(
+                whitening.T, batch_gradient(batch, moves)[0] + l2[: len(moves), None] * moves
+            )
 
-            return (jax.vmap(length)(probes) <= 16 * len(whitening) + LEAST_CURVATURE**-2).all()
-
-        return jax.vmap(is_definite)(rows, coef)
+        vectors = jnp.tile(probes.T, len(coef))
+        found = conjugate_gradients(times, lambda same: same, vectors, _MOST_PROBING_STEPS)
+        is_short = total(found**2) <= 16 * len(whitening) + LEAST_CURVATURE**-2
+        return is_short.reshape(len(coef), count).all(axis=1)
 
 
 def _leverage_sample(columns: Columns, weight: Array, whitening: Array) -> tuple[Array, Array]:
@@ -114,7 +122,7 @@ def _leverage_sample(columns: Columns, weight: Array, whitening: Array) -> tuple
     lengths = fold_blocks(add_lengths, jnp.zeros_like(weight), count, block_size(ROWS_PER_BLOCK))
     leverage = finite_or_zero(weight * lengths)
     spacing = leverage.sum() / wanted
-    rows = jnp.searchsorted(jnp.cumsum(leverage), (jnp.arange(wanted) + 0.5) * spacing)
+    rows = jnp.searchsorted(running_sum(leverage), (jnp.arange(wanted) + 0.5) * spacing)
     return rows, finite_or_zero(spacing / leverage[rows])
 
 

@@ -16,6 +16,7 @@ from bvjax._families.family import Family
 from bvjax._families.scales import LogProbabilities, Scale, Votes
 from bvjax._kernels.backend import block_size
 from bvjax._kernels.compiling import one_off_jit
+from bvjax._kernels.sums import stored
 from bvjax._results.terms import Scoring
 from bvjax._sources.source import Sampler
 
@@ -102,7 +103,7 @@ def total_deviance(loss: Family, mean: Mean | Array, data: Data) -> Array:
     """Σ w·d, along the last axis of the means, or of what a function `mean` gives."""
 
     def weighted_sum(rows: Data, each: Array) -> Array:
-        return jnp.multiply(*aligned(rows.weight, each)).sum(axis=-1)
+        return stored(jnp.multiply(*aligned(rows.weight, each))).sum(axis=-1)
 
     if not callable(mean):
         return weighted_sum(data, deviances_of(loss, mean, data))

@@ -19,7 +19,7 @@ from bvjax._families.scales import Votes
 from bvjax._kernels.batching import map_items
 from bvjax._kernels.blocks import Block, fold_blocks
 from bvjax._kernels.compiling import numpy_if_small
-from bvjax._kernels.sums import total
+from bvjax._kernels.sums import stored
 from bvjax._learners.path import Fits
 from bvjax._results.terms import Scoring, Statistics
 from bvjax._results.votes import VoteStatistics
@@ -98,7 +98,7 @@ def _fit(scorer: Scorer, data: Data, key: Array) -> Replicate:
         train_error = fits.squared_error
     elif scorer.sampler.can_score_training(scorer.loss):
         mean = predictions if scorer.sampler.test_is_design else fits.mean
-        weight = data.sum_blocks(lambda rows: total(rows.weight), rows_per_block())
+        weight = data.sum_blocks(lambda rows: stored(rows.weight).sum(), rows_per_block())
         train_error = total_deviance(scorer.loss, mean, data) / weight
     return Replicate(fits.status, predictions.reshape(len(predictions), -1), train_error, {})
 

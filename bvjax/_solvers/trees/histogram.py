@@ -42,7 +42,7 @@ class _Crossing(NamedTuple):
             pairs += [
                 (cells, first_bin[own] + rank) for own, rank in zip(columns, ranks, strict=True)
             ]
-            first.append(cells[-1] + 1)
+            first.append(first[-1] + len(cells))
         return cls(group, stride, np.array(first, np.int32), *np.hstack(pairs, dtype=np.int32))
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
 from bvjax._base.arrays import SAFE
@@ -129,5 +130,5 @@ def as_good_as(best: Array) -> Array:
     return jnp.maximum(best, 0) * (1 - jnp.finfo(best.dtype).eps ** 0.7)
 
 
-def pick(values: Array, places: Array, axis: int = 0) -> Array:
+def pick(values: ArrayLike, places: ArrayLike, axis: int = 0) -> Array:
     return jnp.take(values, places, axis=axis, mode="clip")
