@@ -14,12 +14,12 @@ from jaxtyping import Bool, Float, PyTree
 
 from bvjax._base.arrays import REAL, aligned
 from bvjax._base.pytree import Pytree, evolve
-from bvjax._kernels.backend import block_size
+from bvjax._kernels.backend import batch_size, block_size
 from bvjax._kernels.batching import flags, map_batched
 from bvjax._kernels.sums import dot, once, total, weighted_mean
 from bvjax._kernels.tangents import change_in, moving
 
-_FLOATS_PER_BLOCK = 2**13
+_FLOATS_IN_CACHE, _FLOATS_IN_BASIS = 2**13, 2**18
 _MOST_SLIP = 0.02  # of a fitted value, in standard deviations of y
 _VECTOR = 16  # the fewest replicates in a block
 
@@ -183,7 +183,8 @@ def _fit_batch(
         return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf.T, (count, *leaf.T.shape[1:])), fits)
 
     if not shares_points:
-        most = max(block_size(_FLOATS_PER_BLOCK) // arrays[0].shape[-1], _VECTOR)
+        floats = batch_size(on_cpu=_FLOATS_IN_CACHE) or block_size(_FLOATS_IN_BASIS) // (degree + 1)
+        most = max(floats // arrays[0].shape[-1], _VECTOR)
         fits = map_batched(fit_block, list(arrays), batched, most)
         return fits, flags(fits, True)
     fits = fit_block(list(arrays))

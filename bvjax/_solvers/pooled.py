@@ -89,17 +89,15 @@ class Preconditioner(Pytree):
             return weight * self.sample_copies * problem.likelihood.expected_curvature(eta)
 
         # A Hessian's product is the gradient of least squares, where every outcome is 0.
-        weight = jax.vmap(curvature)(rows, coef)
-        squares = evolve(
-            rows, y=0 * self.sample_copies, prior_weight=weight, count=None, offset=None
-        )
+        weight = jnp.repeat(jax.vmap(curvature)(rows, coef), count, axis=0)
+        zeros = jnp.zeros_like(self.sample_copies)
+        squares = evolve(rows, y=zeros, prior_weight=weight, count=None, offset=None)
         batch = Batch.of(sample.without_levels(), squares, LEAST_SQUARES)
 
         def times(vectors: Array) -> Array:
             moves = dot(whitening, vectors)
-            return dot(
-                whitening.T, batch_gradient(batch, moves)[0] + l2[: len(moves), None] * moves
-            )
+            images = batch_gradient(batch, moves)[0] + l2[: len(moves), None] * moves
+            return dot(whitening.T, images)
 
         vectors = jnp.tile(probes.T, len(coef))
         found = conjugate_gradients(times, lambda same: same, vectors, _MOST_PROBING_STEPS)
