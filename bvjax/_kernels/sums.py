@@ -15,6 +15,7 @@ from bvjax._kernels.backend import is_cpu
 
 _RUN = 16
 _FEW = 8
+_SMALL = 2**13
 
 
 def dot(a: ArrayLike, b: ArrayLike) -> Array:
@@ -27,6 +28,17 @@ def matvec(matrices: Array, vectors: Array) -> Array:
     if is_numpy((matrices, vectors)):
         return np.matvec(matrices, vectors)  # type: ignore[return-value]
     return dot(matrices, vectors[..., None])[..., 0]
+
+
+def small_matvec(matrix: Array, vector: Array) -> Array:
+    """`dot`, for a batch in which both vary. XLA's CPU would multiply an entry at a time."""
+    return jnp.sum(matrix * stored(vector)[None], axis=1) if is_cpu() else dot(matrix, vector)
+
+
+def weighted_rows(weight: Array, matrix: Array) -> Array:
+    """`dot`. For that, XLA's CPU would transpose a batch of small matrices."""
+    is_small = is_cpu() and matrix.size <= _SMALL
+    return stored(weight[:, None] * matrix).sum(axis=0) if is_small else dot(weight, matrix)
 
 
 def inner(a: Array, b: Array) -> Array:

@@ -14,7 +14,7 @@ from jax import Array, lax
 from bvjax._base.status import Status
 from bvjax._kernels.batching import in_any_replicate
 from bvjax._kernels.linalg import diagonal
-from bvjax._kernels.sums import dot
+from bvjax._kernels.sums import dot, small_matvec, stored
 from bvjax._solvers import diagnosis
 from bvjax._solvers.columns import gram
 from bvjax._solvers.factor import Factor, factorize
@@ -45,7 +45,7 @@ def attempt(problem: Problem) -> tuple[Solution, Array]:
     every = max(len(problem.data) // _ROWS_TO_SCALE_BY, 1)
     few = Inputs(problem.x.dense(np.s_[::every])), problem.data.weight[::every]
     scaling = Scaling.of(*few, problem.intercept)
-    objective = Objective.of(problem, Standardized.of(problem.x, scaling))
+    objective = Objective.of(problem, stored(Standardized.of(problem.x, scaling)))
     likelihood, z, l2 = problem.likelihood, objective.columns.z, objective.penalty.l2
     narrow = z.astype(jnp.float32)
     kept = objective.penalty.allowed(len(z)).at[0].set(problem.intercept)
@@ -69,9 +69,9 @@ def attempt(problem: Problem) -> tuple[Solution, Array]:
         is_stale &= (state.iterations == 0) | (not likelihood.is_least_squares)
         factor = lax.cond(in_any_replicate(is_stale), factor_at, lambda _: state.factor, state.eta)
         score = objective.weight * likelihood.score(objective.y, state.eta)
-        step = -factor.solve(objective.columns.sums(score) + l2 * state.coef)
+        step = -factor.solve(small_matvec(z, score) + l2 * state.coef)
         move = objective.move(step)
-        length = jnp.max(jnp.abs(move) / objective.unit(state.eta))
+        length = stored(jnp.abs(move) / objective.unit(state.eta)).max()
         # Steps shrink at a steady rate or faster, so the next is at most this one times that.
         rate = jnp.where(state.iterations > 1, jnp.minimum(length / state.length, 1), 1)
         error = jnp.where(length == 0, 0, length * rate / tolerance) + 0 * state.error

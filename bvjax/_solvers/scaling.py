@@ -9,7 +9,7 @@ from jaxtyping import Float
 from bvjax._base.arrays import NON_NEGATIVE, aligned, finite_or_zero
 from bvjax._base.pytree import Pytree, static
 from bvjax._kernels.codes import sum_of_effects
-from bvjax._kernels.sums import dot, inner, once
+from bvjax._kernels.sums import dot, inner, once, weighted_rows
 from bvjax._solvers.columns import Columns, parts_of
 from bvjax._solvers.inputs import Inputs
 
@@ -34,9 +34,10 @@ class Scaling(Pytree):
         share = weight / jnp.where(total > 0, total, 1)
         # Around one row, so that the mean of a constant column is exact.
         row = x[share.argmax()]
-        mean = row + dot(share, x - row[None])
+        mean = row + weighted_rows(share, x - row[None])
         centre = mean * intercept
-        spread, fraction = dot(share, jnp.abs(x - centre[None])), dot(share, x - jnp.floor(x))
+        spread = weighted_rows(share, jnp.abs(x - centre[None]))
+        fraction = weighted_rows(share, x - jnp.floor(x))
         # A dummy stays 0 outside its level, so the rounding of other rows cannot drown it.
         centre = jnp.where(jnp.abs(centre) > spread, centre, 0)
         # A column that rounding alone keeps off its centre is left unscaled.
