@@ -216,6 +216,7 @@ def test_a_bad_line_is_named(path, run, line, message):
         (["--where", "years > 0 & `age` != '30'"], "'age' holds numbers"),
         (["--where", "zone not in [1, 2]"], "'zone' holds text"),
         (["--truth", "age ~ zone"], "formula's response"),
+        (["--against", "cred(zone)", "--k", "zone=5,zome=9"], "'zome', which no formula"),
         (["--where", "zone != -1"], "'zone' holds text"),
         (["--where", "zone >= '01/01/2020'"], "compared as text"),
         (["--sheet", "2025"], "takes no --sheet"),

@@ -1,6 +1,7 @@
 """Trees, and ensembles of them and of other learners."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -194,3 +195,43 @@ def test_bad_use_is_named():
     for message, fault in faults.items():
         with pytest.raises(ValueError, match=message):
             fault()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("groups", [None, np.arange(3000) // 3], ids=["rows", "groups"])
+def test_boosting_a_resample_equals_boosting_its_weights(groups, key):
+    """The rows that were not drawn are dropped, and the columns are crossed."""
+    rng = np.random.default_rng(0)
+    x = rng.integers([2, 2, 3, 5, 40], size=(3000, 5)).astype(float)
+    data = bv.Data(x, rng.poisson(np.exp(x[:, :4].mean(axis=1) - x[:, 4] / 40)), groups=groups)
+    learner = bv.Boosting(bv.Tree(2), 4, family=bv.Poisson())
+
+    def keep(model, drawn):
+        assert len(drawn.drawn_only()) < 0.8 * len(drawn)
+        return model.predict(x), drawn.weight
+
+    found, weights = bv.replicate(learner, bv.Bootstrap(data, data), keep, key=key, replicates=2)
+    by_sorting = jax.jit(learner.fit)(bv.Data(x, data.y, weights[1]))
+    close(found[1], by_sorting.predict(x), 1e-9)
+
+
+@pytest.mark.thorough
+def test_histograms_of_a_formula_and_of_constant_columns():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"f": rng.choice([*"abc"], 1000), "age": rng.integers(100, size=1000)})
+    frame["y"] = (frame.age > 70) + (frame.f == "a") * 0.5 + rng.normal(size=1000)
+    wide = bv.Data(np.c_[frame.age, np.zeros((1000, 70))], frame.y)
+    for data in (bv.Data.from_frame(frame, "y ~ f + age"), wide):
+        by_sorting = jax.jit(bv.Tree(3).fit)(data)
+        close(bv.Tree(3).fit(data).predict(data.x), by_sorting.predict(data.x), 1e-9)
+
+
+@pytest.mark.parametrize("source", [lambda data: bv.Bootstrap(data, data), bv.KFold])
+def test_the_drawn_rows_keep_their_weight_in_groups_that_have_absent_rows(source, key):
+    rows = np.arange(3000)
+    data = bv.Data(rows, rows, weight=rows % 3 < 2, groups=rows // 3)
+    drawn = source(data).sampler(key).draw(key, jnp.int32(0))
+    kept = drawn.drawn_only()
+    assert len(kept) < 2000
+    close(kept.weight @ kept.y, drawn.weight @ drawn.y)
+    assert np.count_nonzero(kept.prior_weight) == np.count_nonzero(drawn.weight)  # none to redraw

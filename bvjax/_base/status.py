@@ -2,6 +2,9 @@
 
 import enum
 
+import jax.numpy as jnp
+from jax import Array
+
 
 class Status(enum.IntEnum):
     """How a fit ended. `model.status` is an integer array that compares with these."""
@@ -19,6 +22,10 @@ class FitError(RuntimeError):
     def __init__(self, message: str, status: Status | None = None) -> None:
         super().__init__(message)
         self.status = status
+
+
+def unless_invalid(is_valid: Array, status: Array | int = Status.OK) -> Array:
+    return jnp.where(is_valid, status, Status.INVALID).astype(jnp.int32)
 
 
 # Why a replicate counts as failed: a status, or this.

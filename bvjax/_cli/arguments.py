@@ -49,12 +49,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print the figures as JSON")
 
 
+def response_of(formula: str) -> str:
+    return formula.split("~")[0].strip()
+
+
+def family_name(options: argparse.Namespace) -> str:
+    return options.family or ("gamma" if options.claims else "gaussian")
+
+
 def family_of(options: argparse.Namespace) -> Family:
     """With --claims, that of the severity."""
-    options.family = options.family or ("gamma" if options.claims else "gaussian")
-    make, needed = _FAMILIES[options.family]
+    make, needed = _FAMILIES[family_name(options)]
     for name in ("power", "theta"):
         if (getattr(options, name) is None) == (name == needed):
             verb = "needs" if name == needed else "takes no"
-            raise ValueError(f"--family {options.family} {verb} --{name}.")
+            raise ValueError(f"--family {family_name(options)} {verb} --{name}.")
     return make(getattr(options, needed)) if needed else make()

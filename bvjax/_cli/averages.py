@@ -12,7 +12,7 @@ _MOST_CHANCE_OF_EACH = 0.05
 _MOST_PLACES = 7
 
 
-class Table(NamedTuple):
+class UsedNumbers(NamedTuple):
     """The numbers that a model uses, with the rows along the last axis."""
 
     values: np.ndarray
@@ -21,7 +21,7 @@ class Table(NamedTuple):
     label_chance: np.ndarray  # of a row's being called an average, where it is
 
     @classmethod
-    def of(cls, values: np.ndarray, is_amount: np.ndarray, is_labelled: np.ndarray) -> Table:
+    def of(cls, values: np.ndarray, is_amount: np.ndarray, is_labelled: np.ndarray) -> UsedNumbers:
         rounding = np.zeros_like(values)
         for places in reversed(range(_MOST_PLACES)):
             rounding[values.round(places) == values] = 0.5 * 10.0**-places
@@ -33,11 +33,11 @@ class Table(NamedTuple):
         order = np.argsort(rounding.mean(axis=1) / (values.std(axis=1) + 1e-30))
         return cls(values[order], rounding[order], np.array(weights), chances)
 
-    def rows(self, index: slice) -> Table:
-        return Table(*(own[..., index] for own in self))
+    def rows(self, index: slice) -> UsedNumbers:
+        return UsedNumbers(*(own[..., index] for own in self))
 
 
-def averages(table: Table, most_chance: float) -> list[int]:
+def averages(table: UsedNumbers, most_chance: float) -> list[int]:
     """Rows that each hold the means since the last such row, beyond coincidence."""
     found, chance = [-1], _MOST_CHANCE_OF_EACH
     while len(found) <= _MOST_GROUPS:
@@ -50,7 +50,7 @@ def averages(table: Table, most_chance: float) -> list[int]:
 
 
 @np.errstate(all="ignore")
-def _likeliest(table: Table) -> tuple[int, float]:
+def _likeliest(table: UsedNumbers) -> tuple[int, float]:
     """The row that best matches the means above it, and the chance that data would do as well."""
     values, length = table.values, table.values.shape[1]
     rows = np.arange(3, length)
@@ -77,7 +77,7 @@ def _above(rows: np.ndarray, values: np.ndarray, how: np.ufunc = np.add) -> np.n
     return how.accumulate(how.reduceat(values, np.append(0, rows), axis=1), axis=1)[:, :-1]
 
 
-def _chances_of_numbers(table: Table, rows: np.ndarray) -> np.ndarray:
+def _chances_of_numbers(table: UsedNumbers, rows: np.ndarray) -> np.ndarray:
     centred = table.values - table.values[:, :1]
     mean, square = (_above(rows, own) / rows for own in (centred, centred**2))
     spread = np.sqrt(square - mean**2) * _unexplained(table.values)[:, None]

@@ -11,9 +11,10 @@ from jax import Array
 
 from bvjax._base.pytree import brief
 from bvjax._cli import arguments, levels, loading, model, results
+from bvjax._cli.arguments import response_of
 from bvjax._cli.output import show, show_json
 from bvjax._core.data import Data
-from bvjax._host.messages import listing
+from bvjax._host.messages import listing, suggestion
 from bvjax._kernels import bits
 from bvjax._learners.learner import Learner
 from bvjax._report.page import Page
@@ -63,6 +64,8 @@ def run(options: argparse.Namespace) -> Page | None:
         raise ValueError(
             "k belongs to cred() terms, ordered() and smooth(), and the formula has none."
         )
+    if options.k is not None and options.against:
+        _require_known(_k(options.k), trained)
     learners = [learner if "k" in over else _with_k(options, learner, own, key) for own in trained]
     for formula, own in zip(formulas, learners, strict=True):
         if options.k is None and (k := _k_of(own)) is not None:
@@ -105,9 +108,19 @@ def _with_k(options: argparse.Namespace, learner: Learner, data: Data, key: Arra
     if options.k is None:
         return model.with_tuned_k(learner, data, key)
     if isinstance(k := _k(options.k), dict) and options.against:
-        known = {own.name for own in data.x.schema.with_strength}  # type: ignore[union-attr]
-        k = {name: own for name, own in k.items() if name in known}
+        k = {name: own for name, own in k.items() if name in _with_strength(data)}
     return learner.replace(**{f"{prefix}k": k for prefix in model.parts(learner)})
+
+
+def _with_strength(data: Data) -> list[str]:
+    return [own.name for own in data.x.schema.with_strength]  # type: ignore[union-attr]
+
+
+def _require_known(k: float | dict[str, float], trained: list[Data]) -> None:
+    known = [name for data in trained for name in _with_strength(data)]
+    for name in k if isinstance(k, dict) else ():
+        if name not in known:
+            raise ValueError(f"--k names {name!r}, which no formula has. {suggestion(name, known)}")
 
 
 def _k_of(learner: Learner) -> object:
@@ -154,10 +167,10 @@ def _formulas(options: argparse.Namespace) -> list[str]:
 
 def _completed(options: argparse.Namespace, formula: str, option: str) -> str:
     """With the response, which may be left out."""
-    response, (given, _, terms) = options.formula.split("~")[0], formula.rpartition("~")
+    response, (given, _, terms) = response_of(options.formula), formula.rpartition("~")
     if given.split() not in ([], response.split()):
-        raise ValueError(f"{option} must have the formula's response, {response.strip()}.")
-    return f"{response.strip()} ~ {terms.strip()}"
+        raise ValueError(f"{option} must have the formula's response, {response}.")
+    return f"{response} ~ {terms.strip()}"
 
 
 def _sources(

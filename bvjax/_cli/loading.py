@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from bvjax._cli import fields, files
-from bvjax._cli.arguments import ROLES, family_of
+from bvjax._cli.arguments import ROLES, family_name, family_of, response_of
 from bvjax._cli.fields import Use
 from bvjax._core.data import Data
 from bvjax._core.design import schema_of
@@ -102,10 +102,10 @@ def data(frame: pd.DataFrame, options: argparse.Namespace, formula: str | None =
         fields.refuse_alike(name, frame[name].unique())
     # The library would count rows from 0, after the split. These are the file's.
     y = np.asarray(data.y)
-    response = formula.split("~")[0].strip() + (
-        f" / {options.exposure}" if options.exposure else ""
+    response = response_of(formula) + (f" / {options.exposure}" if options.exposure else "")
+    problem = (
+        f"Under --family {family_name(options)}, {response} must be {family.outcomes}, but is not"
     )
-    problem = f"Under --family {options.family}, {response} must be {family.outcomes}, but is not"
     weight = np.asarray((data.severities() if options.claims else data).weight)
     bad = ~family.outcomes.holds(y) & (weight > 0)
     remedy = "Correct those rows, leave them out with --where, or choose another family."
@@ -134,7 +134,7 @@ def split(data: Data, is_held: np.ndarray | None, key: Array) -> Split:
 
 
 def rows(data: Data) -> str:
-    """How many count."""
+    """The number of rows with weight, as text."""
     return f"{np.count_nonzero(np.asarray(data.weight)):,}"
 
 

@@ -82,7 +82,7 @@ def _run(options: argparse.Namespace, arguments: list[str]) -> None:
     if "file" in options:
         with options.file.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
-    has_seed = any(word.startswith("--see") for word in arguments)
+    has_seed = any(word.startswith("--see") for word in arguments)  # it may be abbreviated
     seed = [] if has_seed else ["--seed", str(options.seed)]
     sections.reproduction(page, shlex.join(["bvjax", *arguments, *seed]), digest)
     page.save(options.report)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from bvjax._base.status import FitError
-from bvjax._cli.arguments import family_of
+from bvjax._cli.arguments import family_of, response_of
 from bvjax._core.data import Data
 from bvjax._core.design import Design
 from bvjax._families.families import Poisson
@@ -71,7 +71,7 @@ def with_tuned_k(learner: Learner, data: Data, key: Array) -> Learner:
 
 def described(options: argparse.Namespace, learner: Learner) -> str:
     """The model, in a sentence or two."""
-    response, family = options.formula.split("~")[0].strip(), family_of(options)
+    response, family = response_of(options.formula), family_of(options)
     unit = f"unit of {options.exposure}" if options.exposure else "row"
     roles = f", weighted by {options.weight}" * bool(options.weight)
     name = str(family).replace("()", "")

@@ -78,7 +78,7 @@ def compiling(options: argparse.Namespace, learner: Learner, whole: Data) -> Abs
 
 
 def best(sweep: Sweep) -> int:
-    """Or else the one with the fewest failures."""
+    """The best setting's index; if every setting failed, that of the one that failed least."""
     return int(sweep.failed.argmin()) if sweep.best is None else sweep.best
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bvjax._cli.averages import Table, averages
+from bvjax._cli.averages import UsedNumbers, averages
 from bvjax._cli.fields import Use
 from bvjax._cli.totals import subtotals, totals_anywhere, unit_of
 from bvjax._host import extras
@@ -61,7 +61,7 @@ def _averages(numbers: np.ndarray, is_amount: np.ndarray, is_labelled: np.ndarra
     found = np.isfinite(numbers).all(axis=0)  # a row with a gap is refused later, if it is kept
     if not found.any():
         return found
-    table = Table.of(numbers[:, found], is_amount, is_labelled[found])
+    table = UsedNumbers.of(numbers[:, found], is_amount, is_labelled[found])
     found[found] = _from_either_end(
         lambda rows: averages(table.rows(rows), _MOST_CHANCE), int(found.sum())
     )
@@ -71,6 +71,6 @@ def _averages(numbers: np.ndarray, is_amount: np.ndarray, is_labelled: np.ndarra
 def _from_either_end(find: Callable[[slice], list[int]], length: int) -> np.ndarray:
     """Summaries stand below or above their rows, with perhaps a grand one at the other end."""
     found = np.zeros(length, bool)
-    for rows in np.s_[:, ::-1, 1:, -2::-1]:
+    for rows in np.s_[:, ::-1, 1:, -2::-1]:  # down and up, and each without its first row
         found[rows][find(rows)] = True
     return found

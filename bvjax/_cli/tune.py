@@ -6,7 +6,7 @@ import functools
 import math
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -37,6 +37,11 @@ _REPLICATES = 200  # of the bootstrap in a report
 _IGNORED, _TRUSTED = 1e12, 1e-7
 
 
+class _Found(NamedTuple):
+    figures: dict[str, Any]
+    levels: list[Table]  # of each factor
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_arguments(parser)
     parser.add_argument("--by", choices=model.CRITERIA, default="folds", help="default folds")
@@ -52,7 +57,7 @@ def run(options: argparse.Namespace) -> Page | None:
         prefix: _tune(part.glm, part.rows(train), part.rows(test), key, options.by)
         for prefix, part in model.parts(learner).items()
     }
-    learner = learner.replace(**{f"{prefix}k": own[0]["k"] for prefix, own in found.items()})
+    learner = learner.replace(**{f"{prefix}k": own.figures["k"] for prefix, own in found.items()})
     heading = (
         f"Tuned by {model.CRITERIA[options.by][1]} on {loading.rows(train)} rows; "
         f"{loading.held(test, options)}."
@@ -65,13 +70,13 @@ def run(options: argparse.Namespace) -> Page | None:
     overview = [
         table
         for prefix, own in found.items()
-        for table in titled(prefix, _overview(own[0], options.by))
+        for table in titled(prefix, _overview(own.figures, options.by))
     ]
     if options.json:
-        figures = {prefix.rstrip("."): own[0] for prefix, own in found.items()}
+        figures = {prefix.rstrip("."): own.figures for prefix, own in found.items()}
         show_json(figures.get("", figures))
     else:
-        levels = (table for prefix, own in found.items() for table in titled(prefix, own[1]))
+        levels = (table for prefix, own in found.items() for table in titled(prefix, own.levels))
         show(
             model.introduction(options, learner, heading),
             *(table.text() for table in (*overview, *levels)),
@@ -82,7 +87,7 @@ def run(options: argparse.Namespace) -> Page | None:
             warnings.filterwarnings("ignore", ".*replicates failed")  # the page says so
             result = decompose(learner, Bootstrap(train, test), key=key, replicates=_REPLICATES)
     heading += " The error is split by a bootstrap, at the tuned k."
-    finding = " ".join(_finding(own[0], prefix.rstrip(".")) for prefix, own in found.items())
+    finding = " ".join(_finding(own.figures, prefix.rstrip(".")) for prefix, own in found.items())
     chosen = results.Chosen(options.formula, learner, rows)
     return results.write(options, result, chosen, heading, overview, finding.strip())
 
@@ -102,10 +107,7 @@ def _finding(figures: dict[str, Any], part: str) -> str:
     return " ".join(sentences)
 
 
-def _tune(
-    learner: GLM, train: Data, test: Data, key: Array, by: str
-) -> tuple[dict[str, Any], list[Table]]:
-    """The figures, and each factor's levels."""
+def _tune(learner: GLM, train: Data, test: Data, key: Array, by: str) -> _Found:
     cells, features = merge_ties(train)[0], learner.features(train.x)
 
     def rate(learner: GLM) -> tuple[np.ndarray, dict[str, Rating], dict[str, Array]]:
@@ -128,7 +130,7 @@ def _tune(
         "factors": _factors(found.learner, ratings, tuned, cells, test),
         "curves": {own.term: {"k": k[own.name], "df": df[own.term]} for own in features.curves},
     }
-    return figures, [rating.table() for rating in ratings.values()]
+    return _Found(figures, [rating.table() for rating in ratings.values()])
 
 
 def _factors(

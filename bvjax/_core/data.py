@@ -72,7 +72,7 @@ class Data[X = Points](Pytree):
     _exposure: Array | None  # kept with `claims` when the weight is exposure × another weight
     count: Array | None
     most_rows: int | None = static()  # room for the rows that `count` draws
-    most_distinct: int | None = static()  # and for those without their copies
+    most_distinct: int | None = static()  # a bound on the distinct rows among them
     column_names: tuple[Hashable, ...] | None = static()  # of an `x` that was a frame
     offset_name: str | None = static()
     is_integer: bool = static()  # whether `x` was given as integers
@@ -269,17 +269,18 @@ class Data[X = Points](Pytree):
         return evolve(self, count=count, most_rows=most_rows)
 
     def drawn_only(self) -> Self:
-        """Without most of the rows that were not drawn. The others keep their order."""
+        """The drawn rows in order, filled out to their static bound by rows of weight 0.
+
+        If they should pass that bound, the weights are NaN.
+        """
         room = min(own or len(self) for own in (self.most_rows, self.most_distinct))
         if self.count is None or room >= len(self):
             return self
-        (rows,) = jnp.nonzero(self.count, size=room)
-        taken, drawn = self.take(rows), jnp.count_nonzero(self.count)
-        count = self.count[rows] * (jnp.arange(room) < drawn)
-        weight = taken.prior_weight * jnp.where(drawn <= room, 1, jnp.nan)
-        return evolve(
-            taken, count=count, prior_weight=weight, most_rows=self.most_rows or len(self)
-        )
+        is_drawn = self.weight != 0
+        (rows,), drawn = jnp.nonzero(is_drawn, size=room), is_drawn.sum()
+        taken = evolve(self.take(rows), most_rows=self.most_rows or len(self))
+        weight = jnp.where(jnp.arange(room) < drawn, taken.prior_weight, 0)
+        return evolve(taken, prior_weight=weight * jnp.where(drawn <= room, 1, jnp.nan))
 
     def units(self) -> Numbers:
         """Each row's number among the rows, or groups, that have any weight; or else −1."""
@@ -336,6 +337,7 @@ class Data[X = Points](Pytree):
             sound &= jnp.isfinite(self.offset)
         if with_x:
             x = stored_values(self.x).reshape(len(self), -1)
+            # One product finds NaN or infinity in any column. Its factor prevents overflow.
             sound &= jnp.isfinite(dot(x, jnp.full(x.shape[1], 0.5 / max(x.shape[1], 1))))
         return ~in_any_row(~sound & (weight != 0)) & in_any_row(weight > 0)
 

@@ -61,17 +61,18 @@ def mean_of_groups(
     mean = sums.sum(axis=0, keepdims=True) / count.sum(axis=0, keepdims=True)
     if len(sums) == 1:  # which leaves no other to compare with
         return Estimate(mean[0], xp.zeros_like(sums).swapaxes(0, 1))
-    errors = (sums - count * mean) / xp.sqrt(_pairs(count)).astype(sums.dtype)
+    errors = (sums - count * mean) / xp.sqrt(_jackknife_divisor(count)).astype(sums.dtype)
     return Estimate(mean[0], without_gradient(errors).swapaxes(0, 1))
 
 
 def sums_of_groups(estimate: Estimate, count: Float[Array, "groups learners"]) -> Array:
     """The inverse of `mean_of_groups`."""
     count = count.reshape(*count.shape, *[1] * (estimate.value.ndim - 1))
-    scatter = estimate.errors.swapaxes(0, 1) * xp.sqrt(finite_or_zero(_pairs(count)))
+    scatter = estimate.errors.swapaxes(0, 1) * xp.sqrt(finite_or_zero(_jackknife_divisor(count)))
     return finite_or_zero(count * estimate.value[None] + scatter.astype(count.dtype))
 
 
-def _pairs(count: Array) -> Array:
+def _jackknife_divisor(count: Array) -> Array:
+    """The square of what divides a group's deviation: infinite for an empty or only group."""
     size, groups = count.sum(axis=0, keepdims=True), (count > 0).sum(axis=0, keepdims=True)
     return xp.where((count > 0) & (count < size), count * (size - count) * groups, np.inf)

@@ -43,7 +43,7 @@ class Replicate(Pytree):
     within: dict[str, Float[Array, "learners points"]]
 
     def over(self, name: str, loss: Family) -> Replicate:
-        """One that stands for those along the first axis, at their centroid."""
+        """Collapse the first axis to its centroid, and keep the scatter as `within[name]`."""
         in_range = loss.means.holds(self.predictions)
         centroid = loss.centroid(predictions := jnp.where(in_range, self.predictions, SAFE))
         scatter = loss.unit_deviance(centroid[None], predictions).mean(axis=0)
@@ -147,11 +147,11 @@ class Moments(Pytree):
         is_clean = loss == Gaussian() and ok.all() & REAL.holds_without_overflow(
             jnp.sum(predictions**2) ** 0.5
         )
-        ok = _unless(is_clean, lambda: ok & _in_range(loss, share, predictions), lambda: ok)
+        ok = _cond(is_clean, lambda: ok, lambda: ok & _in_range(loss, share, predictions))
         if not is_anchored:
             self = self._anchored(loss, share, ok, jax.lax.stop_gradient(predictions))
         sums = functools.partial(self._sums, loss, share, first, predictions)
-        natural, deviance, powers = _unless(is_clean, lambda: sums(ok), lambda: sums(None))
+        natural, deviance, powers = _cond(is_clean, lambda: sums(None), lambda: sums(ok))
         cause = jnp.where(wanted[:, None], cause_of(status, ok), -1)
 
         def add_scatter(sums: Array, scatter: Array) -> Array:
@@ -300,7 +300,7 @@ def _in_range(loss: Family, share: Array, predictions: Array) -> Array:
     return sum_blocks(count_outside, (share, predictions), _points_per_block(predictions), -1) == 0
 
 
-def _unless[T](condition: Array | bool, usual: Callable[[], T], shortcut: Callable[[], T]) -> T:
+def _cond[T](condition: Array | bool, shortcut: Callable[[], T], usual: Callable[[], T]) -> T:
     return usual() if condition is False else jax.lax.cond(condition, shortcut, usual)
 
 

@@ -22,7 +22,8 @@ def is_in_range(y: Numbers, weight: Numbers) -> Any:
     of_y, of_weight = (xp.log10(xp.where(size > 0, size, 1)) for size in sizes)
     digits = _DIGITS[float_type()]
     is_mild = (abs(of_y) <= digits) & (abs(of_weight) <= digits)
-    return is_mild & (abs(2 * of_y + of_weight - 2) <= 2 * digits + 2)
+    of_square = 2 * of_y + of_weight
+    return is_mild & (of_square >= -2 * digits) & (of_square <= 2 * digits + 4)
 
 
 def require_in_range(y: Numbers, weight: Numbers, name: str) -> None:

@@ -1,7 +1,7 @@
 """The table of a fitted model's coefficients."""
 
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -88,10 +88,14 @@ class Summary(Tabular, Pytree):
         return Table(f"{self._family}, {self._link} link", ["", *columns], rows, [*factors, note])
 
 
-def goodness_of_fit(
-    family: Family, data: Data, mu: Array, rank: Array
-) -> tuple[Array, Array, Array, Array]:
-    """The deviance, the dispersion, the residual degrees of freedom and the overdispersion."""
+class Goodness(NamedTuple):
+    deviance: Array
+    dispersion: Array
+    df_residual: Array
+    overdispersion: Array
+
+
+def goodness_of_fit(family: Family, data: Data, mu: Array, rank: Array) -> Goodness:
     is_safe = data.is_safe_zero_weight(family) & family.means.holds_without_overflow(mu)
     live = (data.weight > 0) | is_safe
     y, mu = jnp.where(live, data.y, SAFE), jnp.where(live, mu, SAFE)
@@ -101,9 +105,9 @@ def goodness_of_fit(
     dispersion = jnp.ones(()) if family.has_unit_dispersion else estimate
     deviance = jnp.sum(data.weight * family.unit_deviance(y, mu))
     if data.groups is None and not family.has_unit_dispersion:
-        return deviance, dispersion, freedom, jnp.ones(())
+        return Goodness(deviance, dispersion, freedom, jnp.ones(()))
     # Unlike Pearson's ratio, this one is not carried by rows of tiny exposure.
     residual = by_unit(data.groups, data.weight * (y - mu) / jnp.sqrt(jnp.maximum(data.copies, 1)))
     expected = dispersion * jnp.sum(data.weight * family.variance_function(mu))
     ratio = (norm(residual) / jnp.sqrt(expected)) ** 2 * data.copies.sum() / freedom
-    return deviance, dispersion, freedom, jnp.where((ratio > 1) & (freedom > 0), ratio, 1)
+    return Goodness(deviance, dispersion, freedom, jnp.where((ratio > 1) & (freedom > 0), ratio, 1))

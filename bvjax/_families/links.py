@@ -161,8 +161,9 @@ class Likelihood:
     @property
     def _power(self) -> float | None:
         """The variance's power, where every derivative is an exponential of η."""
-        is_power = isinstance(self.family, PowerFamily) and self.link_name == "log"
-        return self.family.power if is_power else None  # type: ignore[attr-defined]
+        if isinstance(self.family, PowerFamily) and self.link_name == "log":
+            return self.family.power
+        return None
 
     def _natural_slope(self, eta: Array) -> Array | float:
         """dθ/dη."""

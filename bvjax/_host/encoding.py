@@ -51,8 +51,10 @@ class _Encoder:
             else:
                 loose += list(table.T[:, code])
         origin, codes = self.origin[loose_columns(width, runs)], codes + cred_codes
-        shifted = narrowing.matrix_of(loose, rows, origin, dtype)
-        coded = narrowing.matrix_of(codes, rows, np.zeros(len(codes), int), np.dtype(np.float32))
+        shifted = narrowing.shifted_matrix(loose, rows, origin, dtype)
+        coded = narrowing.shifted_matrix(
+            codes, rows, np.zeros(len(codes), int), np.dtype(np.float32)
+        )
         is_known = np.all([matrix.is_known, *(own.codes >= 0 for own in tabulated)], axis=0)
         shifted[~is_known], coded[~is_known, : len(runs)] = np.nan, -1
         return Stored(shifted, coded, tuple(runs), tuple(tables))

@@ -15,7 +15,7 @@ from bvjax._host.schema import Schema
 from bvjax._host.sides import Side
 
 
-class Table(NamedTuple):
+class FrameArrays(NamedTuple):
     x: np.ndarray
     codes: np.ndarray
     schema: Schema
@@ -37,7 +37,7 @@ def read_table(
     groups: str | None,
     claims: str | None,
     dtype: np.dtype,
-) -> Table:
+) -> FrameArrays:
     parsed = parse(formula)
     roles = [name for name in (weight, exposure, offset, groups, claims) if name is not None]
     frame = columns.select(frame, [*variables(parsed.response), *parsed.predictors, *roles])
@@ -53,7 +53,7 @@ def read_table(
     counts = None if claims is None else _claims(frame[claims], y, weights, exposures)
     for name in filter(None, (offset, groups)):
         columns.refuse_missing(frame[name], used)
-    return Table(
+    return FrameArrays(
         *learn_design(parsed, frame, used, dtype, response),
         y / np.where(exposures > 0, exposures, 1),
         weights * exposures,

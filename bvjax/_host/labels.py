@@ -86,7 +86,7 @@ def segments(column: Labels, weight: np.ndarray, most_bands: int) -> tuple[list[
     """Bands of a number, or the levels of a factor with the lightest merged. And each row's."""
     live, codes = weight > 0, np.zeros(len(weight), int)
     values = np.asarray(column)[live]
-    if values.dtype.kind in "iuf" and str(getattr(column, "dtype", "")) != "category":
+    if holds_numbers(column, values):
         few = np.unique(values, return_inverse=True)
         codes[live] = band = few[1] if len(few[0]) <= most_bands else bands(values, most_bands)
         ends = (values[band == own] for own in range(band.max() + 1))
@@ -129,3 +129,8 @@ def column_names(table: Frame) -> tuple[Hashable, ...] | None:
 def _is_missing(label: object) -> bool:
     # NaN does not equal itself, and pandas' NA gives NA.
     return label is None or (label == label) is not True
+
+
+def holds_numbers(column: Labels, values: np.ndarray) -> bool:
+    """Given its `values`. Numbered categories do not count."""
+    return values.dtype.kind in "iuf" and str(getattr(column, "dtype", "")) != "category"

@@ -12,7 +12,7 @@ _MOST_COLUMNS_TO_CHECK = 1000
 _LOST = (1e-11, 1e-5)
 
 
-def matrix_of(
+def shifted_matrix(
     columns: Sequence[np.ndarray], rows: int, origin: np.ndarray, dtype: np.dtype
 ) -> np.ndarray:
     """The columns less their origins."""

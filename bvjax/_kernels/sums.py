@@ -15,7 +15,7 @@ from bvjax._kernels.backend import is_cpu
 
 _RUN = 16
 _FEW = 8
-_SMALL = 2**13
+_FEW_ENTRIES = 2**13
 
 
 def dot(a: ArrayLike, b: ArrayLike) -> Array:
@@ -31,13 +31,13 @@ def matvec(matrices: Array, vectors: Array) -> Array:
 
 
 def small_matvec(matrix: Array, vector: Array) -> Array:
-    """`dot`, for a batch in which both vary. XLA's CPU would multiply an entry at a time."""
+    """`dot`. Under a `vmap` of both, XLA's CPU would multiply one entry at a time."""
     return jnp.sum(matrix * stored(vector)[None], axis=1) if is_cpu() else dot(matrix, vector)
 
 
 def weighted_rows(weight: Array, matrix: Array) -> Array:
-    """`dot`. For that, XLA's CPU would transpose a batch of small matrices."""
-    is_small = is_cpu() and matrix.size <= _SMALL
+    """`dot`. Under a `vmap` of a small `matrix`, XLA's CPU would first transpose the batch."""
+    is_small = is_cpu() and matrix.size <= _FEW_ENTRIES
     return stored(weight[:, None] * matrix).sum(axis=0) if is_small else dot(weight, matrix)
 
 

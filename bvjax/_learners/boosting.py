@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from bvjax._base.arrays import POSITIVE, SAFE, Numbers, as_count, as_scalar, finite_or_zero
 from bvjax._base.pytree import evolve, static
-from bvjax._base.status import Status
+from bvjax._base.status import Status, unless_invalid
 from bvjax._core.data import Data
 from bvjax._core.design import Points
 from bvjax._core.layout import Layout
@@ -170,7 +170,7 @@ def _boost(boosting: Boosting, data: Data, key: Array | None) -> BoostingModel:
         ((likelihood.boundary(y) == edge) | (rows.weight == 0)).all() for edge in (-1, 1)
     ]
     status = jnp.where(jnp.logical_or(*on_one_edge), Status.SEPARATED, first_failure(members))
-    status = jnp.where(valid, status, Status.INVALID).astype(jnp.int32)
+    status = unless_invalid(valid, status)
     return BoostingModel(
         status, members, start, boosting.rate, likelihood, _layout=Layout.of(data.x)
     )

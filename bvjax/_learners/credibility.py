@@ -18,7 +18,7 @@ from bvjax._base.arrays import (
     is_traced,
 )
 from bvjax._base.pytree import evolve, static
-from bvjax._base.status import Status
+from bvjax._base.status import unless_invalid
 from bvjax._core.data import Data
 from bvjax._core.design import Design, Points
 from bvjax._core.layout import Layout
@@ -31,7 +31,7 @@ from bvjax._kernels.entry import entry_point
 from bvjax._learners.between import between_variance, overshrinking
 from bvjax._learners.learner import Learner
 from bvjax._learners.search_space import SearchSpace, breadth, typical
-from bvjax._solvers.credibility import Experience
+from bvjax._solvers.credibility import LevelSums
 
 _METHODS = ("unbiased", "iterative")
 _MOST_LEVELS = 2**24 - 1  # float32 holds every code
@@ -90,7 +90,7 @@ class CredibilityModel(Model):
         fit = goodness_of_fit(self.family, data, mu, rank)
         weight = _experience(data, len(z)).weight
         labels = self._layout.schema.factors[0].levels if self._layout.schema else range(len(z))
-        error = jnp.where(z > 0, jnp.sqrt(fit[1] * z / weight), jnp.nan)
+        error = jnp.where(z > 0, jnp.sqrt(fit.dispersion * z / weight), jnp.nan)
         return Summary(tuple(map(str, labels)), self.premiums, error, *fit, self.family, "identity")
 
     @entry_point
@@ -187,7 +187,7 @@ class Credibility(Learner):
             within, between = experience.variances(iterate=self.method == "iterative")
             z, own, collective = experience.shrunk(within, jnp.where(between > 0, between, 0))
         premiums = jnp.append(own + (1 - z) * collective, collective)
-        status = jnp.where(valid, Status.OK, Status.INVALID).astype(jnp.int32)
+        status = unless_invalid(valid)
         return CredibilityModel(
             status, z, premiums + experience.origin, within, between, _layout=Layout.of(data.x)
         )
@@ -228,8 +228,8 @@ def _require_codes(x: Points, levels: int, name: str, weight: Any = 1) -> None:
         refuse_rows(bad, problem, "Number the levels from 0, or raise `levels`.", np.ravel(x))
 
 
-def _experience(data: Data, levels: int) -> Experience:
+def _experience(data: Data, levels: int) -> LevelSums:
     # Each array is made safe on its own, so that those which replicates share stay shared.
     y = data.y_less_offset
     weight = jnp.where(NON_NEGATIVE.holds(data.weight), data.weight, 0)
-    return Experience.of(_codes(data.x, levels)[0], y, weight, data.copies.sum(), levels)
+    return LevelSums.of(_codes(data.x, levels)[0], y, weight, data.copies.sum(), levels)

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from bvjax._base.arrays import Numbers, aligned, finite_or_zero, float_type, is_integer, is_traced
 from bvjax._base.pytree import brief, evolve, static, with_leaves
-from bvjax._base.status import Status
+from bvjax._base.status import Status, unless_invalid
 from bvjax._core.data import Data, as_data, refuse_offset
 from bvjax._core.design import Points, refuse_factors, values_of
 from bvjax._core.functions import watched
@@ -186,8 +186,8 @@ class Custom(WithOwnSettings, Learner):
                 f"`apply` gave shape {fitted.shape}, but `y` has shape {rows.y.shape}."
             )
         status = jnp.where(jnp.isfinite(fitted).all(), Status.OK, Status.NOT_CONVERGED)
-        status = jnp.where(data.is_valid(Gaussian()), status, Status.INVALID)
-        return evolve(model, status=status.astype(jnp.int32))
+        status = unless_invalid(data.is_valid(Gaussian()), status)
+        return evolve(model, status=status)
 
     def __repr__(self) -> str:
         link = f", link={self.link!r}" * (self.link is not None)

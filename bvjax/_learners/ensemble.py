@@ -21,7 +21,7 @@ from bvjax._kernels import backend
 from bvjax._learners.composite import Composite
 from bvjax._learners.learner import Learner
 from bvjax._learners.path import Fits, Path, solve_from
-from bvjax._learners.tree import columns_drawn, drawing_columns
+from bvjax._learners.tree import columns_drawn, drawing_columns, is_plain_tree
 
 MOST_MEMBERS = 100_000
 
@@ -97,8 +97,12 @@ class Ensemble(Composite):
         return _Sizes(evolve(self, **{self.counted_by: max(sizes)}), len(sizes), sizes)
 
     def rows_to_fit(self, data: Data) -> Data:
-        """Fits that run in turn gain nothing by sharing `x`, and so drop the rows not drawn."""
-        return data if self.batch_size is None else data.drawn_only()
+        """Only those drawn, where fits run in turn and so gain nothing by sharing `x`.
+
+        Users' code is promised every row.
+        """
+        ignores_absent = is_plain_tree(self.learner) or self.learner.takes_padding
+        return data.drawn_only() if ignores_absent and self.batch_size else data
 
     def inner_warm_start(self, data: Data, key: Array | None) -> PyTree:
         """What members on all the columns can share."""

@@ -129,7 +129,7 @@ class Features(Pytree):
         dummies: dict[range, Array] = {}
         tables = {}
         if self.basis is None:
-            picked = list(range(len(x.names)) if self.picked is None else self.picked)
+            picked = self.positions
             for number, run in enumerate(x.schema.runs):
                 if run[0] in picked:
                     first = picked.index(run[0])
@@ -169,12 +169,16 @@ class Features(Pytree):
     def _origin(self) -> np.ndarray | float:
         return self.schema.origin if self.schema and self.is_shifted else 0.0
 
+    @property
+    def positions(self) -> list[int]:
+        """Of its columns, among the design's."""
+        return list(range(len(self.names)) if self.picked is None else self.picked)
+
     def dense_origin(self) -> np.ndarray:
         """What `inputs` takes off each of its dense columns."""
         origin = np.zeros(len(self.names) + sum(map(len, self.expanded)), float_type())
         if self.schema and self.is_shifted:
-            picked = slice(None) if self.picked is None else list(self.picked)
-            origin[: len(self.names)] = self.schema.origin[picked]
+            origin[: len(self.names)] = self.schema.origin[self.positions]
         return origin
 
     def by_factor(self, values: Array) -> dict[str, Array]:
@@ -234,7 +238,8 @@ class Features(Pytree):
         for own in terms:
             value = as_floats(k.get(own.name, 0), "k")
             value = jnp.where(value > 0, value, jnp.nan) if own.name in k else value
-            parts.append(value * np.array(getattr(own, "roughness", [1] * len(own)), value.dtype))
+            roughness = own.roughness if isinstance(own, Curve) else [1] * len(own)
+            parts.append(value * np.array(roughness, value.dtype))
         return jnp.concatenate(parts)
 
 

@@ -10,7 +10,7 @@ from jaxtyping import PyTree
 
 from bvjax._base.arrays import is_traced
 from bvjax._base.pytree import evolve
-from bvjax._base.status import Status
+from bvjax._base.status import Status, unless_invalid
 from bvjax._core.data import Data
 from bvjax._core.design import Points
 from bvjax._core.model import Model
@@ -165,5 +165,5 @@ class FrequencySeverity(Composite):
 def _joined(data: Data, frequency: Model, severity: Model) -> Model:
     status = jnp.where(frequency.status == Status.OK, severity.status, frequency.status)
     is_stray = (data.prior_weight > 0) & (data.claims == 0) & (data.y != 0)
-    status = jnp.where(is_stray.any(), Status.INVALID, status).astype(jnp.int32)
+    status = unless_invalid(~is_stray.any(), status)
     return FrequencySeverityModel(status, frequency, severity)

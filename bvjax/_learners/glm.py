@@ -38,7 +38,7 @@ from bvjax._learners.learner import Learner
 from bvjax._learners.linear import LinearLearner, LinearModel, penalty_of, pose
 from bvjax._learners.path import Fits, Path
 from bvjax._learners.penalties import null_sizes, penalty_space
-from bvjax._learners.penalty_matrix import as_penalty_matrix, diagonalize
+from bvjax._learners.penalty_matrix import as_penalty_matrix, diagonalize, is_matrix
 from bvjax._learners.search_space import SearchSpace
 from bvjax._learners.softmax import SoftmaxModel, spelled_out
 from bvjax._solvers import glm, glm_path, softmax
@@ -93,13 +93,13 @@ class GLM(LinearLearner):
         elif link is not None and link not in LINKS:
             raise ValueError(f"There is no `link` {link!r}. {suggestion(link, LINKS)}")
         lasso = _by_name(l1, "l1", NON_NEGATIVE, as_setting)
-        if _is_matrix(penalty) and _is_known_lasso(l1):
+        if is_matrix(penalty) and _is_known_lasso(l1):
             raise ValueError("A `penalty` that is a matrix cannot go with `l1`. Leave one out.")
         self._set(
             family=as_family(family, "family", takes_classes=True),
             link=link,
             penalty=as_penalty_matrix(penalty)
-            if _is_matrix(penalty)
+            if is_matrix(penalty)
             else _by_name(penalty, "penalty", NON_NEGATIVE, as_setting),
             l1=lasso,
             k=None if k is None else _by_name(k, "k", POSITIVE, as_scalar),
@@ -207,14 +207,14 @@ class GLM(LinearLearner):
 
     def with_setting(self, name: str, value: PyTree) -> Learner:
         """A number in place of a matrix is a multiple of it."""
-        if name == "penalty" and _is_matrix(self.penalty) and not _is_matrix(value):
+        if name == "penalty" and is_matrix(self.penalty) and not is_matrix(value):
             return evolve(self, _multiple=value)
         return super().with_setting(name, value)
 
     def search_space(self, name: str, data: Data) -> SearchSpace:
         if name not in ("penalty", "l1", "k"):
             return super().search_space(name, data)
-        if name == "l1" and (_is_matrix(self.penalty) or self.takes_vectors):
+        if name == "l1" and (is_matrix(self.penalty) or self.takes_vectors):
             raise ValueError("`l1` goes with neither a matrix nor Categorical. Tune `penalty`.")
         features = self.features(data.x)
         if self.takes_vectors:  # whose curvature is about that of least squares, over the classes
@@ -239,14 +239,14 @@ class GLM(LinearLearner):
                 f"GLM takes at most {_MOST_COLUMNS:,} columns, not {len(features.names):,}. "
                 "Use Ridge, or cred() for a factor of many levels."
             )
-        is_matrix, method = _is_matrix(self.penalty), self._method
-        if is_matrix:
+        has_matrix, method = is_matrix(self.penalty), self._method
+        if has_matrix:
             features, penalty = self._rotated(features, data)
             method = method._replace(has_l1=False)
         else:
             l1 = self.l1 if method.has_l1 else jax.tree.map(jnp.zeros_like, self.l1)
             penalty = penalty_of(features, self.penalty, l1, self.k)
-        if is_matrix or method.is_one_fit or self.takes_vectors:  # a traced `l1` cannot be refused
+        if has_matrix or method.is_one_fit or self.takes_vectors:  # a traced `l1` cannot be refused
             has_l1 = sum(map(jnp.sum, jax.tree.leaves(self.l1))) != 0
             penalty = evolve(penalty, l2=jnp.where(has_l1, jnp.nan, penalty.l2))
         problem = pose(data, features, penalty, self.likelihood, self.intercept, method)
@@ -268,11 +268,11 @@ class GLM(LinearLearner):
 
     @property
     def merges_ties(self) -> bool:
-        return not _is_matrix(self.penalty)  # whose rotation must not differ between folds
+        return not is_matrix(self.penalty)  # whose rotation must not differ between folds
 
     def path_key(self) -> Hashable:
         """A model of some plain terms is that of them all, with the others held at 0."""
-        if _is_matrix(self.penalty):
+        if is_matrix(self.penalty):
             return id(self)
         is_by_column = any(map(np.ndim, jax.tree.leaves((self.penalty, self.l1))))
         if self.terms is None or self.basis is not None or is_by_column:
@@ -328,16 +328,12 @@ def _fits(x: Points, features: Features, problem: Problem, solutions: Solution) 
     return Fits(models.status, models.mean)
 
 
-def _is_matrix(penalty: Any) -> bool:
-    return not isinstance(penalty, Mapping) and np.ndim(penalty) == 2
-
-
 def _is_known_lasso(l1: Any) -> bool:
     return not is_traced(l1) and any(np.asarray(own).any() for own in jax.tree.leaves(l1))
 
 
 def _require_softmax(link: str | None, penalty: Any, l1: Any) -> None:
-    if link not in (None, "softmax") or _is_matrix(penalty) or _is_known_lasso(l1):
+    if link not in (None, "softmax") or is_matrix(penalty) or _is_known_lasso(l1):
         raise ValueError(
             "Under Categorical, a GLM takes no other `link`, no `l1`, and no `penalty` that is a "
             "matrix. Leave it out."

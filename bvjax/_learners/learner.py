@@ -18,13 +18,13 @@ from bvjax._families.classes import OfClasses
 from bvjax._families.family import Family
 from bvjax._kernels.compiling import bare_jit
 from bvjax._kernels.entry import entry_point
+from bvjax._learners.base import BaseLearner
 from bvjax._learners.lean import lean_first
 from bvjax._learners.search_space import SearchSpace, no_gradient
-from bvjax._learners.solver import Solver
 from bvjax._learners.tariff import with_base
 
 
-class Learner(Solver):
+class Learner(BaseLearner):
     """Turns data into a model. A new learner needs only `solve`."""
 
     @entry_point

@@ -127,11 +127,12 @@ class LinearModel(Model):
                 "A base needs a bare `fit` to data from Data.from_frame, whose terms can be made "
                 "from a new frame. Use `intercept`."
             )
-        picked = slice(None) if self._features.picked is None else list(self._features.picked)
         slopes, centre = (
             np.asarray(own, float) for own in (self._slopes, self._solution.scaling.centre)
         )
-        columns = np.pad(base[1][picked], (0, len(slopes) - len(self._features.names)))
+        columns = np.pad(
+            base[1][self._features.positions], (0, len(slopes) - len(self._features.names))
+        )
         level = float(self._solution.coef[0]) + slopes @ (
             columns - self._features.dense_origin() - centre
         )
@@ -249,7 +250,7 @@ class LinearModel(Model):
         covariance = inference.covariance(hessian, inverse, contrasts / size[:, None])
         variances = diagonal(covariance)
         root = lax.rsqrt(jnp.where(variances > 0, variances, 1))
-        error = size * jnp.sqrt(fit[1]) * jnp.sqrt(variances)
+        error = size * jnp.sqrt(fit.dispersion) * jnp.sqrt(variances)
         error = self.unless_failed(jnp.where(is_placed, error, jnp.nan))
         spent = self.unless_failed(inference.degrees_spent(hessian, inverse))
         shown = slice(not scaling.intercept, None)
@@ -260,7 +261,7 @@ class LinearModel(Model):
             *fit,
             self.family,
             self._likelihood.link_name,
-            **self._credibilities(data.x, hessian, inverse, fit[1]),
+            **self._credibilities(data.x, hessian, inverse, fit.dispersion),
             _correlation=lax.stop_gradient(covariance * jnp.outer(root, root))[shown, shown],
             df={own.term: each.sum() for own, each in features.by_curve(spent[1:]).items()},
         )

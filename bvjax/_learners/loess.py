@@ -8,7 +8,7 @@ from jax import Array
 
 from bvjax._base.arrays import POSITIVE, Numbers, as_count, as_scalar, finite_or_zero, is_traced
 from bvjax._base.pytree import evolve, static
-from bvjax._base.status import Status
+from bvjax._base.status import unless_invalid
 from bvjax._core.data import Data
 from bvjax._core.design import Points
 from bvjax._core.layout import Layout
@@ -101,10 +101,8 @@ class Loess(Learner):
         has_window = POSITIVE.holds(self.span) & (loess.neighbours(copies.sum(), self.span) > 0)
         weight, copies = jnp.where(has_window, weight, 1), jnp.where(has_window, copies, 1)
         windows = loess.Windows.of(x, copies, jnp.where(has_window, self.span, 1))
-        status = jnp.where(data.is_valid(Gaussian()) & has_window, Status.OK, Status.INVALID)
-        model = LoessModel(
-            status.astype(jnp.int32), x, y, weight, windows, self.span, self.degree, _layout=layout
-        )
+        status = unless_invalid(data.is_valid(Gaussian()) & has_window)
+        model = LoessModel(status, x, y, weight, windows, self.span, self.degree, _layout=layout)
         for _ in range(_REWEIGHTINGS * self.robust):
             model = evolve(model, _weight=weight * loess.robustness(y - model.at(x), copies))
         return model

@@ -13,7 +13,7 @@ from bvjax._core.design import Points
 from bvjax._core.model import Model
 
 if TYPE_CHECKING:
-    from bvjax._learners.solver import Solver
+    from bvjax._learners.base import BaseLearner
 
 
 class Fits(NamedTuple):
@@ -24,7 +24,7 @@ class Fits(NamedTuple):
     squared_error: Array | None = None  # the mean on the training set, if fitting found it anyway
 
 
-class Path[L: Solver](Pytree):
+class Path[L: BaseLearner](Pytree):
     """Learners that differ in a setting, as on a regularization path, and so can share work."""
 
     learner: L
@@ -54,6 +54,6 @@ class Copies(Path):
         return Fits(jnp.broadcast_to(model.status, self.size), mean)
 
 
-def solve_from(learner: Solver, warm_start: PyTree, data: Data, key: Array | None) -> Model:
+def solve_from(learner: BaseLearner, warm_start: PyTree, data: Data, key: Array | None) -> Model:
     """A user's `solve` need not take a warm start."""
     return learner.solve(data, key) if warm_start is None else learner.solve(data, key, warm_start)

@@ -14,6 +14,7 @@ from bvjax._core.data import Data
 from bvjax._kernels.compiling import one_off_jit
 from bvjax._learners.features import Features
 from bvjax._learners.linear import LinearLearner
+from bvjax._learners.penalty_matrix import is_matrix
 from bvjax._learners.search_space import SearchSpace, breadth, typical
 from bvjax._solvers.newton import cold_start
 from bvjax._solvers.objective import Objective
@@ -32,7 +33,7 @@ def penalty_space(name: str, value: PyTree, features: Features, sizes: Sizes) ->
     curvature, steepness, l2 = to_host(sizes)
     if name == "k":
         return _space_of_k(value, features, curvature)
-    if name == "penalty" and not isinstance(value, Mapping) and np.ndim(value) == 2:
+    if name == "penalty" and is_matrix(value):
         ratios = curvature / xp.where(l2 > 0, l2, np.inf)  # it is a multiple that is sought
         return SearchSpace(1.0, NON_NEGATIVE, typical(ratios), breadth(ratios))
 

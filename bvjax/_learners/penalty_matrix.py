@@ -1,5 +1,7 @@
 """A penalty ½ βᵀSβ, in coordinates where it is diagonal, as the solvers want it."""
 
+from collections.abc import Mapping
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -123,3 +125,7 @@ def _balanced(matrix: Numbers, xp: Numbers) -> tuple[Array, Array]:
 
 def _tolerance(scaled: Numbers) -> float:
     return 32 * len(scaled) * float(np.finfo(float_type()).eps)
+
+
+def is_matrix(penalty: Numbers) -> bool:
+    return not isinstance(penalty, Mapping) and np.ndim(penalty) == 2

@@ -10,7 +10,7 @@ from jaxtyping import PyTree
 
 from bvjax._base.arrays import as_count, finite_or_zero
 from bvjax._base.pytree import evolve, static
-from bvjax._base.status import Status
+from bvjax._base.status import Status, unless_invalid
 from bvjax._core.data import Data
 from bvjax._core.design import Points
 from bvjax._core.layout import Layout
@@ -81,7 +81,7 @@ class PolynomialModel(Model):
         kept = jnp.append(True, ~self.aliased)
         mu = self.unless_failed(self.mean(data.x, data.offset))
         fit = goodness_of_fit(self.family, data, mu, kept.sum())
-        error = jax.vmap(norm)(_monomials(self).T) * jnp.sqrt(fit[1] / data.weight.sum())
+        error = jax.vmap(norm)(_monomials(self).T) * jnp.sqrt(fit.dispersion / data.weight.sum())
         names = ("Intercept", "x", *(f"x^{k}" for k in range(2, len(kept))))[: len(kept)]
         error = jnp.where(kept, error, jnp.nan)
         return Summary(names, self._powers, error, *fit, self.family, "identity")
@@ -150,7 +150,7 @@ class _Degrees(Path[Polynomial]):
 
 def _status(valid: Array, resolved: Array) -> Array:
     status = jnp.where(resolved, Status.OK, Status.ILL_CONDITIONED)
-    return jnp.where(valid, status, Status.INVALID).astype(jnp.int32)
+    return unless_invalid(valid, status)
 
 
 def _monomials(model: PolynomialModel) -> Array:

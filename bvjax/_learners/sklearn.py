@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 
 from bvjax._base.arrays import finite_or_zero
 from bvjax._base.pytree import evolve, static
-from bvjax._base.status import Status
+from bvjax._base.status import Status, unless_invalid
 from bvjax._core.data import Data, refuse_offset
 from bvjax._core.design import Points, matrix_of, refuse_factors
 from bvjax._core.layout import Layout
@@ -133,6 +133,7 @@ class Sklearn(Learner):
         return super().replace(**own | {"estimator": estimator})
 
     def search_space(self, name: str, data: Data) -> SearchSpace:
+        self.require_settings([name])
         raise no_gradient(name)
 
     def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> SklearnModel:
@@ -163,12 +164,8 @@ class Sklearn(Learner):
             ]
 
         found = _on_host(fit, (_DIGEST_WORDS + 1,), np.dtype(np.uint32), *rows)
-        status = jnp.where(
-            valid, jnp.where(found[-1], Status.NOT_CONVERGED, Status.OK), Status.INVALID
-        )
-        return SklearnModel(
-            status.astype(jnp.int32), rows, found[:-1], self._cache, _layout=Layout.of(data.x)
-        )
+        status = unless_invalid(valid, jnp.where(found[-1], Status.NOT_CONVERGED, Status.OK))
+        return SklearnModel(status, rows, found[:-1], self._cache, _layout=Layout.of(data.x))
 
     def __repr__(self) -> str:
         return f"Sklearn({self.estimator!r}, n_jobs={self.n_jobs})"

@@ -16,6 +16,7 @@ from bvjax._core.model import Model
 from bvjax._core.rating import Rating
 from bvjax._core.summary import Summary
 from bvjax._host import extras
+from bvjax._host.labels import Frame
 from bvjax._host.messages import warn
 from bvjax._host.schema import Schema
 from bvjax._learners.features import Features
@@ -33,20 +34,20 @@ def inheriting[M: Model](part: M, whole: Model) -> M:
     return evolve(part, _base=vars(whole)["_base"]) if "_base" in vars(whole) else part
 
 
-def base_row(model: Model) -> tuple[Any, np.ndarray] | None:
+def base_row(model: Model) -> tuple[Frame, np.ndarray] | None:
     """As a frame, and as columns."""
     return vars(model)["_base"].value if "_base" in vars(model) else None
 
 
 def plain_tables(
-    model: Any, features: Features, summary: Summary, data: Data, unit: str
+    model: Model, features: Features, summary: Summary, data: Data, unit: str
 ) -> dict[str, Rating]:
     """Those of all but the `cred` terms, with rows for the values in `data`."""
     if features.basis is not None or (found := base_row(model) or _base_row_of(data)) is None:
         return {}
     if (tariff := _tariff(data)) is None:
         return {}
-    picked = list(range(len(features.names)) if features.picked is None else features.picked)
+    picked = features.positions
     slopes = slice(len(summary.names) - len(picked), None)
     coef = np.asarray(summary.coef, float)[slopes]
     covariance = summary._covariance[slopes, slopes] * float(summary.overdispersion)
@@ -94,7 +95,7 @@ def combined(first: dict[str, Rating], second: dict[str, Rating]) -> dict[str, R
     return {own.name: own for own in tables.values()}
 
 
-def _base_row_of(data: Data) -> tuple[Any, np.ndarray] | None:
+def _base_row_of(data: Data) -> tuple[Frame, np.ndarray] | None:
     try:
         return (tariff := _tariff(data)) and (tariff.base, tariff.origin(tariff.base))
     except ValueError:  # a term such as log(a − b) may have no value at the medians
@@ -110,6 +111,6 @@ def _tariff(data: Data) -> Any:
     return extras.load(".tariff").Tariff(schema, design, frame, weight[weight > 0])
 
 
-def _columns_of(schema: Schema, frame: Any) -> np.ndarray:
+def _columns_of(schema: Schema, frame: Frame) -> np.ndarray:
     with jax.enable_x64(True):  # so that the differences of large numbers keep their digits
         return np.asarray(Design.from_frame(frame, schema))

@@ -1,5 +1,6 @@
 """Regression trees."""
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 
@@ -11,7 +12,7 @@ from jaxtyping import Int, PyTree
 
 from bvjax._base.arrays import SAFE, as_count, finite_or_zero, is_traced, to_device
 from bvjax._base.pytree import evolve, signature, static
-from bvjax._base.status import Status
+from bvjax._base.status import Status, unless_invalid
 from bvjax._core.data import Data
 from bvjax._core.design import Points, stored_values
 from bvjax._core.layout import Layout
@@ -95,20 +96,24 @@ class Tree(Learner):
     def specialized(self, x: Points | None = None) -> Tree:
         if x is None or is_traced(x):
             return self
-        sizes = []
+        counts = []
         for column in np.asarray(stored_values(x)).reshape(len(x), -1).T:
-            sizes.append(_rounded_up(len(np.unique(column))))
-            if not _suit_histograms(sizes[-1], self.depth, len(x)):
+            counts.append(_rounded_up(len(np.unique(column))))
+            if not _suit_histograms(counts[-1], self.depth, len(x)):
                 return self
-        return evolve(self, _sizes=tuple(sizes))
+        # A formula stores only the columns that are not dummies.
+        layout = Layout.of(x)
+        sizes = np.full(jax.eval_shape(functools.partial(_matrix, layout), x).shape[1], 2)
+        sizes[list(layout.schema.loose if layout.schema else range(len(counts)))] = counts
+        return evolve(self, _sizes=tuple(sizes.tolist()))
 
     def _index(self, data: Data) -> Index:
         x, sizes = finite_or_zero(_matrix(Layout.of(data.x), data.x)), self._sizes
-        if sizes is None or not _suit_histograms(max(sizes, default=1), self.depth, len(x)):
+        if sizes is None or not _suit_histograms(max(sizes), self.depth, len(x)):
             return SortedRows.of(x)
-        if (added := x.shape[1] - len(sizes)) < 0:  # an ensemble has drawn some of the columns
-            return Histogram.of(x, (max(sizes),) * x.shape[1], self.depth)
-        return Histogram.of(x, sizes + (RUN,) * added, self.depth)
+        if len(sizes) != x.shape[1]:  # an ensemble has drawn some of the columns
+            sizes = (max(sizes),) * x.shape[1]
+        return Histogram.of(x, sizes, self.depth)
 
     def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> TreeModel:
         return self._grow(data, key, warm_start)
@@ -148,7 +153,7 @@ class Tree(Learner):
             means = jnp.where(size > 0, level + total / jnp.where(size > 0, size, 1), SAFE)
             is_inside = self.family.means.holds(means).all()
             status = jnp.where(is_inside, Status.OK, Status.SEPARATED)
-            status = jnp.where(valid, status, Status.INVALID).astype(jnp.int32)
+            status = unless_invalid(valid, status)
             means = jnp.where(is_inside, means, SAFE)
             return TreeModel(status, splits, means, self.family, _layout=layout)
 
@@ -182,9 +187,13 @@ class _Depths(Path[Tree]):
         return self.fit(data, key, index := self.learner._index(data)), index
 
 
+def is_plain_tree(learner: Learner) -> bool:
+    return type(learner).solve is Tree.solve
+
+
 def drawing_columns(learner: Learner, share: float) -> Learner | None:
     """A tree that draws a `share` of the columns for each split. No other learner can."""
-    return evolve(learner, _features=share) if type(learner).solve is Tree.solve else None
+    return evolve(learner, _features=share) if is_plain_tree(learner) else None
 
 
 def columns_drawn(share: float, width: int) -> int:
@@ -204,7 +213,7 @@ def _require_offsets(family: Family) -> None:
 
 
 def _matrix(layout: Layout, x: Points) -> Array:
-    """With at least one column, and one that is 0 at each base level, to split that off too."""
+    """The columns, at least one; and each factor's sum of dummies, to split off its base level."""
     matrix, schema = layout.matrix(x, "Tree"), layout.schema
     for run in schema.runs if schema else ():
         if len(run) > 1:

@@ -45,7 +45,9 @@ def fits(
     """
     sampler = _sampler(source, key)
     name = (
-        getattr(sampler.test.x, "names", "x")[0] if x is None else getattr(x, "name", None) or "x"
+        next(iter(getattr(sampler.test.x, "names", ())), "x")
+        if x is None
+        else getattr(x, "name", None) or "x"
     )
     x = np.asarray(sampler.test.x if x is None else x, float)
     if x.size != len(sampler.test):

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from bvjax._base.arrays import Numbers
-from bvjax._host.labels import bands
+from bvjax._host.labels import bands, holds_numbers
 from bvjax._plots import canvas
 from bvjax._results import describe
 from bvjax._results.decomposition import Decomposition
@@ -109,7 +109,7 @@ def pointwise(
             f"`x` has shape {values.shape}, but {len(weight):,} rows were scored. Pass a value for "
             "each. After a split, data.split_rows(key)[1] gives their positions."
         )
-    is_numeric = values.dtype.kind in "iuf" and str(getattr(x, "dtype", "")) != "category"
+    is_numeric = holds_numbers(x, values)
     most = _BANDS if result.scoring.is_sample else _MOST_POINTS
     if is_numeric and len(np.unique(values)) > most:
         band = bands(values, _BANDS)
@@ -140,7 +140,7 @@ def _draw_segments(
 
 def _figures(results: list[Decomposition], terms: Sequence[str] | None) -> dict[str, np.ndarray]:
     """For each term, its values and their errors, without any replicates that failed."""
-    results = [own.drop_failed() if own.failed else own for own in results]
+    results = [own._without_failures() for own in results]
     return {
         name: np.array([(getattr(own, name), getattr(own.se, name)) for own in results], float).T
         for name in _chosen(results[0], terms)

@@ -50,7 +50,7 @@ def _of_the_choice(sweep: Sweep, best: int) -> str:
     )
     if (rivals := np.flatnonzero(is_rival & np.isfinite(excess))).size:
         second = int(rivals[excess[rivals].argmin()])
-        size = float((sweep.explainable if sweep.total is None else sweep.total)[second])  # type: ignore[index]
+        size = float(sweep._error[second])
         gain = f"{_percent(excess[second] / size)} ± {_percent(error[second] / size)}"
         words.append(f"Its error is {gain} lower than that of the next, {name_of(sweep, second)}.")
         close = rivals[~(excess[rivals] > 2 * error[rivals])]
@@ -65,7 +65,7 @@ def _of_the_choice(sweep: Sweep, best: int) -> str:
 
 
 def _of_more_data(result: Decomposition) -> str:
-    failed, result = int(result.failed), result.drop_failed() if result.failed else result
+    failed, result = int(result.failed), result._without_failures()
     total, variance = result.total, result.variance
     if total is None or variance is None or not total >= variance >= 0 or total == 0:
         return (

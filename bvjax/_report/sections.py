@@ -21,7 +21,7 @@ from bvjax._results.decomposition import Decomposition
 from bvjax._results.experience import Experience
 from bvjax._results.sweep import Sweep
 
-_MOST_ROWS, _ROWS_OF_A_CURVE = 30, 9
+_MOST_ROWS, _ROWS_OF_AN_EXCERPT = 30, 9
 _MEANINGS = {
     "noise": "Noise is chance in the outcomes, which no model removes.",
     "bias2": "Bias² is how far the model is from the truth on average, for want of terms or "
@@ -101,8 +101,8 @@ def _excerpt(rating: Rating) -> Table:
     """A few values of a number, or a few levels from the heaviest to the lightest."""
     count = len(rating.levels)
     rows, notes = np.arange(count), []
-    if count > (_ROWS_OF_A_CURVE if rating.is_curve else _MOST_ROWS):
-        rows = np.linspace(0, count - 1, _ROWS_OF_A_CURVE).round().astype(int)
+    if count > (_ROWS_OF_AN_EXCERPT if rating.is_curve else _MOST_ROWS):
+        rows = np.linspace(0, count - 1, _ROWS_OF_AN_EXCERPT).round().astype(int)
         rows = rows if rating.is_curve else np.argsort(-rating.weight, kind="stable")[rows]
         rows = np.union1d(rows, np.flatnonzero(rating.high == rating.low)[:1])
         how = "across the range" if rating.is_curve else "both heavy and light"

@@ -3,16 +3,12 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
-from jax.typing import ArrayLike
 
-from bvjax._base.arrays import is_traced
-from bvjax._base.status import CAUSES, CLASSES_OUT_OF_RANGE, OUT_OF_RANGE
 from bvjax._families.classes import ZeroOne
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family
-from bvjax._families.scales import LogProbabilities, Votes
-from bvjax._host.messages import warn
 from bvjax._host.tables import Table, plus_minus, with_error
+from bvjax._results import failures
 from bvjax._results.terms import Validation
 
 if TYPE_CHECKING:
@@ -34,12 +30,6 @@ TERMS = {
     "total": "total",
     "train_error": "training error",
 }
-_OVERSTATED = (
-    "Resamples overstate the variance of a fit with so many parameters for its rows, so `variance` "
-    "and `bias2_plus_noise` are NaN; `total` stands. Simulate from a fitted model: "
-    "Simulation.from_model, or the command's --truth."
-)
-_HEAVY_TAILS = "a few replicates carry the variance, so neither it nor its error can be trusted."
 
 
 def known_terms(result: Result) -> list[str]:
@@ -62,10 +52,7 @@ def decomposition(result: Result) -> Table:
         [TERMS[name], *with_error(float(getattr(result, name)), float(getattr(result.se, name)))]
         for name in _shown_terms(result)
     ]
-    notes = [_failure_note(result)] if result.failed else []
-    notes += [f"Heavy tails: {_HEAVY_TAILS}"] if result.heavy_tailed else []
-    notes += [_OVERSTATED] if result._is_overstated else []
-    return Table(_title(result), ["", "value", "std error"], rows, notes)
+    return Table(_title(result), ["", "value", "std error"], rows, failures.notes(result))
 
 
 def sweep(result: Sweep, shown: Result) -> Table:
@@ -94,32 +81,8 @@ def sweep(result: Sweep, shown: Result) -> Table:
         ]
         for i, label in enumerate(result.labels())
     ]
-    notes = [_failure_note(shown)] if failed.any() else []
-    notes += [f"Heavy tails: {_HEAVY_TAILS}"] if heavy.any() else []
-    notes += [_OVERSTATED] if np.asarray(shown._is_overstated).any() else []
     header = [", ".join(result.settings[0]), *(TERMS[name] for name in terms), "vs best", ""]
-    return Table(_title(shown), header, rows, notes)
-
-
-def warn_of_failures(result: Result) -> None:
-    """One warning for a whole run, addressed to the caller of the verb."""
-    if is_traced(result.failed):
-        return
-    if np.any(np.asarray(result._is_overstated)):
-        warn(_OVERSTATED)
-    if np.any(failed := np.asarray(result.failed)):
-        where = result._name_settings(failed > 0)
-        message = (
-            f"{failed.sum():,} of {np.sum(result.replicates):,} replicates failed{where}, so the "
-            f"terms are NaN. {_causes(result)} drop_failed() gives the figures over the others."
-        )
-        warn(message)
-
-
-def warn_of_void_risk(status_counts: ArrayLike, loss: Family) -> None:
-    if not is_traced(status_counts) and (failed := np.asarray(status_counts)[1:].sum()):
-        reasons = causes(status_counts, loss)
-        warn(f"{failed:,} of the replicates failed, so the risk is NaN. {reasons}")
+    return Table(_title(shown), header, rows, failures.notes(shown))
 
 
 def _shown_terms(result: Result) -> list[str]:
@@ -133,24 +96,3 @@ def _title(result: Result) -> str:
     noun = "folds" if isinstance(result._statistics, Validation) else "replicates"
     method = f"{replicates:,} {noun}" if replicates else "exact"
     return f"{loss_name(scoring.loss)} at {points:,} point{'s' * (points != 1)}, {method}"
-
-
-def _failure_note(result: Result) -> str:
-    if np.all(result.failed == result.replicates):
-        return f"Every replicate failed. {_causes(result)}"
-    return (
-        f"{np.sum(result.failed):,} of {np.sum(result.replicates):,} replicates failed. The "
-        f"figures are conditional on success, which flatters a learner. {_causes(result)}"
-    )
-
-
-def _causes(result: Result) -> str:
-    return causes(result._statistics.estimates.status_counts, result._statistics.scoring.loss)
-
-
-def causes(status_counts: ArrayLike, loss: Family) -> str:
-    counts, known = np.atleast_2d(status_counts).sum(axis=0), CAUSES
-    if isinstance(loss, LogProbabilities | Votes):
-        known = CAUSES | {OUT_OF_RANGE: (CAUSES[OUT_OF_RANGE][0], CLASSES_OUT_OF_RANGE)}
-    found = [(counts[code], *known[code]) for code in known if counts[code]]
-    return " ".join(f"In {count:,}, {cause}. {remedy}" for count, cause, remedy in found)

@@ -11,7 +11,7 @@ from bvjax._base.arrays import to_host
 from bvjax._base.pytree import evolve
 from bvjax._core.moments import Moments, is_heavy_tailed
 from bvjax._kernels.entry import entry_point
-from bvjax._results import describe
+from bvjax._results import failures
 from bvjax._results.decomposition import Origin, Result, pick, summarize
 from bvjax._results.terms import Statistics
 
@@ -45,7 +45,7 @@ def merge[R: Result](results: Iterable[R]) -> R:
     statistics = joined([parts[place]._statistics for place in order])
     fullest = max(parts, key=lambda part: len(getattr(part, "_learners", ())))
     result = evolve(fullest, **vars(summarize(statistics)))
-    describe.warn_of_failures(result)
+    failures.warn_of_failures(result)
     return result.made_by(Origin(origins[0].work, tuple(spans)))
 
 

@@ -23,8 +23,8 @@ from bvjax._results.votes import VoteStatistics
 
 _FORMAT, _VERSION = "bvjax result", 1
 _HEADER = "header.json"
-# The names of these types and of their fields are the format, but for those that a file spells
-# otherwise. A change to a field needs a new version, and a migration.
+# The names of these types and of their fields are the format: a change needs a new version, and a
+# migration. `_IN_FILE` gives the stored names of those that the code calls otherwise.
 _IN_FILE = {"status_counts": "outcomes", "LogProbabilities": "LogChances"}
 _IN_CODE = {stored: name for name, stored in _IN_FILE.items()}
 _TYPES = {
@@ -69,7 +69,9 @@ def load(path: str | os.PathLike[str]) -> Any:
     try:
         with zipfile.ZipFile(path) as archive:
             header = json.loads(archive.read(_HEADER))
-            is_later = header["format"] == _FORMAT and header["version"] > _VERSION
+            if header["format"] != _FORMAT:
+                raise ValueError("its header names another format")
+            is_later = header["version"] > _VERSION
             statistics = None if is_later else _decoded(header["statistics"], archive)
     except (zipfile.BadZipFile, KeyError, ValueError, TypeError, EOFError) as error:
         raise ValueError(

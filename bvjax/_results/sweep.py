@@ -146,7 +146,7 @@ class Sweep(Result):
     def table(self) -> Table | None:
         if not self._is_printable or self.failed.ndim != 1:
             return None
-        return describe.sweep(self, self.drop_failed() if np.asarray(self.failed).any() else self)
+        return describe.sweep(self, self._without_failures())
 
     def _name_settings(self, chosen: np.ndarray) -> str:
         names, labels = ", ".join(self.settings[0]), np.array(self.labels())

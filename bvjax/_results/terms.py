@@ -159,8 +159,6 @@ class Statistics(Pytree):
             if scoring.noise is not None:
                 noise = Term(scoring.safe(scoring.noise), xp.zeros_like(bias2.errors))
                 terms |= {"noise": noise, "bias2_plus_noise": bias2 + noise}
-            elif scoring.y is not None:
-                terms["bias2_plus_noise"] = self._distance_to_centroid(scoring.y) - correction
         elif self.reference is not None:
             # Scoring the resampled fits instead would count the variance twice.
             total = self._term(self.reference)
@@ -168,7 +166,7 @@ class Statistics(Pytree):
             unused = xp.zeros_like(plug_in.errors[..., total.errors.shape[-1] :])
             total = Term(total.pointwise, xp.concatenate([unused, total.errors], axis=-1))
             return terms | {"total": total, "bias2_plus_noise": total - terms["variance"]}
-        elif scoring.y is not None:
+        if scoring.y is not None and "bias2_plus_noise" not in terms:
             terms["bias2_plus_noise"] = self._distance_to_centroid(scoring.y) - correction
         if "bias2_plus_noise" in terms:
             terms["total"] = terms["bias2_plus_noise"] + terms["variance"]

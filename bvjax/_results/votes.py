@@ -1,8 +1,11 @@
 """The terms of 0-1 loss, from each class's share of the replicates' votes (James, 2003)."""
 
+from typing import cast
+
 from jax import Array
 
 from bvjax._base.namespace import xp
+from bvjax._families.scales import Votes
 from bvjax._results.terms import Statistics, Term
 
 
@@ -12,10 +15,11 @@ class VoteStatistics(Statistics):
     def terms(self) -> dict[str, Term]:
         scoring, centroid = self.scoring, self.estimates.centroid
         assert centroid is not None
-        votes = scoring.loss.by_point(centroid.value)  # type: ignore[attr-defined]
-        # A winner changes by leaps, so each group's error is tried at the size of the whole.
+        votes = self._votes.by_point(centroid.value)
+        # The winner is a step function of the votes. So take a finite difference, with each
+        # group's error scaled to about one standard error.
         size = max(centroid.errors.shape[-2], 1) ** 0.5
-        shifted = votes[..., None, :, :] + size * scoring.loss.by_point(centroid.errors)  # type: ignore[attr-defined]
+        shifted = votes[..., None, :, :] + size * self._votes.by_point(centroid.errors)
 
         def term(usual: Array, tried: Array) -> Term:
             means = (scoring.share[..., None, :] * tried).sum(axis=-1)
@@ -25,7 +29,6 @@ class VoteStatistics(Statistics):
             pairs = (target, usual), (target[..., None, :, :], tried)
             return term(*(1 - (own * chosen).sum(axis=-1) for own, chosen in pairs))
 
-        # Rounding must not break a tie.
         winners = [self._winner(own) for own in (votes, shifted)]
         agreement = (
             (own * won).sum(axis=-1) for own, won in zip((votes, shifted), winners, strict=True)
@@ -43,8 +46,13 @@ class VoteStatistics(Statistics):
             terms |= {"noise": noise} if scoring.y is None else {}
         return terms
 
+    @property
+    def _votes(self) -> Votes:
+        return cast("Votes", self.scoring.loss)
+
     def _winner(self, votes: Array) -> Array:
+        # Rounding must not break a tie.
         slack = 0.25 / xp.maximum(self.survivors, 1).astype(votes.dtype)
         slack = slack.reshape(*slack.shape, *[1] * (votes.ndim - slack.ndim))
         is_near = votes >= votes.max(axis=-1, keepdims=True) - slack
-        return self.scoring.loss.from_means(is_near.astype(votes.dtype))  # type: ignore[attr-defined]
+        return self._votes.from_means(is_near.astype(votes.dtype))

@@ -14,7 +14,7 @@ from bvjax._kernels.blocks import sum_by_level
 _MAX_ITERATIONS = 100
 
 
-class Experience(Pytree):
+class LevelSums(Pytree):
     """What the rows say of each level. Outcomes are less `origin`, and an empty mean is 0."""
 
     origin: Float[Array, ""]
@@ -24,7 +24,7 @@ class Experience(Pytree):
     freedom: Int[Array, ""]
 
     @classmethod
-    def of(cls, codes: Array, y: Array, weight: Array, rows: Array, levels: int) -> Experience:
+    def of(cls, codes: Array, y: Array, weight: Array, rows: Array, levels: int) -> LevelSums:
         origin = lax.stop_gradient(_average(y, weight))
         y = jnp.where((weight > 0) | REAL.holds_without_overflow(y - origin), y - origin, 0)
         size, total = (sum_by_level(own, codes, levels) for own in (weight, weight * y))

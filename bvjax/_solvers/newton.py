@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from bvjax._base.pytree import select
-from bvjax._base.status import Status
+from bvjax._base.status import Status, unless_invalid
 from bvjax._solvers import diagnosis, estimable
 from bvjax._solvers.hessian import Hessian
 from bvjax._solvers.objective import Objective
@@ -49,7 +49,7 @@ def newton(
 ) -> tuple[Solution, Array]:
     """Solve one problem, and give its Hessian too. A `guess` changes only the time it takes."""
     objective, size = Objective.of(problem, design), design.columns.width
-    status = jnp.where(problem.is_valid(), _RUNNING, Status.INVALID).astype(jnp.int32)
+    status = unless_invalid(problem.is_valid(), _RUNNING)
     cold = cold_start(objective, problem.intercept)
 
     outcome = functools.partial(_descend, objective, design.scaling, status)

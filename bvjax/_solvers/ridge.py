@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from bvjax._base.arrays import finite_or_zero
 from bvjax._base.pytree import Pytree, evolve
-from bvjax._base.status import Status
+from bvjax._base.status import Status, unless_invalid
 from bvjax._kernels import linalg
 from bvjax._kernels.sums import dot, weighted_mean
 from bvjax._solvers import estimable
@@ -132,7 +132,7 @@ def _solver(problem: Problem, spectrum: _Spectrum) -> Solution:
     gradient = problem.gradient(scaling, coef)
     blamed = _untrusted(problem, spectrum, coef, gradient, dot(weight, (target - level) ** 2))
     status = jnp.where(blamed.any(), Status.ILL_CONDITIONED, Status.OK)
-    status = jnp.where(problem.is_valid(), status, Status.INVALID).astype(jnp.int32)
+    status = unless_invalid(problem.is_valid(), status)
     coef = jnp.where(status == Status.OK, coef, 0)
     null = _null(lax.stop_gradient(problem), spectrum) if problem.x.has_dummies else zeros
     return Solution(coef, scaling, jnp.zeros_like(blamed), blamed, jnp.int32(1), status, null)

@@ -1,8 +1,9 @@
 """Softmax regression, by Newton's method with conjugate gradients.
 
-The coefficients are those of orthonormal contrasts among the classes, so that they sum to 0. A fit
-alone is preconditioned by one matrix for all the classes, and by its own Hessian once that fails.
-Replicates borrow the pooled fit's, and a step of the whole batch is two products with the design.
+The coefficients are those of orthonormal contrasts among the classes, so that they sum to 0. A
+single fit is preconditioned by its own Hessian or, if it is penalized and for as long as that will
+do, by one matrix for all the classes. Replicates borrow the pooled fit's Hessian, and a step of the
+whole batch is then two products with the design.
 """
 
 import functools
@@ -17,7 +18,7 @@ from jaxtyping import Bool, Float
 
 from bvjax._base.arrays import finite_or_zero
 from bvjax._base.pytree import Pytree, evolve
-from bvjax._base.status import Status
+from bvjax._base.status import Status, unless_invalid
 from bvjax._families.classes import as_rows
 from bvjax._kernels.batching import in_any_replicate
 from bvjax._kernels.linalg import diagonal
@@ -74,7 +75,9 @@ class _Objective(Pytree):
 
     def value(self, coef: Array, logits: Array) -> Array:
         shifted = _shifted(logits)
-        loss = dot(jnp.log(_by_row(jnp.exp(shifted))) - _by_row(self.y * shifted), self.weight)
+        loss = dot(
+            jnp.log(_sum_classes(jnp.exp(shifted))) - _sum_classes(self.y * shifted), self.weight
+        )
         return loss + jnp.sum(self.l2[None] * coef**2) / 2
 
     def gradient(self, coef: Array, chances: Array) -> Array:
@@ -83,7 +86,7 @@ class _Objective(Pytree):
     def times(self, chances: Array, vector: Array) -> Array:
         """The Hessian's product with a flat vector."""
         moves = chances * self.logits(vector := vector.reshape(-1, len(self.z)))
-        return self._collect(moves - chances * _by_row(moves)[None], vector).ravel()
+        return self._collect(moves - chances * _sum_classes(moves)[None], vector).ravel()
 
     def _collect(self, scores: Array, coef: Array) -> Array:
         sums = dot(self.contrasts.T, inner(scores * self.weight[None], self.z))
@@ -99,7 +102,7 @@ class _Objective(Pytree):
 
     def common_hessian(self, chances: Array) -> Array:
         """The mean of the Hessian's diagonal blocks."""
-        curvature = (1 - _by_row(chances**2)) / (len(self.y) - 1)
+        curvature = (1 - _sum_classes(chances**2)) / (len(self.y) - 1)
         return gram(self.z, self.weight * curvature) + jnp.diag(self.l2)
 
     def hessian(self, chances: Array) -> Array:
@@ -147,11 +150,10 @@ class _State(NamedTuple):
     value: Array
     move: Array  # the longest change in a logit that the last step asked for; NaN if it stalled
     iterations: Array
-    is_hard: Array  # whether a fit alone needs its whole Hessian, as where classes may separate
+    is_hard: Array  # whether a single fit needs its whole Hessian, as where classes may separate
 
 
-def _by_row(values: Array) -> Array:
-    """The sum over the classes."""
+def _sum_classes(values: Array) -> Array:
     return stored(sum_of_few(values))
 
 
@@ -162,7 +164,7 @@ def _shifted(logits: Array) -> Array:
 def _softmax(logits: Array) -> Array:
     """Along the first axis, where `jax.nn.softmax` is slow."""
     odds = jnp.exp(_shifted(logits))
-    return odds / _by_row(odds)[None]
+    return odds / _sum_classes(odds)[None]
 
 
 def _precondition(inverse: Array, vector: Array) -> Array:
@@ -242,7 +244,7 @@ def _solve(problem: Problem, warm_start: WarmStart | None) -> Solution:
     status = jnp.where(
         (status == Status.OK) & ~(end.move <= tolerance), Status.NOT_CONVERGED, status
     )
-    status = jnp.where(is_valid, status, Status.INVALID).astype(jnp.int32)
+    status = unless_invalid(is_valid, status)
     coef = jnp.where(status == Status.OK, end.coef, 0)
     return evolve(start, coef=coef, iterations=end.iterations, status=status)
 

@@ -32,18 +32,18 @@ class Bootstrap(Source):
 
     def sampler(self, key: Array) -> Sampler:
         data = self.data.for_scoring_on(self.test)
-        test, room = self.test.scrubbed(), _room(data)
+        test, bounds = self.test.scrubbed(), _size_bounds(data)
         if data.groups is None and not is_traced(data.weight) and np.asarray(data.weight).all():
-            return _BootstrapSampler(test, data, None, np.int32(len(data)), *room)
+            return _BootstrapSampler(test, data, None, np.int32(len(data)), *bounds)
         units = data.units()
-        return _BootstrapSampler(test, data, jnp.asarray(units), units.max() + 1, *room)
+        return _BootstrapSampler(test, data, jnp.asarray(units), units.max() + 1, *bounds)
 
 
-def _room(data: Data) -> tuple[int, int | None]:
-    """For a resample's rows, with their copies and without.
+def _size_bounds(data: Data) -> tuple[int, int | None]:
+    """On a resample's rows, and on the distinct ones.
 
-    With unequal groups it varies in size, but seldom by more than this. By Hoeffding's bound, its
-    distinct rows pass their room once in 10²¹ draws.
+    With unequal groups the first is passed, but seldom. By Hoeffding's inequality, the second is
+    passed with probability below 10⁻²¹.
     """
     if (sizes := data.unit_sizes()) is None:
         return len(data), None

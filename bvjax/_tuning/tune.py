@@ -18,7 +18,7 @@ from bvjax._families.family import Family
 from bvjax._kernels.compiling import is_transformed
 from bvjax._kernels.entry import entry_point
 from bvjax._learners.learner import Learner, SearchSpace
-from bvjax._results import describe
+from bvjax._results import failures
 from bvjax._results.decomposition import pick, summarize
 from bvjax._results.terms import Repeats
 from bvjax._results.tuning import Tuning
@@ -87,7 +87,7 @@ def tune[L: Learner](
         fresh = evolve(Risk.of(tuned, source, key, loss), learner=found)
         objective.criterion = criterion_of(fresh, options)
         end = objective.evaluate(end.angles)
-        describe.warn_of_void_risk(end.status_counts, reducer.loss)
+        failures.warn_of_void_risk(end.status_counts, reducer.loss)
     elif objective.criterion.is_rough:
         end = objective.evaluate(end.angles)
     value = np.nan_to_num(end.value, posinf=np.nan) + objective.criterion.constant
@@ -137,7 +137,7 @@ def _error(
 
 def _require_a_slope(points: list[Point], spaces: dict[str, SearchSpace], loss: Family) -> None:
     if least(points).value == np.inf:
-        causes = describe.causes(points[-1].status_counts, loss) or "The gradient is not finite."
+        causes = failures.causes(points[-1].status_counts, loss) or "The gradient is not finite."
         raise FitError(f"Replicates fail at every value that was tried. {causes}")
     if not any(point.gradient.any() for point in points):
         raise ValueError(

@@ -24,7 +24,7 @@ from bvjax._families.families import Gaussian
 from bvjax._families.family import Family, as_loss
 from bvjax._families.scales import scale_of
 from bvjax._kernels.entry import entry_point
-from bvjax._results import describe
+from bvjax._results import failures
 from bvjax._results.decomposition import Decomposition, pick, summarize
 from bvjax._results.terms import Scoring, Statistics
 from bvjax._sources.outcomes import Outcomes
@@ -71,7 +71,7 @@ def decompose_predictions(
     if predictions.ndim == 3 or isinstance(loss, OfClasses):
         predictions, scoring = _on_scale(predictions, scoring)
     result = summarize(_statistics(predictions, evolve(scoring, ddof=ddof)))
-    describe.warn_of_failures(result)
+    failures.warn_of_failures(result)
     return result
 
 

@@ -22,7 +22,7 @@ from bvjax._kernels import tangents
 from bvjax._kernels.compiling import one_off_jit
 from bvjax._kernels.entry import entry_point
 from bvjax._learners.learner import Learner, as_learner
-from bvjax._results import describe
+from bvjax._results import failures
 from bvjax._sources.source import Sampler, Source, as_source
 from bvjax._verbs.checks import check_run, loss_of
 from bvjax._verbs.deviance import scoring_of, total_deviance
@@ -56,7 +56,7 @@ def risk(
         )
     if reducer.sampler.criterion is not None:
         value, status_counts = OneFit.of(reducer.learner, reducer.sampler, reducer.loss).value()
-        describe.warn_of_void_risk(status_counts, reducer.loss)
+        failures.warn_of_void_risk(status_counts, reducer.loss)
         return unless_failed(value, status_counts, noise)
     plan = RunOptions(replicates, chunk, devices).plan(
         reducer.learner, reducer.sampler, reducer.streams, reducer.loss
@@ -68,7 +68,7 @@ def risk(
         status_counts += _run(lax.stop_gradient(reducer), plan)[1]
     else:
         value, status_counts = _run(reducer, plan)
-    describe.warn_of_void_risk(status_counts, reducer.loss)
+    failures.warn_of_void_risk(status_counts, reducer.loss)
     return unless_failed(value, status_counts, noise)
 
 

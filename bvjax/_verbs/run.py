@@ -19,7 +19,7 @@ from bvjax._engine import devices, shards
 from bvjax._families.family import Family
 from bvjax._kernels.compiling import is_transformed, numpy_if_small
 from bvjax._learners.learner import Learner
-from bvjax._results import describe, storage
+from bvjax._results import failures, storage
 from bvjax._results.decomposition import Origin, Result
 from bvjax._results.terms import Repeats, Statistics
 from bvjax._sources.source import Sampler, Source
@@ -73,7 +73,7 @@ class Run:
             unit = 2 * shards.count(self._studies[0][0].plan.devices)
             unit *= max(study.plan.chunk for study, _ in self._studies)
             result = run_with_checkpoints(checkpoint, self.statistics, present, work, wanted, unit)
-        describe.warn_of_failures(result)
+        failures.warn_of_failures(result)
         return result
 
     def statistics(self, first: int | None = None, count: int | None = None) -> Statistics:

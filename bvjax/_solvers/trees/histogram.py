@@ -22,12 +22,12 @@ _LEAST_ROWS_PER_CELL = 8  # in each node
 
 
 class _Crossing(NamedTuple):
-    """Columns of few values are read together, since a sum by code costs by the code."""
+    """Columns of few values are read together, since each code takes a pass over the rows."""
 
     group: np.ndarray  # of each column
     stride: np.ndarray  # of each column's rank, in its group's cells
     first: np.ndarray  # each group's first cell, and then the number of cells
-    cells: np.ndarray  # and the `bins` that they add to, once for each column of their group
+    cells: np.ndarray  # pairs with `bins`: a cell adds to one bin of each of its columns
     bins: np.ndarray
 
     @classmethod
@@ -35,9 +35,9 @@ class _Crossing(NamedTuple):
         group, stride = np.zeros((2, len(bins.sizes)), np.int32)
         first, pairs, first_bin = [0], [], bins.first
         for number, columns in enumerate(map(list, crossable(bins.sizes, most))):
-            shape = [bins.sizes[column] for column in columns]
-            ranks = np.indices(shape).reshape(len(shape), -1)
-            group[columns], stride[columns] = number, ranks.shape[1] // np.cumprod(shape)
+            sizes = np.array([bins.sizes[column] for column in columns])
+            group[columns], stride[columns] = number, sizes.prod() // sizes.cumprod()
+            ranks = np.arange(sizes.prod()) // stride[columns, None] % sizes[:, None]
             cells = first[-1] + np.arange(ranks.shape[1])
             pairs += [
                 (cells, first_bin[own] + rank) for own, rank in zip(columns, ranks, strict=True)

@@ -13,7 +13,7 @@ from bvjax._core.model import Model
 from bvjax._learners.path import Copies, Path
 
 
-class Solver(Configurable):
+class BaseLearner(Configurable):
     """`solve`, and its shortcuts. A subclass that overrides a learner's `solve` loses them."""
 
     def __init_subclass__(cls) -> None:
@@ -22,9 +22,9 @@ class Solver(Configurable):
         first, *later = (base for base in cls.__mro__ if "solve" in vars(base))
         if len(later) > 1:
             own = cls.__mro__[: cls.__mro__.index(first) + 1]
-            names = {name for name in vars(Solver) if not name.startswith("_")} - {"solve"}
+            names = {name for name in vars(BaseLearner) if not name.startswith("_")} - {"solve"}
             for name in names.difference(*map(vars, own)):
-                setattr(cls, name, vars(Solver)[name])
+                setattr(cls, name, vars(BaseLearner)[name])
 
     def solve(self, data: Data, key: Array | None, warm_start: PyTree = None) -> Model:
         """Fit without raising on traced values.
