@@ -128,14 +128,9 @@ class Study:
     @property
     def _pooled_work(self) -> _PooledWork | None:
         path, sampler = self.reducer.path, self.reducer.sampler
-        is_needed = has_reference(sampler, loss := self.reducer.loss) or has_warm_start(
-            path.learner
-        )
-        return (
-            (path, sampler, self.reducer.streams.init_key, loss)
-            if is_needed and sampler.pooled
-            else None
-        )
+        work = path, sampler, self.reducer.streams.init_key, self.reducer.loss
+        is_needed = has_reference(sampler, self.reducer.loss) or has_warm_start(path.learner)
+        return work if is_needed and sampler.pooled else None
 
     def _of_real_data(
         self,
