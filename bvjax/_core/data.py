@@ -33,7 +33,8 @@ from bvjax._core.groups import group_codes, numbered_units
 from bvjax._core.sizes import marked_if_out_of_range, require_in_range
 from bvjax._families.family import Family
 from bvjax._host import extras
-from bvjax._host.labels import Frame, Labels, column_names
+from bvjax._host.frame_type import Frame, column_names
+from bvjax._host.labels import Labels
 from bvjax._host.messages import refuse_rows
 from bvjax._kernels.bits import draw_lots
 from bvjax._kernels.blocks import sum_short_blocks

@@ -14,7 +14,7 @@ from jaxtyping import PyTree
 from bvjax._base.arrays import Numbers, aligned, as_points, float_type, to_device, to_host
 from bvjax._base.namespace import xp
 from bvjax._base.pytree import Pytree, static
-from bvjax._host.labels import Frame
+from bvjax._host.frame_type import Frame
 from bvjax._host.schema import CredTerm, Schema
 
 

@@ -18,7 +18,7 @@ from bvjax._core.design import (
     schema_of,
 )
 from bvjax._host import extras
-from bvjax._host.labels import Frame, column_names
+from bvjax._host.frame_type import Frame, column_names
 from bvjax._host.messages import listing
 from bvjax._host.schema import Schema
 

@@ -24,7 +24,7 @@ from bvjax._core.rating import Rating
 from bvjax._core.summary import Summary
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family
-from bvjax._host.labels import column_names
+from bvjax._host.frame_type import column_names
 from bvjax._host.messages import refuse_rows
 from bvjax._kernels.blocks import map_blocks
 from bvjax._kernels.compiling import one_off_jit

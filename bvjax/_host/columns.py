@@ -8,7 +8,7 @@ import pandas as pd
 from pandas.api.types import infer_dtype
 
 from bvjax._host import extras
-from bvjax._host.labels import Frame, column_names
+from bvjax._host.frame_type import Frame, column_names
 from bvjax._host.messages import refuse_rows, suggestion
 
 _NUMERIC = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}

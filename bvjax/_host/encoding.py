@@ -9,7 +9,7 @@ import pandas as pd
 
 from bvjax._host import columns, cred, curves, narrowing
 from bvjax._host.formulas import Parsed
-from bvjax._host.labels import Frame
+from bvjax._host.frame_type import Frame
 from bvjax._host.schema import CodeTable, Schema, Stored, loose_columns
 from bvjax._host.sides import Matrix, Side
 from bvjax._host.transforms import refuse_too_wide

@@ -9,7 +9,7 @@ from formulaic import Formula
 from bvjax._host import columns
 from bvjax._host.encoding import learn_design
 from bvjax._host.formulas import parse, variables
-from bvjax._host.labels import Frame
+from bvjax._host.frame_type import Frame
 from bvjax._host.messages import refuse_rows
 from bvjax._host.schema import Schema
 from bvjax._host.sides import Side

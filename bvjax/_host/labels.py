@@ -24,8 +24,6 @@ _BANDS = (
 
 # A list, an array, or a pandas, polars or Arrow column.
 type Labels = Any
-# A pandas, polars or Arrow table.
-type Frame = Any
 
 
 def encode_labels(labels: Labels, name: str, rows: int) -> tuple[list[Hashable], np.ndarray]:
@@ -116,14 +114,6 @@ def folded(label: object) -> str:
         with contextlib.suppress(ValueError):
             return format(kind(text), form) if "_" not in text else text
     return text
-
-
-def column_names(table: Frame) -> tuple[Hashable, ...] | None:
-    """Those of a pandas, polars or Arrow table, or `None` for anything else."""
-    names = getattr(
-        table, "column_names" if hasattr(type(table), "column_names") else "columns", None
-    )
-    return None if names is None else tuple(names)
 
 
 def _is_missing(label: object) -> bool:

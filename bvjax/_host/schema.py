@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bvjax._host.labels import Frame
+from bvjax._host.frame_type import Frame
 from bvjax._host.messages import listing
 
 

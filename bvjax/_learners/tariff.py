@@ -16,7 +16,7 @@ from bvjax._core.model import Model
 from bvjax._core.rating import Rating
 from bvjax._core.summary import Summary
 from bvjax._host import extras
-from bvjax._host.labels import Frame
+from bvjax._host.frame_type import Frame
 from bvjax._host.messages import warn
 from bvjax._host.schema import Schema
 from bvjax._learners.features import Features

@@ -32,7 +32,7 @@ from bvjax._core.model import Model
 from bvjax._families.classes import OfClasses
 from bvjax._families.families import Gaussian
 from bvjax._families.family import Family, as_family
-from bvjax._host.labels import column_names
+from bvjax._host.frame_type import column_names
 from bvjax._kernels.bits import fold_in
 from bvjax._kernels.compiling import bare_jit
 from bvjax._kernels.entry import entry_point
