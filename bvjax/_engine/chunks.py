@@ -41,9 +41,8 @@ def plan_run(work: Workload, count: int, chunk: int | None, chosen: Devices | No
         chunk = min(chunk, -(-count // devices.count(chosen)))
     else:
         chunk = (_on_cpu if backend.is_cpu() else _on_accelerator)(work, count, chosen)
-    is_short = count * (work.drawn_floats + work.predictions) <= backend.block_size(
-        _FLOATS_IF_SHORT
-    )
+    floats = count * (work.drawn_floats + work.predictions)
+    is_short = floats <= backend.block_size(_FLOATS_IF_SHORT)
     return Plan(count, chunk, chosen, is_short and not devices.spans_hosts(chosen))
 
 
@@ -72,9 +71,8 @@ def _on_cpu(work: Workload, count: int, chosen: Devices | None) -> int:
 
 def _least_worthwhile(work: Workload) -> int:
     if not work.shares_design and work.drawn_floats > 2 * work.predictions:
-        return (
-            shards.FEW_REPLICATES
-        )  # nothing is shared, and summing predictions is the lesser work
+        # Nothing is shared, and summing the predictions is the lesser work.
+        return shards.FEW_REPLICATES
     # A large chunk reads the design once for many replicates. That gains little if their
     # simulated outcomes are as large as the design.
     is_heavy = work.drawn_floats * work.columns > 4 * _FLOATS_IN_CACHE

@@ -61,7 +61,7 @@ def factorize(
 
     def eliminate_within(panel: Array, first: Array | int) -> Array:
         def eliminate(i: Array, panel: Array) -> Array:
-            row, j = stored(panel[i]), first + i  # or the panel is copied at each turn
+            row, j = stored(panel[i]), first + i  # unless stored, XLA copies the whole panel
             below = multiples(row, j, row[j])
             return panel - lax.dynamic_slice_in_dim(below, first, height)[:, None] * row[None]
 

@@ -75,10 +75,8 @@ class _Objective(Pytree):
 
     def value(self, coef: Array, logits: Array) -> Array:
         shifted = _shifted(logits)
-        loss = dot(
-            jnp.log(_sum_classes(jnp.exp(shifted))) - _sum_classes(self.y * shifted), self.weight
-        )
-        return loss + jnp.sum(self.l2[None] * coef**2) / 2
+        losses = jnp.log(_sum_classes(jnp.exp(shifted))) - _sum_classes(self.y * shifted)
+        return dot(losses, self.weight) + jnp.sum(self.l2[None] * coef**2) / 2
 
     def gradient(self, coef: Array, chances: Array) -> Array:
         return self._collect(chances - self.y, coef)
@@ -136,9 +134,8 @@ class _Objective(Pytree):
             matrix = gram(self.z, self.weight) + jnp.diag(self.l2)
             noise = jnp.finfo(matrix.dtype).eps ** 0.7 * diagonal(matrix)
             status = jnp.where(is_clear(self.hessian(chances), noise), Status.OK, Status.SEPARATED)
-            return jnp.where(is_clear(matrix, noise), status, Status.ILL_CONDITIONED).astype(
-                jnp.int32
-            )
+            status = jnp.where(is_clear(matrix, noise), status, Status.ILL_CONDITIONED)
+            return status.astype(jnp.int32)
 
         status = lax.cond(self.is_penalized, lambda: jnp.int32(Status.OK), by_curvature)
         return jnp.where(has_every_class, status, Status.SEPARATED)
